@@ -1,0 +1,33 @@
+"""Find out whether PyTorch computes gradients correctly on your device."""
+
+from importlib import import_module
+from typing import TYPE_CHECKING, Any
+
+if TYPE_CHECKING:
+    from gradlint import ops
+    from gradlint.checking import assert_gradients, check
+    from gradlint.fixes.patch import patch
+    from gradlint.results import Report, Result
+
+__all__ = ["Report", "Result", "assert_gradients", "check", "ops", "patch"]
+
+# Loaded on first use, so that importing the package does not import torch.
+_HOMES = {
+    "Report": "gradlint.results",
+    "Result": "gradlint.results",
+    "assert_gradients": "gradlint.checking",
+    "check": "gradlint.checking",
+    "patch": "gradlint.fixes.patch",
+}
+
+
+def __getattr__(name: str) -> Any:
+    if name == "ops":
+        return import_module("gradlint.ops")
+    if name in _HOMES:
+        return getattr(import_module(_HOMES[name]), name)
+    raise AttributeError(f"module 'gradlint' has no attribute {name!r}")
+
+
+def __dir__() -> list[str]:
+    return __all__

@@ -1,0 +1,20 @@
+"""The exceptions that gradlint raises on purpose."""
+
+from collections.abc import Iterable
+from difflib import get_close_matches
+
+
+class InputError(ValueError):
+    """Bad usage or bad input. The message is one line that names the cause; the command exits with status 2."""
+
+
+class Unsupported(Exception):
+    """This case cannot run or cannot be judged here. It becomes a `skip` result with the message as its reason."""
+
+
+def unknown(what: str, name: str, valid: Iterable[str]) -> str:
+    """The message for a name that does not exist, with the nearest one that does."""
+    names = sorted(valid)
+    nearest = get_close_matches(name, names, n=1, cutoff=0.5)
+    hint = f"did you mean {nearest[0]!r}?" if nearest else f"expected one of {', '.join(names)}"
+    return f"unknown {what} {name!r}; {hint}"
