@@ -1,0 +1,133 @@
+"""The frozen records that every other part speaks."""
+
+from __future__ import annotations
+
+from collections.abc import Iterable
+from typing import Literal
+
+from pydantic import BaseModel, ConfigDict, Field, JsonValue
+
+Status = Literal["pass", "warn", "fail", "error", "skip"]
+Route = Literal["float64", "differences", "reference"]
+
+# Worst first.
+STATUSES: tuple[Status, ...] = ("fail", "error", "warn", "skip", "pass")
+FINDINGS: tuple[Status, ...] = ("fail", "error", "warn")
+
+
+def worst(statuses: Iterable[Status]) -> Status:
+    return min(statuses, key=STATUSES.index)
+
+
+class Record(BaseModel):
+    model_config = ConfigDict(frozen=True, defer_build=True)
+
+
+class Flags(Record):
+    """The settings that a user trains with. None leaves torch's default."""
+
+    model_config = ConfigDict(extra="forbid")
+
+    tf32: bool | None = None
+    deterministic: bool | None = None
+    cudnn_benchmark: bool | None = None
+
+
+class Case(Record):
+    """One thing to run: a probe at given params, under given axes."""
+
+    id: str = Field(description="probe/target/dtype/conditions. Seed, device and rank are not part of it.")
+    probe: str
+    target: str = Field("", description="The implementation that ran.")
+    dtype: str
+    params: dict[str, JsonValue] = {}
+    axes: dict[str, str] = {}
+    conditions: tuple[str, ...] = Field((), description="How the case differs from the probe's defaults.")
+    seed: int = 0
+    ranks: int = 1
+    fault: str | None = Field(None, description="The simulated fault that ran in place of the target.")
+
+
+class Comparison(Record):
+    """One tensor against its reference. A figure that is not finite, or not defined, is None."""
+
+    name: str
+    status: Status = "pass"
+    ratio: float | None = Field(description="Norm of the tensor over the norm of the reference.")
+    error: float | None = Field(description="Norm of the difference over the norm of the reference.")
+    excess: float | None = Field(description="Error over what a correctly rounded kernel is allowed.")
+    nan: int = Field(0, description="NaNs where the reference is finite and fits the dtype.")
+    inf: int = Field(0, description="Infs where the reference is finite and fits the dtype.")
+    fixed_ratio: float | None = Field(None, description="The ratio of the fixed kernel, at the same dtype.")
+
+
+class Result(Case):
+    """The verdict on a case."""
+
+    status: Status
+    cause: str | None = None
+    message: str = Field("", description="What was found, or why nothing was judged, as one sentence.")
+    note: str = Field("", description="A limit on what this case examined.")
+    route: Route | None = Field(None, description="What the verdict was reached against.")
+    control: Status | None = Field(None, description="The status of the fixed kernel on the same case.")
+    cure: str | None = Field(None, description="The name for gradlint.patch() that cures this finding.")
+    seconds: float = 0.0
+    gradients: tuple[Comparison, ...] = Field((), description="Gradients, or what an optimizer step changed.")
+    outputs: tuple[Comparison, ...] = Field((), description="Forward results.")
+    op: str | None = None
+    module: str | None = None
+    source: str | None = None
+    rank: int | None = None
+    host: str | None = None
+
+    @property
+    def is_finding(self) -> bool:
+        return self.status in FINDINGS
+
+    @property
+    def worst_comparison(self) -> Comparison | None:
+        """The tensor to show for this result: the worst, and a gradient before an output of the same status."""
+        ranked = [(kind, c) for kind, group in enumerate((self.gradients, self.outputs)) for c in group]
+        ranked.sort(key=lambda r: (STATUSES.index(r[1].status), r[0], -(r[1].nan + r[1].inf), -(r[1].excess or 0)))
+        return ranked[0][1] if ranked else None
+
+
+class Environment(Record):
+    """Where a report was measured."""
+
+    torch: str
+    device: str
+    device_name: str | None = None
+    torchvision: str | None = None
+    gradlint: str | None = None
+    python: str | None = None
+    platform: str | None = None
+    threads: int | None = None
+    libraries: dict[str, str] = Field({}, description="Versions of the runtime, driver and kernel libraries.")
+    flags: dict[str, JsonValue] = Field({}, description="The settings in force that change which kernels run.")
+    fixed_kernels: str | None = Field(None, description="Where the fixed kernels ran.")
+
+
+class Report(Record):
+    """The results of one run."""
+
+    schema_version: Literal[1] = 1
+    environment: Environment
+    results: tuple[Result, ...]
+    command: str | None = None
+    created: str | None = Field(None, description="When the run started, in ISO 8601.")
+    seconds: float | None = None
+    partial: bool = Field(False, description="The run was cut short, so some cases have no result.")
+
+    @property
+    def findings(self) -> list[Result]:
+        return [result for result in self.results if result.is_finding]
+
+    @property
+    def judged(self) -> bool:
+        return any(result.status != "skip" for result in self.results)
+
+    @property
+    def ok(self) -> bool:
+        """Something was judged, the run finished, and nothing is `fail` or `error`."""
+        return self.judged and not self.partial and all(r.status not in ("fail", "error") for r in self.results)
