@@ -1,0 +1,39 @@
+"""What passes between the command and a worker: one line of JSON each way, starting with Setup and Ready."""
+
+from __future__ import annotations
+
+from gradlint.results import Case, Environment, Flags, Record, Result
+
+
+class Setup(Record):
+    device: str | None
+    flags: Flags
+
+
+class Ready(Record):
+    environment: Environment | None = None
+    # How many devices of this kind the machine has.
+    devices: int = 1
+    # Why the worker cannot start, where that is the user's input.
+    refusal: str | None = None
+
+
+class Group(Record):
+    """A worker's place among its ranks."""
+
+    # The path of a FileStore; with `torchrun`, a prefix in torchrun's store. A new name makes a new group.
+    name: str
+    rank: int
+    size: int
+    torchrun: bool = False
+
+
+class Request(Record):
+    case: Case
+    group: Group | None = None
+
+
+class Reply(Record):
+    result: Result
+    # False once the device refuses all work, as it does after a device-side assert.
+    usable: bool = True

@@ -1,0 +1,66 @@
+"""Runs cases that need several ranks, on sibling workers."""
+
+from __future__ import annotations
+
+import os
+from collections.abc import Iterable, Iterator, Sequence
+from uuid import uuid4
+
+from gradlint.results import STATUSES, Case, Result
+from gradlint.runner.clock import Clock
+from gradlint.runner.crew import Crew, Loss, StartupError
+from gradlint.runner.messages import Group, Request
+from gradlint.runner.outcomes import Limits, unjudged
+
+# How long the other ranks get to finish once one has raised or skipped, and so may have left them in a collective.
+GRACE_SECONDS = 2.0
+
+
+def run_together(crew: Crew, limits: Limits, case: Case, groups: Sequence[Group]) -> tuple[Result, bool]:
+    """The result of `case` on one worker for each of `groups`, and whether their process group can be used again."""
+    gang = crew.muster(len(groups))
+    clock = Clock(limits.seconds(case), [worker.pid for worker in gang])
+    for worker, group in zip(gang, groups, strict=True):
+        worker.clock = clock
+        worker.send(Request(case=case, group=group))
+    results: dict[int, Result] = {}
+    lost, grace = None, None
+    while len(results) < len(gang) and not lost and not (grace and grace.expired()):
+        event = crew.listen()
+        if not event or event[0] not in gang:
+            continue
+        worker, outcome = event
+        rank = groups[gang.index(worker)].rank
+        if isinstance(outcome, Loss):
+            lost = limits.lost(case, outcome, clock.elapsed, f"The worker of rank {rank}")
+            continue
+        worker.clock, worker.previous, results[rank] = None, case, outcome.result
+        if outcome.result.status in ("error", "skip"):
+            grace = grace or Clock(GRACE_SECONDS, [worker.pid for worker in gang])
+    # The first rank to raise is the cause, and the others only lost it. Otherwise ties go to rank 0.
+    errors = [result for result in results.values() if result.status == "error"]
+    result = lost or (
+        errors[0] if errors else min(sorted(results.items()), key=lambda r: STATUSES.index(r[1].status))[1]
+    )
+    intact = not lost and not errors and len(results) == len(gang)
+    if not intact:
+        for worker in set(gang) & set(crew.workers):
+            crew.remove(worker)
+    return result, intact
+
+
+def run_on_local_ranks(crew: Crew, limits: Limits, cases: Iterable[Case], folder: str) -> Iterator[Result]:
+    groups: list[Group] = []
+    members: list[int] = []
+    for case in sorted(cases, key=lambda case: case.ranks):
+        if skipped := limits.given_up(case):
+            yield skipped
+            continue
+        try:
+            pids = [worker.pid for worker in crew.muster(case.ranks)]
+            if pids != members:
+                name, members = os.path.join(folder, uuid4().hex), pids
+                groups = [Group(name=name, rank=rank, size=case.ranks) for rank in range(case.ranks)]
+            yield run_together(crew, limits, case, groups)[0]
+        except StartupError as error:
+            yield unjudged(case, str(error))
