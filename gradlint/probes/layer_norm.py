@@ -39,14 +39,15 @@ class LayerNorm(Probe):
 
     name = "layer_norm"
     cure = "layer_norm"
-    variants = ({"rows": 127}, {"rows": 128}, {"rows": 1024, "mean": 300.0}, {"rows": 4096})
+    variants = ({"rows": 127}, {"rows": 128}, {"rows": 1024, "mean": 300.0}, {"rows": 4096, "grad_mean": 1.0})
 
     rows: int = size(32, "Rows that are normalised.")
     features: int = size(48, "Features in each row.")
     mean: float = Field(0.0, description="Mean of the input.")
+    grad_mean: float = Field(0.0, description="Mean of the grad_output.")
 
     def workload(self) -> Workload:
-        values = partial(draws.normal, mean=self.mean) if self.mean else draws.normal
+        values, gradient = (partial(draws.normal, mean=m) if m else draws.normal for m in (self.mean, self.grad_mean))
         parameter = Input((self.features,), weight=True)
         inputs = {"input": Input((self.rows, self.features), values), "weight": parameter, "bias": parameter}
-        return Workload(layer_norm, inputs, reference=formula, fixed=fixed)
+        return Workload(layer_norm, inputs, grad_output=Input(draw=gradient), reference=formula, fixed=fixed)
