@@ -131,3 +131,18 @@ class Report(Record):
     def ok(self) -> bool:
         """Something was judged, the run finished, and nothing is `fail` or `error`."""
         return self.judged and not self.partial and all(r.status not in ("fail", "error") for r in self.results)
+
+    def __str__(self) -> str:
+        from gradlint.report import layout, table
+
+        return layout.text(table.lines(self))
+
+    def __rich_console__(self, console: object, options: object) -> Iterable[object]:
+        from gradlint.report import layout, table
+
+        return layout.segments(table.lines(self))
+
+    def _repr_html_(self) -> str:
+        from gradlint.report import html
+
+        return html.fragment(self)

@@ -1,0 +1,57 @@
+"""The `gradlint` command. Each file here parses, calls and prints; none imports torch."""
+
+from __future__ import annotations
+
+import sys
+from collections.abc import Sequence
+from importlib.metadata import version
+from typing import Annotated
+
+import typer
+
+from gradlint.cli import listing, output, probe, report, scan
+from gradlint.cli.exits import ExitStatus
+from gradlint.errors import InputError
+
+# Typer exports no name for the base of its usage errors.
+_UsageError: type[typer.BadParameter] = typer.BadParameter.__bases__[0]
+
+app = typer.Typer(
+    rich_markup_mode=None,
+    pretty_exceptions_enable=False,
+    context_settings={"help_option_names": ["-h", "--help"]},
+    epilog="Exit status: 0 ok, 1 a case failed, 2 bad input or nothing judged, 130 interrupted.",
+)
+app.command()(scan.scan)
+app.add_typer(probe.app, name="probe")
+app.command()(report.report)
+app.command("list")(listing.list_probes)
+
+
+def _print_version(asked: bool) -> None:
+    if asked:
+        output.write(f"gradlint {version('torch-gradlint')}\n")
+        raise typer.Exit
+
+
+@app.callback(invoke_without_command=True)
+def _root(
+    context: typer.Context,
+    _: Annotated[bool, typer.Option("--version", callback=_print_version, help="Show the version and exit.")] = False,
+) -> None:
+    """Find out whether PyTorch computes gradients correctly on your device. Start with `gradlint scan`."""
+    if context.invoked_subcommand is None:
+        typer.echo(context.get_help(), err=True)
+        raise typer.Exit(ExitStatus.BAD_INPUT)
+
+
+def main(args: Sequence[str] | None = None) -> int:
+    """Runs a command, and returns its exit status. Bad usage and bad input get one line on stderr."""
+    args = list(sys.argv[1:] if args is None else args)
+    try:
+        return int(app(args, prog_name="gradlint", standalone_mode=False, obj=args) or ExitStatus.OK)
+    except InputError as error:
+        output.say(f"error: {error}")
+    except _UsageError as error:
+        output.say(f"error: {error.format_message()}")
+    return ExitStatus.BAD_INPUT

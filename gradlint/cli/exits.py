@@ -1,0 +1,38 @@
+"""What a report means for the exit status."""
+
+from __future__ import annotations
+
+from collections.abc import Collection
+from enum import Enum, IntEnum
+
+from gradlint.results import Report, Status
+
+
+class ExitStatus(IntEnum):
+    OK = 0
+    FINDINGS = 1
+    BAD_INPUT = 2
+    INTERRUPTED = 130
+
+
+class FailOn(str, Enum):
+    warn = "warn"
+    fail = "fail"
+    never = "never"
+
+    def trips(self, statuses: Collection[Status]) -> bool:
+        failing = {"warn": ("warn", "fail", "error"), "fail": ("fail", "error"), "never": ()}[self.value]
+        return any(status in statuses for status in failing)
+
+
+def outcome(report: Report, fail_on: FailOn) -> tuple[ExitStatus, str]:
+    """The exit status, and what it means."""
+    statuses = {result.status for result in report.results}
+    if report.partial:
+        return ExitStatus.INTERRUPTED, "interrupted"
+    if not report.judged:
+        return ExitStatus.BAD_INPUT, "nothing was judged"
+    if fail_on.trips(statuses):
+        meaning = "a case failed" if "fail" in statuses else "a case broke" if "error" in statuses else "--fail-on warn"
+        return ExitStatus.FINDINGS, meaning
+    return ExitStatus.OK, "no case failed" if report.ok else "--fail-on never"

@@ -1,0 +1,73 @@
+"""Results go to stdout, and everything else to stderr."""
+
+from __future__ import annotations
+
+import os
+import sys
+from collections.abc import Callable, Iterator, Sequence
+from contextlib import contextmanager, suppress
+from pathlib import Path
+
+from gradlint import files
+from gradlint.errors import InputError
+from gradlint.report import layout, store, wording
+from gradlint.results import Report, Result
+
+
+def say(message: str) -> None:
+    with suppress(OSError):
+        print(f"gradlint: {wording.printable(message)}", file=sys.stderr, flush=True)
+
+
+def write(text: str, path: Path | None = None, encoding: str = "utf-8") -> None:
+    """To `path`, or else to stdout. A reader that has closed the pipe does not change the exit status."""
+    if path is not None and str(path) != "-":
+        return files.write(path, text)
+    try:
+        sys.stdout.flush()
+        sys.stdout.buffer.write(text.encode(encoding, "backslashreplace"))
+        sys.stdout.buffer.flush()
+    except OSError as error:
+        # Python flushes stdout again at exit.
+        os.dup2(os.open(os.devnull, os.O_WRONLY), sys.stdout.fileno())
+        if not isinstance(error, BrokenPipeError):
+            raise InputError(f"cannot write to stdout: {error.strerror}") from None
+    return None
+
+
+def show(lines: Sequence[layout.Line], path: Path | None = None) -> None:
+    """Text for people: in the terminal's encoding, and in colour where it has that."""
+    from rich.console import Console
+    from rich.segment import Segments
+
+    console = Console()
+    if path is not None or console.color_system is None:
+        text = layout.text(lines) + "\n"
+    else:
+        with console.capture() as captured:
+            console.print(Segments(layout.segments(lines)), soft_wrap=True, end="")
+        text = captured.get()
+    write(text, path, console.encoding)
+
+
+def save(report: Report) -> None:
+    """A disk that refuses must not cost the user the results."""
+    try:
+        store.save(report)
+    except InputError as error:
+        say(f"warning: this run was not saved: {error}")
+
+
+@contextmanager
+def progress(total: int) -> Iterator[Callable[[Result], None]]:
+    """A bar, where stderr is a terminal. Yields the function to call with each result."""
+    if not sys.stderr.isatty():
+        yield lambda result: None
+        return
+    from rich.console import Console
+    from rich.progress import BarColumn, MofNCompleteColumn, Progress, TextColumn, TimeElapsedColumn
+
+    columns = BarColumn(24), MofNCompleteColumn(), TimeElapsedColumn(), TextColumn("{task.description}", markup=False)
+    with Progress(*columns, console=Console(stderr=True), transient=True, refresh_per_second=4) as bar:
+        task = bar.add_task("starting torch", total=total)
+        yield lambda result: bar.update(task, advance=1, description=result.probe)

@@ -1,0 +1,46 @@
+"""`gradlint scan`."""
+
+from pathlib import Path
+from typing import Annotated
+
+from typer import Context, Option
+
+from gradlint.cli import measuring, options, output
+from gradlint.cli.exits import FailOn
+from gradlint.config import file, values
+from gradlint.errors import InputError
+from gradlint.probes.registry import installed
+
+Profile = Annotated[
+    str | None, Option(metavar="NAME", autocompletion=file.profiles, help="quick, default or deep. [default: default]")
+]
+
+
+def scan(
+    context: Context,
+    config: Annotated[Path | None, Option(metavar="FILE", help="A YAML file of probes and params.")] = None,
+    profile: Profile = None,
+    select: options.Select = None,
+    ignore: options.Ignore = None,
+    device: options.Device = None,
+    dtype: options.Dtype = None,
+    axes: options.Axes = None,
+    seed: options.Seed = None,
+    seeds: options.Seeds = None,
+    timeout: options.Timeout = None,
+    fail_on: options.Threshold = FailOn.fail,
+    as_json: options.Json = False,
+    verbose: options.Verbose = 0,
+) -> None:
+    """Run the probes on this device, and report findings."""
+    if config is not None and profile is not None:
+        raise InputError("give --config or --profile, not both")
+    with values.at("" if config else "--profile"):
+        chosen = file.load(config) if config else file.profile("default" if profile is None else profile)
+    ignored = options.probe_names("--ignore", ignore)
+    chosen = chosen.narrowed(options.probe_names("--select", select), ignored).overridden(
+        **options.settings(device=device, dtype=dtype, axes=axes, seed=seed, seeds=seeds, timeout=timeout)
+    )
+    for name in installed().broken.keys() - {*chosen.probes, *ignored}:
+        output.say(f"warning: the probe {name!r} could not be loaded: {installed().broken[name]}")
+    measuring.finish(measuring.measure(chosen, context.obj), fail_on, as_json, verbose)

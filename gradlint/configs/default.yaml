@@ -1,0 +1,3 @@
+# Every installed probe, under every axis that needs no compiler.
+probes: all
+axes: eager

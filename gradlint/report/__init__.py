@@ -1,0 +1,1 @@
+"""Saving, comparing and rendering reports. Nothing here imports torch, and renderers only read records."""

@@ -1,0 +1,103 @@
+"""Results folded into what a reader needs: groups of findings, skips and notes. Every format starts from these."""
+
+from __future__ import annotations
+
+from collections import Counter, defaultdict
+from collections.abc import Callable, Hashable, Iterable, Sequence
+from dataclasses import dataclass
+from functools import cached_property
+from typing import TypeVar
+
+from gradlint.results import STATUSES, Report, Result, Status
+
+Key = TypeVar("Key", bound=Hashable)
+
+
+def grouped(results: Iterable[Result], key: Callable[[Result], Key]) -> dict[Key, list[Result]]:
+    groups = defaultdict(list)
+    for result in results:
+        groups[key(result)].append(result)
+    return dict(groups)
+
+
+def distinct(names: Iterable[str | None]) -> list[str]:
+    return [name for name in dict.fromkeys(names) if name]
+
+
+def subject(result: Result) -> str:
+    """What was examined: the op, in a user's own step, or else the probe."""
+    return result.op or result.probe
+
+
+def label(*results: Result) -> str:
+    """The subject of these results, and the targets that ran."""
+    targets = distinct(result.target for result in results if not result.op)
+    return "/".join(filter(None, (subject(results[0]), ",".join(targets))))
+
+
+def severity(result: Result) -> tuple[int, bool, float]:
+    """Sorts the worst first, and a skip after everything that was judged."""
+    tensor = result.worst_comparison
+    rank = len(STATUSES) if result.status == "skip" else STATUSES.index(result.status)
+    return rank, not (tensor and tensor.nan + tensor.inf), -((tensor and tensor.excess) or 0)
+
+
+def simplicity(result: Result) -> tuple[object, ...]:
+    """Sorts first, among the results of the worst status, the one that needs the fewest conditions."""
+    return STATUSES.index(result.status), len(result.conditions), len(result.axes), severity(result)
+
+
+@dataclass(frozen=True)
+class Group:
+    """The findings of one probe that have one cause."""
+
+    results: Sequence[Result]
+    # How many cases of the same probe were judged.
+    judged: int
+
+    @cached_property
+    def simplest(self) -> Result:
+        return min(self.results, key=simplicity)
+
+    @property
+    def status(self) -> Status:
+        return self.simplest.status
+
+    @property
+    def cause(self) -> str:
+        return self.simplest.cause or ("no result" if self.status == "error" else "cause unknown")
+
+    @property
+    def label(self) -> str:
+        return label(*self.results)
+
+    @property
+    def dtypes(self) -> list[str]:
+        return distinct(result.dtype for result in (self.simplest, *self.results))
+
+
+def groups(results: Sequence[Result]) -> list[Group]:
+    """Worst first, and otherwise in the order in which they ran."""
+    judged = Counter(subject(result) for result in results if result.status != "skip")
+    found = grouped((r for r in results if r.is_finding), lambda r: (subject(r), r.cause, r.status == "error"))
+    return sorted((Group(g, judged[key[0]]) for key, g in found.items()), key=lambda g: STATUSES.index(g.status))
+
+
+def skips(results: Iterable[Result]) -> dict[str, list[Result]]:
+    """Skipped results by reason, the commonest first."""
+    found = grouped((r for r in results if r.status == "skip"), lambda r: r.message or "No reason was given.")
+    return dict(sorted(found.items(), key=lambda item: -len(item[1])))
+
+
+def notes(results: Iterable[Result]) -> dict[str, list[Result]]:
+    return grouped((result for result in results if result.note), lambda result: result.note)
+
+
+def clean(results: Iterable[Result]) -> list[str]:
+    """The probes that were judged, and have no finding."""
+    judged = grouped((result for result in results if result.status != "skip"), subject)
+    return [name for name, group in judged.items() if not any(result.is_finding for result in group)]
+
+
+def faults(report: Report) -> list[str]:
+    return distinct(result.fault for result in report.results)

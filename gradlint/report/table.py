@@ -1,0 +1,137 @@
+"""A report for a terminal. The more there is to say, the more it folds, so that it stays about one screen."""
+
+from __future__ import annotations
+
+from collections.abc import Mapping, Sequence
+
+from gradlint.report import layout, summary, wording
+from gradlint.report.layout import BLANK, Columns, Line, paragraph
+from gradlint.report.summary import Group
+from gradlint.results import Comparison, Report, Result
+
+# Past either of these, rows and sentences give way to the overview.
+MAX_ROWS, MAX_SENTENCES = 30, 12
+# Past this many groups, the overview gives a warning one line and no command of its own.
+MAX_COMMANDS = 16
+MAX_REASONS = 3
+_FIGURES = ("ratio", "fixed", "error", "NaN", "Inf")
+_SHORT = {"float32": "f32", "float16": "f16", "bfloat16": "bf16"}
+
+
+def _figures(tensor: Comparison | None) -> list[str]:
+    if tensor is None:
+        return ["-"] * (1 + len(_FIGURES))
+    ratios = [wording.ratio(tensor.ratio), wording.ratio(tensor.fixed_ratio)]
+    return [tensor.name, *ratios, wording.error(tensor.error), str(tensor.nan), str(tensor.inf)]
+
+
+def _rows(result: Result, cells: Sequence[str], every_tensor: bool) -> list[list[str]]:
+    tensors = (*result.gradients, *result.outputs)
+    if tensors and (every_tensor or result.probe == "check"):
+        return [[tensor.status, *cells, *_figures(tensor)] for tensor in tensors]
+    return [[result.status, *cells, *_figures(result.worst_comparison)]]
+
+
+def _worst_cases(blocks: Sequence[Sequence[Result]]) -> list[Line]:
+    worst = sorted((min(block, key=summary.severity) for block in blocks), key=lambda r: summary.severity(r)[0])
+    rows = [row for result in worst for row in _rows(result, (summary.label(result), result.dtype), False)]
+    columns = Columns(("", "op" if worst[0].op else "probe/target", "dtype", "tensor", *_FIGURES), rows, _FIGURES)
+    return columns.heading() + [line for row in rows for line in columns.row(row)]
+
+
+def _case(result: Result, several_seeds: bool) -> str:
+    parts = [result.module or result.source] if result.op else result.id.split("/", 3)[3:]
+    parts += [f"seed={result.seed}"] * several_seeds + [f"rank={result.rank}"] * (result.rank is not None)
+    return ",".join(filter(None, parts))
+
+
+def _every_case(blocks: Sequence[Sequence[Result]], every_tensor: bool) -> list[Line]:
+    several_seeds = len({result.seed for block in blocks for result in block}) > 1
+    sections = [
+        (block[0], [row for result in block for row in _rows(result, [_case(result, several_seeds)], every_tensor)])
+        for block in sorted(blocks, key=lambda block: min(map(summary.severity, block))[0])
+    ]
+    columns = Columns(("", "case", "tensor", *_FIGURES), (row for _, rows in sections for row in rows), _FIGURES)
+    lines = columns.heading()
+    for first, rows in sections:
+        lines += paragraph(f"{summary.label(first)} {first.dtype}", style="bold")
+        lines += [line for row in rows for line in columns.row(row)]
+    return lines
+
+
+def _sentences(groups: Sequence[Group]) -> list[Line]:
+    lines = []
+    for group in groups:
+        lines += [BLANK, *paragraph(wording.sentence(group), group.status)]
+        lines += layout.command(wording.command(group.simplest))
+    return lines
+
+
+def _overview_row(group: Group) -> list[str]:
+    tensor = group.simplest.worst_comparison
+    _, ratio, fixed, error, *_ = _figures(tensor)
+    if tensor and tensor.nan + tensor.inf:
+        error = f"{tensor.nan} NaN" if tensor.nan else f"{tensor.inf} Inf"
+    dtypes = ",".join(_SHORT.get(dtype, dtype) for dtype in group.dtypes)
+    trigger = wording.trigger(group.simplest).replace(", ", ",") or "defaults"
+    return [group.status, group.label, dtypes, ratio, fixed, error, trigger]
+
+
+def _overview(groups: Sequence[Group]) -> list[Line]:
+    """A row for each group, under its cause, with the figures of its simplest case."""
+    if not groups:
+        return []
+    rows = [_overview_row(group) for group in groups]
+    columns = Columns(("", "probe/target", "dtype", *_FIGURES[:3], "trigger"), rows, _FIGURES)
+    lines = columns.heading()
+    for cause in summary.distinct(group.cause for group in groups):
+        lines += paragraph(cause, style="underline")
+        for group, row in zip(groups, rows, strict=True):
+            if group.cause == cause:
+                lines += columns.row(row)
+                lines += paragraph(group.simplest.message, " ")[:2] if group.status == "error" else []
+                if group.status != "warn" or len(groups) <= MAX_COMMANDS:
+                    lines += layout.command(wording.command(group.simplest))
+    lines.append(BLANK)
+    firsts = [group.simplest for group in groups]
+    for blame, results in summary.grouped(filter(wording.blame, firsts), wording.blame).items():
+        cures = ", ".join(summary.distinct(map(wording.cure, results)))
+        names = ", ".join(summary.distinct(map(summary.subject, results)))
+        lines += paragraph(f"{names}: {blame}" + (f" Cure: {cures}." if cures else ""))
+    name = summary.subject(firsts[0])
+    return lines + paragraph(f"For each finding of one probe in full: gradlint report --select {name}")
+
+
+def _folded(lead: str, reasons: Mapping[str, Sequence[Result]], most: int | None) -> list[Line]:
+    items = list(reasons.items())
+    shown = items if most is None or len(items) <= most + 1 else items[:most]
+    lines = [line for reason, results in shown for line in paragraph(wording.folded(reason, results), lead)]
+    if rest := [result for _, results in items[len(shown) :] for result in results]:
+        lines += paragraph(wording.folded(f"{len(items) - len(shown)} more, in `gradlint report -v`", rest), lead)
+    return lines
+
+
+def lines(report: Report, verbose: int = 0, ending: Sequence[Line] | None = None) -> list[Line]:
+    """`verbose` 1 shows every case, and 2 every tensor. `ending` takes the place of the totals."""
+    results, groups = report.results, summary.groups(report.results)
+    blocks = list(summary.grouped(results, lambda result: (summary.label(result), result.dtype)).values())
+    overview = not verbose and (len(blocks) > MAX_ROWS or len(groups) > MAX_SENTENCES)
+    first, *details = wording.environment(report)
+    head = paragraph(first, style="bold") + [line for text in details for line in paragraph(text, style="dim")]
+    head += [line for text in wording.caveats(report) for line in paragraph(text, style="bold yellow")]
+
+    body, rest = [], []
+    if overview:
+        body = _overview(groups)
+        if clean := summary.clean(results):
+            rest = paragraph(f"{wording.count(len(clean), 'probe')}: {wording.listed(clean, 100)}", "pass")
+    elif blocks:
+        body = (_every_case(blocks, verbose > 1) if verbose else _worst_cases(blocks)) + _sentences(groups)
+    most = None if verbose else MAX_REASONS if overview else MAX_SENTENCES
+    rest += _folded("skip", summary.skips(results), most) + _folded("note", summary.notes(results), most)
+    ending = paragraph(f"{wording.totals(report)}.", style="bold") if ending is None else ending
+    return [line for part in (head, body, rest, ending) if part for line in (BLANK, *part)][1:]
+
+
+def render(report: Report, verbose: int = 0) -> str:
+    return layout.text(lines(report, verbose)) + "\n"

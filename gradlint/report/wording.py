@@ -1,0 +1,124 @@
+"""The figures and sentences that every format shares, as plain text."""
+
+from __future__ import annotations
+
+import shlex
+from collections import Counter
+from collections.abc import Sequence
+
+from gradlint.report import summary
+from gradlint.report.summary import Group
+from gradlint.results import STATUSES, Report, Result
+
+
+def printable(text: str) -> str:
+    """On one line, with control characters spelled out, so that no text can drive a terminal or break a file."""
+    if text.isprintable():
+        return text
+    return "".join(c if c.isprintable() else ascii(c)[1:-1] for c in " ".join(text.split()))
+
+
+def count(number: int, noun: str) -> str:
+    return f"{number:,} {noun}{'' if number == 1 else 's'}"
+
+
+def listed(names: Sequence[str], most: int) -> str:
+    return ", ".join(names[:most]) + (f" and {len(names) - most:,} more" if len(names) > most else "")
+
+
+def _exponent(value: float) -> str:
+    mantissa, exponent = f"{value:.1e}".split("e")
+    return f"{mantissa}e{int(exponent)}"
+
+
+def ratio(value: float | None) -> str:
+    if value is None:
+        return "-"
+    if value == 0 or 0.001 <= value < 10:
+        return f"{value:.3f}"
+    return f"{value:.1f}" if 10 <= value < 1000 else _exponent(value)
+
+
+def error(value: float | None) -> str:
+    if value is None:
+        return "-"
+    return f"{value:.3g}" if value == 0 or 0.1 <= value < 999 else _exponent(value)
+
+
+def environment(report: Report) -> list[str]:
+    """What was examined, then what it ran on."""
+    env = report.environment
+    device = env.device + (f" ({env.device_name})" if env.device_name else "")
+    versions = {"torchvision": env.torchvision, "Python": env.python, "gradlint": env.gradlint}
+    details = [f"{name} {version}" for name, version in versions.items() if version]
+    details += [count(env.threads, "thread")] if env.threads else []
+    details += [f"{name} on" for name, value in env.flags.items() if value is True]
+    return [f"torch {env.torch} on {device}", *([", ".join(details)] if details else [])]
+
+
+def caveats(report: Report) -> list[str]:
+    """What a reader must know before believing the rest."""
+    found = [f"SIMULATED: the fault {name!r} ran in place of torch's own kernel." for name in summary.faults(report)]
+    return found + ["PARTIAL: the run was cut short, so some cases have no result."] * report.partial
+
+
+def totals(report: Report) -> str:
+    counts = Counter(result.status for result in report.results)
+    return ", ".join(f"{counts[status]:,} {status}" for status in STATUSES if counts[status]) or "No results"
+
+
+def trigger(result: Result) -> str:
+    """Where a finding shows: the module, in a user's own step, or else the conditions of the case."""
+    return result.module or ", ".join(result.conditions)
+
+
+def _stop(text: str) -> str:
+    return text if not text or text.endswith((".", "?", "!")) else f"{text}."
+
+
+def blame(result: Result) -> str:
+    """What the control says about where the fault lies."""
+    if result.fault or result.control not in ("pass", "warn", "fail"):
+        return ""
+    if result.control == "pass":
+        return "The fixed kernel passes the same case, so the fault is in the library."
+    return "The fixed kernel is wrong too on this device, so suspect the hardware or its driver."
+
+
+def cure(result: Result) -> str:
+    return f'gradlint.patch("{result.cure}")' if result.cure and not result.fault else ""
+
+
+def sentence(group: Group) -> str:
+    """What was found, when, whose fault it is and what cures it."""
+    first = group.simplest
+    text = group.label + (f" in {', '.join(group.dtypes)}" if group.dtypes else "") + f": {group.cause}"
+    if group.judged > 1:
+        text += f", in {len(group.results):,} of {count(group.judged, 'case')}"
+    modules = summary.distinct(result.module for result in (first, *group.results))
+    places = [f"in {listed(modules, 3)}"] if modules else []
+    places += [f"at {first.source}"] if first.source else []
+    places += [f"on rank {first.rank}" + (f" ({first.host})" if first.host else "")] if first.rank is not None else []
+    places += [f"with {', '.join(first.conditions)}"] if first.conditions else []
+    parts = [", ".join([text, *places]), first.message, blame(first), cure(first) and f"Cure: {cure(first)}"]
+    return " ".join(_stop(part.strip()) for part in parts if part)
+
+
+def command(result: Result) -> str:
+    """What to run next. Results of `check` are never saved, so no command can find them.
+
+    A worker's crash that its case did not repeat has no reproducer, and a broken probe has no case.
+    """
+    if result.probe == "check":
+        return ""
+    if result.probe == "worker":
+        return "gradlint scan"
+    if not result.dtype:
+        return "gradlint list"
+    return printable(shlex.join(["gradlint", *(("explain", result.probe) if result.fault else ("repro", result.id))]))
+
+
+def folded(reason: str, results: Sequence[Result], most: int = 4) -> str:
+    """One skip reason or note, with the probes that it is about."""
+    names = [summary.label(*group) for group in summary.grouped(results, summary.subject).values()]
+    return f"{listed(names, most)} ({count(len(results), 'case')}): {_stop(reason)}"
