@@ -162,17 +162,17 @@ class GradScaler(Probe):
         {"optimizer": "adam", "unscale_first": True, "target": STEPPED, "dtype": "float32"},
         {"unscale_first": True, "target": "fused", "dtype": "float32"},
         {"scale": 2.0**15, "target": "plain", "dtype": "float16"},
-        {"scale": 2.0**100, "growth": 2.0**30, "target": "plain", "dtype": "float32"},
+        {"huge_growth": True, "target": "plain", "dtype": "float32"},
     )
 
     elements: int = size(67, "Elements in the largest gradient.")
     optimizer: Literal["sgd", "adam"] = Field("sgd", description="SGD with momentum, or Adam.")
-    scale: float = Field(1024.0, ge=8, le=2.0**120, description="The first loss scale, a power of two.")
-    growth: float = Field(2.0, gt=1, le=2.0**64, description="The growth factor, a power of two.")
+    scale: float = Field(1024.0, ge=8, le=2.0**100, description="The first loss scale, a power of two.")
+    huge_growth: bool = Field(False, description="Use a growth factor that would make the scale infinite.")
     skip_first: bool = Field(False, description="Make the very first step one that must be skipped.")
     unscale_first: bool = Field(False, description="Call unscale_() before step(), as gradient clipping does.")
 
-    @field_validator("scale", "growth")
+    @field_validator("scale")
     @classmethod
     def _scales_exactly(cls, value: float) -> float:
         if frexp(value)[0] != 0.5:
@@ -199,5 +199,10 @@ class GradScaler(Probe):
             "matrix": Input((5, 7), dtype="float32", grad=False, layout="transposed"),
             "gradients": Input((STEPS, self.elements + 35), grad=False),
         }
-        options = {**self.model_dump(exclude={"elements"}), "path": self.target, "largest": LARGEST[self.dtype]}
+        options = self.model_dump(exclude={"elements", "huge_growth"})
+        options |= {
+            "path": self.target,
+            "growth": 2.0**127 if self.huge_growth else 2.0,
+            "largest": LARGEST[self.dtype],
+        }
         return declare(train, inputs, options, reference=by_hand, fixed=fixed)
