@@ -17,10 +17,10 @@ from gradlint.results import Report
 def measure(config: Config, args: Sequence[str]) -> Report:
     """Runs the config's cases, and saves the report unless it is simulated or empty."""
     config.validate()
-    from gradlint.runner import Runner
+    from gradlint.runner import DEFAULT_TIMEOUT, Runner
 
     # The workers import torch while the cases are planned.
-    with Runner(config.device, config.timeout, config.flags) as runner:
+    with Runner(config.device, config.timeout or DEFAULT_TIMEOUT, config.flags) as runner:
         cases, unplanned = config.planned()
         with output.progress(len(cases)) as advance:
             command = wording.printable(shlex.join(["gradlint", *args]))
