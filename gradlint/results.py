@@ -79,6 +79,9 @@ class Result(Case):
     source: str | None = None
     rank: int | None = None
     host: str | None = None
+    peers: tuple[tuple[int, int], ...] = Field(
+        (), description="In a large fleet, the other ranks with this status and cause, as inclusive ranges."
+    )
 
     @property
     def is_finding(self) -> bool:
@@ -108,6 +111,15 @@ class Environment(Record):
     fixed_kernels: str | None = Field(None, description="Where the fixed kernels ran.")
 
 
+class Member(Record):
+    """One rank of a fleet. What it never said is None."""
+
+    rank: int
+    host: str | None = None
+    environment: Environment | None = None
+    finished: bool = False
+
+
 class Report(Record):
     """The results of one run."""
 
@@ -118,6 +130,7 @@ class Report(Record):
     created: str | None = Field(None, description="When the run started, in ISO 8601.")
     seconds: float | None = None
     partial: bool = Field(False, description="The run was cut short, so some cases have no result.")
+    fleet: tuple[Member, ...] = Field((), description="The ranks, where the run had several.")
 
     @property
     def findings(self) -> list[Result]:

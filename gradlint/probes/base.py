@@ -45,6 +45,10 @@ class Probe(BaseModel):
         """How many sibling workers call the workload together, inside one default process group."""
         return 1
 
+    def at_ranks(self, count: int) -> Probe:
+        """This probe spread over `count` ranks, to run on a whole fleet. By default it keeps its own."""
+        return self
+
     @classmethod
     def param_names(cls) -> list[str]:
         return [name for name in cls.model_fields if name not in Probe.model_fields]

@@ -31,8 +31,9 @@ class Loss:
 class Crew:
     def __init__(self, setup: Setup) -> None:
         self.workers: list[Supervised] = []
-        # What the first worker said of itself.
-        self.ready: Ready | None = None
+        # Another thread sets this to interrupt the one that listens.
+        self.interrupted = False
+        self._ready: Ready | None = None
         self._setup = setup
         self._events: SimpleQueue[tuple[Supervised, bytes]] = SimpleQueue()
         self._launcher: Launcher | None = None
@@ -42,6 +43,14 @@ class Crew:
         self._launcher = self._launcher or Launcher()
         if not self._launcher.forks and not self.workers:
             self.add()
+
+    @property
+    def ready(self) -> Ready:
+        """What the first worker said of itself."""
+        if not self._ready:
+            self.muster(1)
+        assert self._ready
+        return self._ready
 
     def add(self) -> Supervised:
         self._launcher = self._launcher or Launcher()
@@ -63,6 +72,8 @@ class Crew:
 
     def listen(self) -> tuple[Supervised, Reply | Loss] | None:
         """What happened next, or None after a tick. Raises StartupError."""
+        if self.interrupted:
+            raise KeyboardInterrupt
         for worker in self.workers:
             if worker.clock and worker.clock.expired() and self._events.empty():
                 self.remove(worker)
@@ -86,7 +97,7 @@ class Crew:
             self.remove(worker)
             raise StartupError(ready.refusal)
         worker.ready, worker.clock = True, None
-        self.ready = self.ready or ready
+        self._ready = self._ready or ready
 
     def _lost(self, worker: Supervised, loss: Loss) -> tuple[Supervised, Loss]:
         if not worker.ready:

@@ -17,6 +17,10 @@ from gradlint.runner.messages import Group
 _PATIENCE = timedelta(days=1)
 
 
+def has_nccl(device: torch.device) -> bool:
+    return device.type == "cuda" and dist.is_available() and dist.is_nccl_available()
+
+
 def _listen_on_loopback() -> None:
     addresses = psutil.net_if_addrs()
     loopback = next(name for name in addresses if any(a.address == "127.0.0.1" for a in addresses[name]))
@@ -52,14 +56,16 @@ class Membership:
             raise Unsupported("this build of torch has no torch.distributed")
         if self._home.type not in ("cpu", "cuda"):
             raise Unsupported(f"gloo and NCCL have no collectives for {self._home.type} tensors")
-        count = device_count(self._home.type)
-        # NCCL refuses two ranks on one GPU; gloo lets them share it.
-        nccl = self._home.type == "cuda" and dist.is_nccl_available() and count >= group.size
-        _listen_on_loopback()
-        if nccl:
-            self._device = torch.device("cuda", (self._home.index + group.rank) % count)
-            _select(self._device)
-        store = dist.FileStore(group.name, group.size)
-        backend = "nccl" if nccl else "gloo"
+        store: dist.Store
+        if group.torchrun:
+            server = dist.TCPStore(os.environ["MASTER_ADDR"], int(os.environ["MASTER_PORT"]), timeout=_PATIENCE)
+            store = dist.PrefixStore(group.name, server)
+        else:
+            _listen_on_loopback()
+            store = dist.FileStore(group.name, group.size)
+            if group.nccl:
+                self._device = torch.device("cuda", (self._home.index + group.rank) % device_count("cuda"))
+                _select(self._device)
+        backend = "nccl" if group.nccl else "gloo"
         dist.init_process_group(backend, store=store, rank=group.rank, world_size=group.size, timeout=_PATIENCE)
         self._group = group

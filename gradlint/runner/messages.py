@@ -8,12 +8,15 @@ from gradlint.results import Case, Environment, Flags, Record, Result
 class Setup(Record):
     device: str | None
     flags: Flags
+    # Which device of its kind, where `device` does not say.
+    local_rank: int = 0
 
 
 class Ready(Record):
     environment: Environment | None = None
     # How many devices of this kind the machine has.
     devices: int = 1
+    nccl: bool = False
     # Why the worker cannot start, where that is the user's input.
     refusal: str | None = None
 
@@ -26,6 +29,8 @@ class Group(Record):
     rank: int
     size: int
     torchrun: bool = False
+    # Every rank has a CUDA device of its own. NCCL refuses two ranks on one; gloo lets them share it.
+    nccl: bool = False
 
 
 class Request(Record):

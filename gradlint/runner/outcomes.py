@@ -16,6 +16,11 @@ def unjudged(case: Case, reason: str) -> Result:
     return Result(**dict(case), status="error", cause="crashed", message=f"This case did not run: {reason}.")
 
 
+def no_worker(reason: str) -> Result:
+    """For a device of a fleet on which nothing can run."""
+    return Result(id="worker/start", probe="worker", dtype="", status="error", cause="crashed", message=reason)
+
+
 def stray_crash(case: Case, previous: Case, loss: Loss) -> Result:
     """A crash that its case did not repeat is a finding, but there is no evidence against that case."""
     message = (

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import math
 import os
 import time
 from collections.abc import Callable, Iterable, Iterator, Sequence
@@ -27,8 +28,16 @@ _WORKER_BYTES = 1 << 30
 
 
 def in_case_order(results: Iterable[Result], cases: Iterable[Case]) -> tuple[Result, ...]:
-    places = {(case.id, case.seed, case.fault): place for place, case in enumerate(cases)}
-    return tuple(sorted(results, key=lambda result: places.get((result.id, result.seed, result.fault), len(places))))
+    places = {(case.id, case.seed): place for place, case in enumerate(cases)}
+    return tuple(sorted(results, key=lambda result: places.get((result.id, result.seed), math.inf)))
+
+
+def stamping(command: str | None) -> Callable[[Report], Report]:
+    """Call this when a run starts, and what it returns when the run ends."""
+    created, started = datetime.now(timezone.utc).isoformat(timespec="seconds"), time.monotonic()
+    return lambda report: report.model_copy(
+        update={"command": command, "created": created, "seconds": time.monotonic() - started}
+    )
 
 
 class Runner:
@@ -41,17 +50,18 @@ class Runner:
         flags: Flags | None = None,
         *,
         workers: int | None = None,
+        local_rank: int = 0,
     ) -> None:
-        self._crew = Crew(Setup(device=device, flags=flags or Flags()))
-        self._limits = Limits(timeout)
+        self.crew = Crew(Setup(device=device, flags=flags or Flags(), local_rank=local_rank))
+        self.limits = Limits(timeout)
         self._workers = workers
 
     def __enter__(self) -> Runner:
-        self._crew.warm_up()
+        self.crew.warm_up()
         return self
 
     def __exit__(self, *exception: object) -> None:
-        self._crew.close()
+        self.crew.close()
         if "_folder" in vars(self):
             self._folder.cleanup()
 
@@ -63,10 +73,8 @@ class Runner:
     @property
     def environment(self) -> Environment:
         """Waits for the first worker. Raises InputError if the device is absent or no worker can start."""
-        if not self._crew.ready:
-            self._crew.muster(1)
-        assert self._crew.ready and self._crew.ready.environment
-        return self._crew.ready.environment
+        assert self.crew.ready.environment
+        return self.crew.ready.environment
 
     def _width(self) -> int:
         most = _MOST_CPU_WORKERS if self.environment.device == "cpu" else _MOST_DEVICE_WORKERS
@@ -76,19 +84,19 @@ class Runner:
     def run(self, cases: Sequence[Case]) -> Iterator[Result]:
         """A result for each case, as it completes; and one with the probe "worker" for a crash that no case repeats."""
         try:
-            yield from Singles(self._crew, self._limits, self._width(), (case for case in cases if case.ranks == 1))
+            yield from Singles(self.crew, self.limits, self._width(), (case for case in cases if case.ranks == 1))
             if ranked := [case for case in cases if case.ranks > 1]:
-                yield from run_on_local_ranks(self._crew, self._limits, ranked, self._folder.name)
+                yield from run_on_local_ranks(self.crew, self.limits, ranked, self._folder.name)
         except BaseException:
             # Workers may be in the middle of a case. The next run starts new ones.
-            self._crew.close()
+            self.crew.close()
             raise
 
     def report(
         self, cases: Sequence[Case], on_result: Callable[[Result], object] | None = None, command: str | None = None
     ) -> Report:
         """The results in the order of `cases`. After Ctrl-C or SIGTERM, those so far, marked as partial."""
-        created, started = datetime.now(timezone.utc).isoformat(timespec="seconds"), time.monotonic()
+        stamp = stamping(command)
         results, partial = [], False
         with sigterm_interrupts():
             environment = self.environment
@@ -99,11 +107,4 @@ class Runner:
                         on_result(result)
             except KeyboardInterrupt:
                 partial = True
-        return Report(
-            environment=environment,
-            results=in_case_order(results, cases),
-            command=command,
-            created=created,
-            seconds=time.monotonic() - started,
-            partial=partial,
-        )
+        return stamp(Report(environment=environment, results=in_case_order(results, cases), partial=partial))

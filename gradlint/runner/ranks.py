@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import os
 from collections.abc import Iterable, Iterator, Sequence
+from typing import NamedTuple
 from uuid import uuid4
 
 from gradlint.results import STATUSES, Case, Result
@@ -16,8 +17,16 @@ from gradlint.runner.outcomes import Limits, unjudged
 GRACE_SECONDS = 2.0
 
 
-def run_together(crew: Crew, limits: Limits, case: Case, groups: Sequence[Group]) -> tuple[Result, bool]:
-    """The result of `case` on one worker for each of `groups`, and whether their process group can be used again."""
+class Outcome(NamedTuple):
+    result: Result
+    # Their process group can be used again.
+    intact: bool
+    # One of these workers died, rather than raising because a peer had.
+    crashed: bool
+
+
+def run_together(crew: Crew, limits: Limits, case: Case, groups: Sequence[Group]) -> Outcome:
+    """The result of `case` on one worker for each of `groups`."""
     gang = crew.muster(len(groups))
     clock = Clock(limits.seconds(case), [worker.pid for worker in gang])
     for worker, group in zip(gang, groups, strict=True):
@@ -46,7 +55,7 @@ def run_together(crew: Crew, limits: Limits, case: Case, groups: Sequence[Group]
     if not intact:
         for worker in set(gang) & set(crew.workers):
             crew.remove(worker)
-    return result, intact
+    return Outcome(result, intact, lost is not None and lost.cause == "crashed")
 
 
 def run_on_local_ranks(crew: Crew, limits: Limits, cases: Iterable[Case], folder: str) -> Iterator[Result]:
@@ -60,7 +69,8 @@ def run_on_local_ranks(crew: Crew, limits: Limits, cases: Iterable[Case], folder
             pids = [worker.pid for worker in crew.muster(case.ranks)]
             if pids != members:
                 name, members = os.path.join(folder, uuid4().hex), pids
-                groups = [Group(name=name, rank=rank, size=case.ranks) for rank in range(case.ranks)]
-            yield run_together(crew, limits, case, groups)[0]
+                nccl = crew.ready.nccl and crew.ready.devices >= case.ranks
+                groups = [Group(name=name, rank=rank, size=case.ranks, nccl=nccl) for rank in range(case.ranks)]
+            yield run_together(crew, limits, case, groups).result
         except StartupError as error:
             yield unjudged(case, str(error))

@@ -19,7 +19,7 @@ from gradlint.environment import apply_flags, describe, device_count, resolve_de
 from gradlint.errors import InputError, Unsupported
 from gradlint.probes.registry import installed
 from gradlint.results import Record, Result
-from gradlint.runner.group import Membership
+from gradlint.runner.group import Membership, has_nccl
 from gradlint.runner.messages import Ready, Reply, Request, Setup
 
 _PR_SET_PDEATHSIG = 1
@@ -106,12 +106,15 @@ def main() -> None:
     except InputError as error:
         send(Ready(refusal=str(error)))
         return
+    count = device_count(device.type)
+    if device.type != "cpu" and ":" not in (setup.device or ""):
+        device = torch.device(device.type, setup.local_rank % count)
     preload()
     from gradlint.native import where
 
     apply_flags(setup.flags)
     membership = Membership(device)
     environment = describe(device).model_copy(update={"fixed_kernels": where(device)})
-    send(Ready(environment=environment, devices=device_count(device.type)))
+    send(Ready(environment=environment, devices=count, nccl=has_nccl(device)))
     for line in requests:
         send(_answer(Request.model_validate_json(line), membership))

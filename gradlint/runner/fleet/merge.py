@@ -1,0 +1,81 @@
+"""Makes one report of many ranks' results, as they arrive."""
+
+from __future__ import annotations
+
+import json
+import re
+from collections import Counter
+from collections.abc import Iterable
+from dataclasses import dataclass
+
+from gradlint.errors import InputError
+from gradlint.results import Member, Report, Result
+
+# Up to this many results, a report keeps every one. Beyond it, ranks that agree on a case share one result.
+MOST_KEPT = 50_000
+
+
+def folds(ranks: int, cases: int) -> bool:
+    return ranks * cases > MOST_KEPT
+
+
+def encode(result: Result, brief: bool = False) -> bytes:
+    """Two lines of JSON: the outcome, which is equal on ranks that agree, and the result.
+
+    A `brief` pass leaves out its figures, for a rank whose result will most likely be folded into another's.
+    """
+    outcome = json.dumps([result.id, result.seed, result.status, result.cause])
+    figures = {"gradients", "outputs"} if brief and result.status == "pass" else None
+    return f"{outcome}\n{result.model_dump_json(exclude_defaults=True, exclude=figures)}\n".encode()
+
+
+def _ranges(mask: int) -> tuple[tuple[int, int], ...]:
+    return tuple((run.start(), run.end() - 1) for run in re.finditer("1+", f"{mask:b}"[::-1]))
+
+
+@dataclass(slots=True)
+class _Entry:
+    rank: int
+    line: bytes
+    # Bit r is set where rank r has this outcome too.
+    mask: int = 0
+
+
+class Merger:
+    """Folding, it holds one result for each outcome and one bit for each rank, and parses nothing until the end."""
+
+    def __init__(self, size: int, fold: bool) -> None:
+        self.members = [Member(rank=rank) for rank in range(size)]
+        self._fold = fold
+        self._kept: list[_Entry] = []
+        self._folded: dict[bytes, _Entry] = {}
+
+    def add(self, rank: int, encoded: bytes) -> None:
+        lines, bit = encoded.split(b"\n"), 1 << rank
+        if not self._fold:
+            self._kept.extend(_Entry(rank, line) for line in lines[1::2])
+            return
+        for outcome, line in zip(lines[::2], lines[1::2], strict=False):
+            entry = self._folded.get(outcome)
+            if entry is None:
+                entry = self._folded[outcome] = _Entry(rank, line)
+            elif rank < entry.rank:
+                entry.rank, entry.line = rank, line
+            entry.mask |= bit
+
+    def _results(self) -> Iterable[Result]:
+        for entry in sorted([*self._kept, *self._folded.values()], key=lambda entry: entry.rank):
+            peers = _ranges(entry.mask & ~(1 << entry.rank))
+            origin = {"rank": entry.rank, "host": self.members[entry.rank].host, "peers": peers}
+            yield Result.model_validate_json(entry.line).model_copy(update=origin)
+
+    def report(self) -> Report:
+        """Its environment is the most common one. Raises InputError if no rank has one, and so none could start."""
+        results = tuple(self._results())
+        environments = [member.environment for member in self.members if member.environment]
+        if not environments:
+            raise InputError(results[0].message if results else "no rank started a worker")
+        kinds = [repr(e.model_copy(update={"device": e.device.partition(":")[0]})) for e in environments]
+        common = environments[kinds.index(Counter(kinds).most_common(1)[0][0])]
+        partial = not all(member.finished for member in self.members)
+        return Report(environment=common, results=results, fleet=tuple(self.members), partial=partial)

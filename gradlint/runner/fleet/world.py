@@ -1,0 +1,37 @@
+"""This process's place in a torchrun job."""
+
+from __future__ import annotations
+
+import os
+from dataclasses import dataclass
+from typing import TYPE_CHECKING
+
+if TYPE_CHECKING:
+    from torch.distributed import Store
+
+
+@dataclass(frozen=True)
+class World:
+    rank: int
+    size: int
+    local_rank: int = 0
+    local_size: int = 1
+    # Of our keys in torchrun's store, which outlives a restart.
+    prefix: str = "gradlint"
+
+    @classmethod
+    def current(cls) -> World | None:
+        """None unless torchrun started this process as one of several."""
+        if "TORCHELASTIC_RUN_ID" not in os.environ or os.environ.get("WORLD_SIZE", "1") == "1":
+            return None
+        rank, size, local_rank, local_size = (
+            int(os.environ[name]) for name in ("RANK", "WORLD_SIZE", "LOCAL_RANK", "LOCAL_WORLD_SIZE")
+        )
+        prefix = f"gradlint/{os.environ['TORCHELASTIC_RUN_ID']}/{os.environ['TORCHELASTIC_RESTART_COUNT']}"
+        return cls(rank, size, local_rank, local_size, prefix)
+
+    def connect(self) -> Store:
+        import torch.distributed as dist
+
+        store, _, _ = next(dist.rendezvous("env://"))
+        return dist.PrefixStore(self.prefix, store)
