@@ -1,0 +1,170 @@
+"""Convolutions."""
+
+from __future__ import annotations
+
+from math import prod
+from typing import TYPE_CHECKING, Any
+
+from pydantic import Field, model_validator
+
+from gradlint.probes import Input, Workload, size
+from gradlint.probes.shapes import AnyRank, Images, Maps, Signals, Volumes
+
+if TYPE_CHECKING:
+    from torch import Tensor
+
+
+def convolve(input: Tensor, weight: Tensor, bias: Tensor | None = None, *, function: str, **options: Any) -> Tensor:
+    import torch.nn.functional as F
+
+    return getattr(F, function)(input, weight, bias, **options)
+
+
+class Convolution(Maps):
+    kernel_size: int = Field(3, ge=1, description="Side of the kernel.")
+    stride: int = Field(1, ge=1, description="Stride.")
+    padding: int = Field(1, ge=0, description="Zeros added to each side.")
+    dilation: int = Field(1, ge=1, description="Spacing of the kernel's taps.")
+    bias: bool = Field(True, description="Add a bias.")
+
+    @property
+    def reach(self) -> int:
+        return self.dilation * (self.kernel_size - 1) + 1
+
+    @property
+    def output(self) -> list[int]:
+        return [(extent + 2 * self.padding - self.reach) // self.stride + 1 for extent in self.spatial]
+
+    @model_validator(mode="after")
+    def _has_an_output(self) -> Convolution:
+        if min(self.output) < 1:
+            raise ValueError("the kernel, padding and input size leave no output")
+        return self
+
+    def convolution(self, filters: int, groups: int = 1, transposed: bool = False, **options: int) -> Workload:
+        """`self.channels` and `filters` count the channels of one group."""
+        dims = len(self.spatial)
+        kernel = (self.kernel_size,) * dims
+        mixing = (groups * self.channels, filters) if transposed else (groups * filters, self.channels)
+        inputs = {
+            "input": Input((self.batch, groups * self.channels, *self.spatial)),
+            "weight": Input((*mixing, *kernel), weight=True),
+        }
+        if self.bias:
+            inputs["bias"] = Input((groups * filters,), weight=True)
+        function = f"conv_transpose{dims}d" if transposed else f"conv{dims}d"
+        options |= {"stride": self.stride, "padding": self.padding, "dilation": self.dilation, "groups": groups}
+        scratch = self.batch * groups * filters * prod(self.output)
+        return Workload(convolve, inputs, {"function": function, **options}, scratch=scratch)
+
+
+class Dense(Convolution):
+    variants = (
+        {"stride": 2, "bias": False},
+        {"kernel_size": 1, "padding": 0},
+        {"kernel_size": 5, "stride": 3},
+        {"dilation": 2, "padding": 2},
+        {"kernel_size": 2, "stride": 2, "padding": 0},
+    )
+
+    out_channels: int = size(4, "Channels of the output.")
+
+    def workload(self) -> Workload:
+        return self.convolution(self.out_channels)
+
+
+class Conv1d(Dense, Signals):
+    """1-d convolution."""
+
+    name = "conv1d"
+
+
+class Conv2d(Dense, Images):
+    """2-d convolution.
+
+    Libraries choose among many algorithms by shape, stride, layout and dtype, and separately for each gradient.
+    """
+
+    name = "conv2d"
+    variants = (*Dense.variants, {"kernel_size": 7, "stride": 2, "padding": 3}, {"channels": 32, "out_channels": 16})
+
+
+class Conv3d(Dense, Volumes):
+    """3-d convolution."""
+
+    name = "conv3d"
+
+
+class GroupedConv(Convolution, AnyRank):
+    """Convolution in groups of channels."""
+
+    name = "grouped_conv"
+    variants = (
+        {"stride": 2, "bias": False},
+        {"dilation": 2, "padding": 2},
+        {"kernel_size": 1, "padding": 0},
+        {"dims": 1},
+        {"dims": 3, "stride": 2},
+    )
+
+    channels: int = size(3, "Input channels in each group.")
+    out_channels: int = size(4, "Output channels in each group.")
+    groups: int = size(2, "Groups.", least=2, most=8192)
+
+    def workload(self) -> Workload:
+        return self.convolution(self.out_channels, self.groups)
+
+
+class DepthwiseConv(Convolution, AnyRank):
+    """Depthwise convolution, with one group for each channel.
+
+    It has kernels of its own, which work on blocks of channels, so a count that is not a whole block matters.
+    """
+
+    name = "depthwise_conv"
+    variants = (
+        {"stride": 2, "groups": 24, "bias": False},
+        {"kernel_size": 7, "padding": 3},
+        {"dilation": 2, "padding": 2},
+        {"multiplier": 2},
+        {"dims": 1, "kernel_size": 4, "padding": 3},
+        {"dims": 3},
+    )
+
+    channels: int = Field(1, ge=1, le=1, description="Input channels in each group.")
+    groups: int = size(5, "Groups, one for each input channel.", most=8192)
+    multiplier: int = Field(1, ge=1, description="Output channels for each input channel.")
+
+    def workload(self) -> Workload:
+        return self.convolution(self.multiplier, self.groups)
+
+
+class ConvTranspose(Convolution, AnyRank):
+    """Transposed convolution."""
+
+    name = "conv_transpose"
+    variants = (
+        {"stride": 2, "output_padding": 1},
+        {"kernel_size": 4, "stride": 2, "bias": False},
+        {"dilation": 2},
+        {"groups": 2},
+        {"dims": 1, "stride": 3},
+        {"dims": 3, "kernel_size": 2, "stride": 2, "padding": 0},
+    )
+
+    out_channels: int = size(4, "Output channels in each group.")
+    groups: int = Field(1, ge=1, description="Groups.")
+    output_padding: int = Field(0, ge=0, description="Extra output at the end of each dimension.")
+
+    @property
+    def output(self) -> list[int]:
+        return [(n - 1) * self.stride - 2 * self.padding + self.reach + self.output_padding for n in self.spatial]
+
+    @model_validator(mode="after")
+    def _output_padding_fits(self) -> ConvTranspose:
+        if self.output_padding >= self.stride:
+            raise ValueError("output_padding must be less than the stride")
+        return self
+
+    def workload(self) -> Workload:
+        return self.convolution(self.out_channels, self.groups, transposed=True, output_padding=self.output_padding)

@@ -1,0 +1,159 @@
+"""Optimizer steps, judged by the update and by the state that they leave."""
+
+from __future__ import annotations
+
+from collections.abc import Iterator
+from contextlib import contextmanager
+from typing import TYPE_CHECKING, Any, ClassVar
+
+from pydantic import Field, model_validator
+
+from gradlint.probes import Input, Unsupported, Workload, draws
+from gradlint.probes.shapes import Rows
+
+if TYPE_CHECKING:
+    from torch import Generator, Tensor, device
+
+    from gradlint.workload.draws import Shape
+
+
+def optimize(
+    grad: Tensor, later_grads: Tensor, param: Tensor, optimizer: str, path: str, **options: Any
+) -> dict[str, Tensor]:
+    import torch
+
+    # A second, shorter parameter, since foreach and fused kernels walk a list of tensors.
+    params = {"update": param, "bias_update": param[0].clone()}
+    starts = {name: tensor.to(torch.float32, copy=True) for name, tensor in params.items()}
+    paths = {"fused": True} if path == "fused" else {"foreach": path == "foreach"}
+    stepper = getattr(torch.optim, optimizer)(params.values(), **paths, **options)
+    for gradient in (grad, *later_grads):
+        param.grad, params["bias_update"].grad = gradient, gradient[0].clone()
+        stepper.step()
+    state = {name: value for name, value in stepper.state[param].items() if name != "step" and value is not None}
+    return {name: tensor.float() - starts[name] for name, tensor in params.items()} | state
+
+
+def sgd_rule(grad: Tensor, later_grads: Tensor, param: Tensor, **options: Any) -> dict[str, Tensor]:
+    start, momentum, state = param, options["momentum"], {}
+    for step, gradient in enumerate((grad, *later_grads)):
+        gradient = (-gradient if options["maximize"] else gradient).add(param, alpha=options["weight_decay"])
+        if momentum:
+            velocity = state["momentum_buffer"] if step else None
+            velocity = gradient if velocity is None else momentum * velocity + (1 - options["dampening"]) * gradient
+            state["momentum_buffer"] = velocity
+            gradient = gradient + momentum * velocity if options["nesterov"] else velocity
+        param = param - options["lr"] * gradient
+    return {"update": param - start, "bias_update": (param - start)[0], **state}
+
+
+def adam_rule(grad: Tensor, later_grads: Tensor, param: Tensor, **options: Any) -> dict[str, Tensor]:
+    start, lr, decay, (beta1, beta2) = param, options["lr"], options["weight_decay"], options["betas"]
+    mean = square = largest = param.new_zeros(param.shape)
+    for step, gradient in enumerate((grad, *later_grads), 1):
+        gradient = -gradient if options["maximize"] else gradient
+        if options["optimizer"] == "AdamW":
+            param = param * (1 - lr * decay)
+        else:
+            gradient = gradient.add(param, alpha=decay)
+        mean = beta1 * mean + (1 - beta1) * gradient
+        square = beta2 * square + (1 - beta2) * gradient * gradient
+        largest = largest.maximum(square) if options["amsgrad"] else square
+        param = param - lr / (1 - beta1**step) * mean / ((largest / (1 - beta2**step)).sqrt() + options["eps"])
+    state = {"exp_avg": mean, "exp_avg_sq": square} | ({"max_exp_avg_sq": largest} if options["amsgrad"] else {})
+    return {"update": param - start, "bias_update": (param - start)[0], **state}
+
+
+def away_from_zero(shape: Shape, generator: Generator) -> Tensor:
+    import torch
+
+    values = torch.randn(shape, generator=generator)
+    return values + values.sign()
+
+
+@contextmanager
+def path_present(device: device | str) -> Iterator[None]:
+    try:
+        yield
+    except RuntimeError as error:
+        if "`fused=True` requires" in str(error):
+            raise Unsupported(f"this optimizer has no fused kernel on {device}") from error
+        raise
+
+
+class Optimizer(Rows):
+    targets = ("loop", "foreach", "fused")
+
+    steps: int = Field(3, ge=1, le=16, description="Steps to take.")
+    # An update far smaller than the parameter would be lost in rounding it, in any kernel.
+    lr: float = Field(0.5, gt=0, description="Learning rate.")
+    weight_decay: float = Field(0.0, ge=0, description="Weight decay.")
+    maximize: bool = Field(False, description="Go up the gradient.")
+
+    def stepping(self, optimizer: str, rule: Any, draw: Any = draws.normal, **options: Any) -> Workload:
+        inputs = {
+            "grad": Input(self.shape, draw, grad=False),
+            "later_grads": Input((self.steps - 1, *self.shape), grad=False),
+            "param": Input(self.shape, grad=False),
+        }
+        options |= self.model_dump(include={"lr", "weight_decay", "maximize"})
+        options |= {"optimizer": optimizer, "path": self.target}
+        return Workload(optimize, inputs, options, reference=rule, step=True, prepare=path_present)
+
+
+class Sgd(Optimizer):
+    """Steps of SGD, on its loop, foreach and fused paths.
+
+    Fused kernels treat each tensor as flat memory, in vector blocks and a tail.
+    """
+
+    name = "sgd"
+    variants = (
+        {"momentum": 0.0},
+        {"nesterov": True},
+        {"dampening": 0.5},
+        {"weight_decay": 0.25},
+        {"maximize": True, "weight_decay": 0.25},
+    )
+
+    momentum: float = Field(0.9, ge=0, description="Momentum.")
+    dampening: float = Field(0.0, ge=0, le=1, description="Share of each later gradient that momentum leaves out.")
+    nesterov: bool = Field(False, description="Use Nesterov momentum.")
+
+    @model_validator(mode="after")
+    def _nesterov_is_allowed(self) -> Sgd:
+        if self.nesterov and (self.dampening or not self.momentum):
+            raise ValueError("nesterov needs momentum, and no dampening")
+        return self
+
+    def workload(self) -> Workload:
+        return self.stepping("SGD", sgd_rule, **self.model_dump(include={"momentum", "dampening", "nesterov"}))
+
+
+class Adam(Optimizer):
+    """Steps of Adam, on its loop, foreach and fused paths."""
+
+    name = "adam"
+    optimizer: ClassVar[str] = "Adam"
+    # With a short memory the second moment falls within three steps, so that its running maximum matters.
+    variants = ({"amsgrad": True, "beta2": 0.5}, {"weight_decay": 0.125}, {"maximize": True}, {"eps": 0.5})
+
+    beta2: float = Field(0.999, ge=0, lt=1, description="Decay of the second moment.")
+    eps: float = Field(1e-8, gt=0, description="Added to the denominator.")
+    amsgrad: bool = Field(False, description="Divide by the largest second moment so far.")
+
+    def workload(self) -> Workload:
+        # In float16 the second moment of a small gradient underflows, as does eps, whatever the kernel.
+        draw = away_from_zero if self.dtype == "float16" else draws.normal
+        options = {"betas": (0.9, self.beta2), "eps": self.eps, "amsgrad": self.amsgrad}
+        return self.stepping(self.optimizer, adam_rule, draw, **options)
+
+
+class AdamW(Adam):
+    """Steps of AdamW, on its loop, foreach and fused paths."""
+
+    name = "adamw"
+    optimizer = "AdamW"
+    variants = ({"amsgrad": True, "beta2": 0.5}, {"weight_decay": 0.0}, {"maximize": True}, {"eps": 0.5})
+
+    weight_decay: float = Field(0.125, ge=0, description="Weight decay, applied to the parameter itself.")
