@@ -1,0 +1,150 @@
+"""The five steps of synchronised batch norm, in the signatures of the aten ops of the same names.
+
+Statistics and sums are in the accumulator's dtype.
+"""
+
+import math
+
+import torch
+from torch import Tensor
+
+from gradlint.native.formats import accumulator
+from gradlint.native.launch import combine, dense, launch, output, require_shape
+from gradlint.native.placement import kernel
+
+# A piece is about this many elements of one channel, or this many rows where the channels are innermost.
+_PIECE, _ROWS = 8192, 32
+
+
+@kernel()
+def batch_norm_stats(input: Tensor, eps: float) -> tuple[Tensor, Tensor]:
+    """This rank's mean and invstd."""
+    input = laid_out(input)
+    channels = input.shape[1]
+    count = input.numel() // max(channels, 1)
+    rough = _sums(input, None, None)[0] / count
+    mean, invstd = torch.empty_like(rough), torch.empty_like(rough)
+    sums = _sums(input, None, rough)
+    launch("BatchNormStatistics", input, channels, rough, sums, mean, invstd, channels, count, float(eps))
+    return mean, invstd
+
+
+@kernel(3, 4)
+def batch_norm_gather_stats_with_counts(
+    input: Tensor,
+    mean: Tensor,
+    invstd: Tensor,
+    running_mean: Tensor | None,
+    running_var: Tensor | None,
+    momentum: float,
+    eps: float,
+    counts: Tensor,
+) -> tuple[Tensor, Tensor]:
+    """The whole batch's mean and invstd, from one row per rank. Updates the running statistics."""
+    if mean.dim() != 2 or invstd.shape != mean.shape or counts.numel() != len(mean):
+        raise RuntimeError("Expected mean and invstd of shape [ranks, channels], and one count per rank")
+    ranks, channels = mean.shape
+    wide = accumulator(input.dtype)
+    merged_mean, merged_invstd = input.new_empty(channels, dtype=wide), input.new_empty(channels, dtype=wide)
+    running = _per_channel(input, channels, running_mean=running_mean, running_var=running_var)
+    inputs = (dense(mean, wide), dense(invstd, wide), dense(counts, wide))
+    scalars = (ranks, channels, float(momentum), float(eps))
+    launch("BatchNormMerge", input, channels, *inputs, merged_mean, merged_invstd, *running, *scalars)
+    for buffer, updated in zip((running_mean, running_var), running, strict=True):
+        if buffer is not None and updated is not None and updated is not buffer:
+            buffer.copy_(updated)
+    return merged_mean, merged_invstd
+
+
+@kernel()
+def batch_norm_elemt(
+    input: Tensor, weight: Tensor | None, bias: Tensor | None, mean: Tensor, invstd: Tensor, eps: float
+) -> Tensor:
+    input = laid_out(input)
+    vectors = _per_channel(input, input.shape[1], mean=mean, invstd=invstd, weight=weight, bias=bias)
+    normalized = output(torch.empty_like(input))
+    launch("BatchNormForward", input, input.numel(), *_pieces(input), input, *vectors, normalized)
+    return normalized
+
+
+@kernel()
+def batch_norm_backward_reduce(
+    grad_out: Tensor,
+    input: Tensor,
+    mean: Tensor,
+    invstd: Tensor,
+    weight: Tensor | None,
+    input_g: bool,
+    weight_g: bool,
+    bias_g: bool,
+) -> tuple[Tensor | None, Tensor | None, Tensor | None, Tensor | None]:
+    """This rank's Σdy and Σdy·(x − mean), and its own dweight and dbias."""
+    input = laid_out(input)
+    centres, _ = _per_channel(input, input.shape[1], mean=mean, invstd=invstd)
+    sum_dy, sum_dy_xmu = _sums(input, _laid_out_as(input, grad_out), centres)
+    dtype = sum_dy.dtype if weight is None else weight.dtype
+    return (
+        sum_dy.clone() if input_g else None,
+        sum_dy_xmu.clone() if input_g else None,
+        (sum_dy_xmu * invstd).to(dtype) if weight_g else None,
+        sum_dy.to(dtype, copy=True) if bias_g else None,
+    )
+
+
+@kernel()
+def batch_norm_backward_elemt(
+    grad_out: Tensor,
+    input: Tensor,
+    mean: Tensor,
+    invstd: Tensor,
+    weight: Tensor | None,
+    sum_dy: Tensor,
+    sum_dy_xmu: Tensor,
+    count: Tensor,
+) -> Tensor:
+    """dx, from the sums over all ranks and each rank's count."""
+    input = laid_out(input)
+    vectors = _per_channel(
+        input, input.shape[1], mean=mean, invstd=invstd, weight=weight, sum_dy=sum_dy, sum_dy_xmu=sum_dy_xmu
+    )
+    grad_input = output(torch.empty_like(input))
+    inputs = (_laid_out_as(input, grad_out), input, *vectors, count.sum(dtype=torch.int64))
+    launch("BatchNormBackward", input, 2 * input.numel(), *_pieces(input), *inputs, grad_input)
+    return grad_input
+
+
+def laid_out(input: Tensor) -> Tensor:
+    """The input as it is if it is dense with its channels second or last; otherwise a contiguous copy."""
+    if input.dim() < 2:
+        raise RuntimeError(f"expected at least 2D input (got {input.dim()}D input)")
+    return input if input.is_contiguous() or input.movedim(1, -1).is_contiguous() else input.contiguous()
+
+
+def _laid_out_as(input: Tensor, grad: Tensor) -> Tensor:
+    require_shape("grad_out", grad, input.shape)
+    if grad.dtype != input.dtype:
+        raise RuntimeError(f"Expected grad_out of dtype {input.dtype}, but got {grad.dtype}")
+    return grad.contiguous() if input.is_contiguous() else grad.movedim(1, -1).contiguous()
+
+
+def _per_channel(like: Tensor, channels: int, **vectors: Tensor | None) -> list[Tensor | None]:
+    for name, vector in vectors.items():
+        require_shape(name, vector, (channels,))
+    wide = accumulator(like.dtype)
+    return [dense(vector, wide) for vector in vectors.values()]
+
+
+def _pieces(input: Tensor) -> tuple[int, int, int, int, int]:
+    """The fields of ChannelPieces: outer, channels, inner, depth, chunk."""
+    outer, channels, inner = input.shape[0], input.shape[1], math.prod(input.shape[2:])
+    if inner <= 1 or not input.is_contiguous():
+        return outer * inner, channels, 1, _ROWS, 1
+    return outer, channels, inner, min(max(_PIECE // inner, 1), _ROWS), _PIECE
+
+
+def _sums(input: Tensor, grad: Tensor | None, centres: Tensor | None) -> Tensor:
+    outer, channels, inner, depth, chunk = pieces = _pieces(input)
+    parts = -(-outer // depth) * -(-inner // chunk)
+    partials = input.new_empty((parts, 2, channels), dtype=accumulator(input.dtype))
+    launch("BatchNormSums", input, input.numel(), *pieces, input, grad, centres, partials)
+    return combine(partials, input)

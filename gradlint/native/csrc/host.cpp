@@ -1,0 +1,90 @@
+// The host library's C interface: the choice of instruction set, and threads.
+#include "host.h"
+
+#include <algorithm>
+#include <atomic>
+#include <exception>
+#include <thread>
+#include <vector>
+
+#ifdef __linux__
+#include <sys/mman.h>
+#endif
+
+#ifdef _WIN32
+#define EXPORT extern "C" __declspec(dllexport)
+#else
+#define EXPORT extern "C" __attribute__((visibility("default")))
+#endif
+
+namespace {
+
+// GOMP_parallel, of the OpenMP runtime that torch has loaded.
+using Parallel = void (*)(void (*work)(void*), void* job, unsigned threads, unsigned flags);
+
+struct Job {
+  const HostPhase* phase;
+  const void* arguments;
+  long long items, grain;
+  std::atomic<long long> next{0};
+};
+
+void work(void* shared) {
+  Job& job = *static_cast<Job*>(shared);
+  for (long long begin; (begin = job.next.fetch_add(job.grain)) < job.items;)
+    job.phase->run(job.arguments, begin, std::min(begin + job.grain, job.items));
+}
+
+// No thread outlives the call, so there is no pool for a fork to break.
+void work_on_new_threads(Job& job, int threads) {
+  std::vector<std::thread> helpers;
+  try {
+    while (int(helpers.size()) + 1 < threads) helpers.emplace_back(work, &job);
+  } catch (const std::exception&) {  // the threads that did start take all the items
+  }
+  work(&job);
+  for (std::thread& helper : helpers) helper.join();
+}
+
+}  // namespace
+
+// The best instruction set that this build and this CPU share: 0 baseline, 1 AVX2, 2 AVX-512.
+EXPORT int gradlint_instruction_set() {
+#ifdef GRADLINT_X86_LEVELS
+  if (!__builtin_cpu_supports("avx2") || !__builtin_cpu_supports("fma")) return 0;
+  const bool wide = __builtin_cpu_supports("avx512f") && __builtin_cpu_supports("avx512bw") &&
+                    __builtin_cpu_supports("avx512vl") && __builtin_cpu_supports("avx512dq");
+  return wide ? 2 : 1;
+#else
+  return 0;
+#endif
+}
+
+// Null if there is no such phase, or if its arguments have another size: the library is from another version.
+EXPORT const HostPhase* gradlint_find(const char* name, int storage, long long argument_bytes, int instruction_set) {
+  auto find = baseline::find;
+#ifdef GRADLINT_X86_LEVELS
+  if (instruction_set > 0) find = instruction_set == 1 ? avx2::find : avx512::find;
+#endif
+  const HostPhase* phase = find(name, storage);
+  return phase && phase->argument_bytes == argument_bytes ? phase : nullptr;
+}
+
+// Torch's OpenMP threads spin between its ops, and threads of our own would compete with them. So they do the
+// work where `parallel` is given.
+EXPORT void gradlint_run(const HostPhase* phase, const void* arguments, int threads, Parallel parallel) {
+  const long long items = phase->items(arguments);
+  if (threads <= 1 || items <= 1) return phase->run(arguments, 0, items);
+  Job job{phase, arguments, items, std::max(1LL, items / (8LL * threads))};
+  if (parallel) parallel(work, &job, threads, 0);
+  else work_on_new_threads(job, int(std::min<long long>(threads, items)));
+}
+
+// Faulting a fresh buffer in by 4 KiB pages takes longer than any kernel here takes to fill it. Only a hint.
+EXPORT void gradlint_prefer_huge_pages([[maybe_unused]] unsigned long long address, [[maybe_unused]] long long bytes) {
+#ifdef MADV_HUGEPAGE
+  constexpr unsigned long long page = 2 << 20;
+  const unsigned long long begin = (address + page - 1) / page * page, end = (address + bytes) / page * page;
+  if (begin < end) madvise(reinterpret_cast<void*>(begin), end - begin, MADV_HUGEPAGE);
+#endif
+}

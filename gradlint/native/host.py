@@ -1,0 +1,63 @@
+"""Runs a phase in the host library."""
+
+import ctypes
+import os
+from functools import cache
+from importlib.util import find_spec
+from pathlib import Path
+
+import torch
+
+from gradlint.native.formats import FORMATS
+
+# Elements of work that repay waking another thread.
+_GRAIN = 1 << 15
+_IMPORTING_PROCESS = os.getpid()
+_REINSTALL = "install gradlint again (`pip install .` in its checkout), which compiles them"
+
+
+@cache
+def library() -> ctypes.CDLL:
+    spec = find_spec("gradlint_native")
+    folders = (spec.submodule_search_locations or []) if spec else []
+    paths = [path for folder in folders for path in Path(folder).glob("kernels.*")]
+    if not paths:
+        raise ImportError(f"the fixed kernels are not built; {_REINSTALL}")
+    loaded = ctypes.CDLL(str(paths[0]))
+    loaded.gradlint_find.argtypes = [ctypes.c_char_p, ctypes.c_int, ctypes.c_longlong, ctypes.c_int]
+    loaded.gradlint_find.restype = ctypes.c_void_p
+    loaded.gradlint_run.argtypes = [ctypes.c_void_p, ctypes.c_char_p, ctypes.c_int, ctypes.c_void_p]
+    loaded.gradlint_prefer_huge_pages.argtypes = [ctypes.c_ulonglong, ctypes.c_longlong]
+    return loaded
+
+
+@cache
+def instruction_set() -> int:
+    """0 for baseline code, 1 for AVX2, 2 for AVX-512."""
+    return library().gradlint_instruction_set()
+
+
+@cache
+def find(phase: str, dtype: torch.dtype, argument_bytes: int, level: int) -> int:
+    found = library().gradlint_find(phase.encode(), list(FORMATS).index(dtype), argument_bytes, level)
+    if not found:
+        raise ImportError(f"the fixed kernels were built from another version ({phase} differs); {_REINSTALL}")
+    return found
+
+
+@cache
+def _torch_openmp() -> int | None:
+    """The address of GOMP_parallel in the OpenMP runtime that torch is linked to, if it has one."""
+    for path in (Path(torch.__file__).parent / "lib").glob("libtorch_cpu.*"):
+        if entry := getattr(ctypes.CDLL(str(path)), "GOMP_parallel", None):
+            return ctypes.cast(entry, ctypes.c_void_p).value
+    return None
+
+
+def run(phase: str, dtype: torch.dtype, arguments: bytes, work: int) -> None:
+    # An OpenMP team does not survive a fork, so a forked child starts threads of its own.
+    threads, openmp = 1, None
+    if work >= 2 * _GRAIN:
+        threads = torch.get_num_threads()
+        openmp = _torch_openmp() if os.getpid() == _IMPORTING_PROCESS else None
+    library().gradlint_run(find(phase, dtype, len(arguments), instruction_set()), arguments, threads, openmp)

@@ -1,0 +1,90 @@
+"""Decides where a fixed kernel runs: on the tensors' own device, or on host copies of them."""
+
+import warnings
+from collections.abc import Callable
+from functools import wraps
+from typing import Any, TypeVar, cast
+
+import torch
+from torch import Tensor
+
+from gradlint.native import first_use, gpu
+from gradlint.native.formats import accumulator
+from gradlint.native.nested import mapped, tensors_in
+
+Function = TypeVar("Function", bound=Callable[..., Any])
+
+# Why the GPU build is out of use, by device index. One failure retires all of it on that device.
+_failures: dict[int, str] = {}
+_checked: set[tuple[int, torch.dtype, Callable[..., Any] | None]] = set()
+
+
+def on_device(device: torch.device | str) -> bool:
+    """Whether the fixed kernels run on this device itself, and not on host copies."""
+    device = torch.device(device)
+    return device.type == "cpu" or _gpu_ready(device, torch.float32, None)
+
+
+def where(device: torch.device | str) -> str:
+    """Where the fixed kernels run for this device, as a phrase for reports."""
+    device = torch.device(device)
+    if not _is_nvidia(device):
+        return "host build"
+    return "GPU build" if on_device(device) else f"host build; the GPU build failed: {_failures[_index(device)]}"
+
+
+def _is_nvidia(device: torch.device) -> bool:
+    return device.type == "cuda" and torch.version.hip is None
+
+
+def _index(device: torch.device) -> int:
+    if device.index is None:
+        return torch.cuda.current_device() if torch.cuda.is_available() else 0
+    return device.index
+
+
+def _gpu_ready(device: torch.device, dtype: torch.dtype, function: Callable[..., Any] | None) -> bool:
+    if not _is_nvidia(device):
+        return False
+    index = _index(device)
+    if index not in _failures and (index, dtype, function) not in _checked:
+        try:
+            gpu.module(index, dtype)
+            if function is not None:
+                first_use.check(function, dtype, torch.device("cuda", index))
+            _checked.add((index, dtype, function))
+        except torch.cuda.OutOfMemoryError:
+            raise
+        except Exception as error:  # whatever the binding, the compiler or the driver raises, the host build serves
+            reason = str(error).partition("\n")[0] or type(error).__name__
+            if isinstance(error, ModuleNotFoundError):
+                reason = "the package cuda-bindings is not installed"
+            _failures[index] = reason
+            if function is not None:
+                warnings.warn(f"gradlint's kernels on {device} run in the {where(device)}", stacklevel=2)
+    return index not in _failures
+
+
+def kernel(*mutated: int) -> Callable[[Function], Function]:
+    """Makes a function that launches phases work on any device. It writes to the arguments at these positions.
+
+    The first argument, a tensor or a list of them, decides the device and the dtype.
+    """
+
+    def decorate(function: Function) -> Function:
+        @wraps(function)
+        def placed(*arguments: Any) -> Any:
+            lead = arguments[0] if isinstance(arguments[0], Tensor) else arguments[0][0]
+            accumulator(lead.dtype)
+            if lead.is_cpu or _gpu_ready(lead.device, lead.dtype, function):
+                return function(*arguments)
+            copies = mapped(Tensor.cpu, arguments)
+            results = function(*copies)
+            for position in mutated:
+                for original, copy in zip(tensors_in(arguments[position]), tensors_in(copies[position]), strict=True):
+                    original.copy_(copy)
+            return mapped(lambda result: result.to(lead.device), results)
+
+        return cast(Function, placed)
+
+    return decorate
