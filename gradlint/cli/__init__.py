@@ -9,7 +9,7 @@ from typing import Annotated
 
 import typer
 
-from gradlint.cli import listing, output, probe, report, scan
+from gradlint.cli import listing, output, probe, report, scan, selftest
 from gradlint.cli.exits import ExitStatus
 from gradlint.errors import InputError
 
@@ -26,6 +26,7 @@ app.command()(scan.scan)
 app.add_typer(probe.app, name="probe")
 app.command()(report.report)
 app.command("list")(listing.list_probes)
+app.command()(selftest.selftest)
 
 
 def _print_version(asked: bool) -> None:

@@ -1,0 +1,89 @@
+"""`gradlint selftest`."""
+
+from __future__ import annotations
+
+import shlex
+
+import typer
+
+from gradlint.cases import configured, make_case
+from gradlint.cli import options, output
+from gradlint.cli.exits import ExitStatus
+from gradlint.config.model import Config
+from gradlint.faults import FAULTS, NONE, Fault
+from gradlint.probes.registry import installed
+from gradlint.report import json, layout, wording
+from gradlint.results import Case, Report, Result
+
+
+def _case(fault: Fault, name: str, seed: int) -> Case:
+    return make_case(configured(installed().find(fault.probe), fault.trigger), seed=seed, fault=name)
+
+
+def judged(fault: Fault, faulty: Result | None, correct: Result | None) -> tuple[str, str]:
+    """Whether the probe told this fault from the correct kernel: a status, and what happened."""
+    if faulty is None or correct is None:
+        return "skip", "It did not run."
+    for result in (faulty, correct):
+        if result.status in ("skip", "error"):
+            return result.status, result.message
+    if faulty.status != "fail":
+        return "fail", f"MISSED: the fault's status is {faulty.status}."
+    if faulty.cause != fault.cause:
+        return "fail", f"Caught, but as {faulty.cause!r} and not as {fault.cause!r}."
+    if correct.status != "pass":
+        return "fail", f"FALSE ALARM: the correct kernel's status is {correct.status}. {correct.message}"
+    return "pass", f"Caught as {faulty.cause}. {faulty.message} The correct kernel passes."
+
+
+def _command(fault: Fault) -> str:
+    flags = [part for name, value in fault.trigger.items() for part in (f"--{name.replace('_', '-')}", str(value))]
+    return shlex.join(["gradlint", "probe", fault.probe, "--fault", fault.name, *flags])
+
+
+def _outcome(report: Report, statuses: list[str]) -> tuple[ExitStatus, str]:
+    if report.partial:
+        return ExitStatus.INTERRUPTED, "interrupted"
+    if "fail" in statuses or "error" in statuses:
+        return ExitStatus.FINDINGS, "a probe cannot be trusted here"
+    if "pass" not in statuses:
+        return ExitStatus.BAD_INPUT, "nothing was judged"
+    return ExitStatus.OK, "the probes can see" if "skip" not in statuses else "the probes that ran can see"
+
+
+def selftest(
+    device: options.Device = None,
+    seed: options.Seed = None,
+    timeout: options.Timeout = None,
+    as_json: options.Json = False,
+    verbose: options.Verbose = 0,
+) -> None:
+    """Prove that the probes catch known faults.
+
+    Each fault is simulated on top of a correct kernel. It must fail with the right cause, and the correct kernel must
+    pass the same case. This says nothing about torch's own kernels, and is not saved.
+    """
+    from gradlint.runner import DEFAULT_TIMEOUT, Runner
+
+    config = Config({}, **options.settings(device=device, seed=seed, timeout=timeout))
+    pairs = [(_case(fault, fault.name, config.seed), _case(fault, NONE, config.seed)) for fault in FAULTS]
+    cases = [case for pair in pairs for case in pair]
+    with Runner(config.device, config.timeout or DEFAULT_TIMEOUT) as runner, output.progress(len(cases)) as advance:
+        report = runner.report(cases, on_result=advance, command="gradlint selftest")
+
+    results = {(result.id, result.fault): result for result in report.results}
+    lines = layout.paragraph(f"Simulated faults, with {wording.environment(report)[0]}", style="bold")
+    statuses = []
+    for fault, pair in zip(FAULTS, pairs, strict=True):
+        status, text = judged(fault, *(results.get((case.id, case.fault)) for case in pair))
+        statuses.append(status)
+        lines += [layout.BLANK, *layout.paragraph(f"{fault.probe}: {fault.name}", status, "bold")]
+        lines += layout.paragraph(f"{fault.summary} {text}" if verbose else text, " ")
+        lines += layout.command(_command(fault)) if verbose or status != "pass" else []
+    exit_status, meaning = _outcome(report, statuses)
+    totals = f"{statuses.count('pass')} of {len(FAULTS)} faults caught. Exit status {int(exit_status)}: {meaning}."
+    if as_json:
+        output.write(json.render(report))
+    else:
+        output.show([*lines, layout.BLANK, *layout.paragraph(totals, style="bold")])
+    raise typer.Exit(exit_status)
