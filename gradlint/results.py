@@ -13,6 +13,8 @@ Route = Literal["float64", "differences", "reference"]
 # Worst first.
 STATUSES: tuple[Status, ...] = ("fail", "error", "warn", "skip", "pass")
 FINDINGS: tuple[Status, ...] = ("fail", "error", "warn")
+# The largest excess that passes.
+PASSING_EXCESS = 8.0
 
 
 def worst(statuses: Iterable[Status]) -> Status:
