@@ -1,0 +1,83 @@
+"""What the probes of distributed training share: their ranks, and a small network with a known gradient."""
+
+from __future__ import annotations
+
+from collections.abc import Callable
+from functools import partial
+from typing import TYPE_CHECKING, Any
+
+from pydantic import Field
+
+from gradlint.probes import Input, Probe, Unsupported, draws, size
+
+if TYPE_CHECKING:
+    from torch import Tensor
+    from torch.nn import Module
+
+
+def network(first: Tensor, bias: Tensor, second: Tensor) -> Module:
+    from torch import nn
+
+    hidden, output = nn.Linear(*first.mT.shape, device="meta"), nn.Linear(*second.mT.shape, bias=False, device="meta")
+    hidden.weight, hidden.bias, output.weight = (nn.Parameter(t.contiguous()) for t in (first, bias, second))
+    return nn.Sequential(hidden, nn.Tanh(), output)
+
+
+def my_rows(batch: Tensor, shares: tuple[int, ...]) -> Tensor:
+    import torch.distributed as dist
+
+    return batch.split(list(shares))[dist.get_rank()]
+
+
+def single_process(
+    input: Tensor, grad_output: Tensor, first: Tensor, bias: Tensor, second: Tensor, shares: tuple[int, ...], **_: Any
+) -> dict[str, Tensor]:
+    """The gradients of `network` on the whole batch, over the number of ranks, since data parallelism averages."""
+    hidden = (input @ first.mT + bias).tanh()
+    grad_hidden = (grad_output @ second) * (1 - hidden.square())
+    sums = {"first": grad_hidden.mT @ input, "bias": grad_hidden.sum(0), "second": grad_output.mT @ hidden}
+    return {name: total / len(shares) for name, total in sums.items()}
+
+
+def sharder(like: Tensor) -> Callable[..., Any]:
+    """FSDP2's `fully_shard`, over every rank."""
+    import torch.distributed as dist
+    from torch.distributed import fsdp
+    from torch.distributed.device_mesh import DeviceMesh
+
+    if not hasattr(fsdp, "fully_shard"):
+        raise Unsupported("this torch has no torch.distributed.fsdp.fully_shard")
+    return partial(fsdp.fully_shard, mesh=DeviceMesh.from_group(dist.group.WORLD, like.device.type))
+
+
+class Distributed(Probe):
+    world_size: int = Field(2, ge=2, description="Ranks. Under torchrun or --device all, every device is one.")
+
+    @property
+    def ranks(self) -> int:
+        return self.world_size
+
+    def at_ranks(self, count: int) -> Probe:
+        return self.model_copy(update={"world_size": count})
+
+
+class DataParallel(Distributed):
+    batch: int = size(5, "Rows on rank 0. The ranks have one, two and three times as many, in turn.", least=2)
+    features: int = size(24, "Inputs of the network.")
+    hidden: int = size(37, "Hidden units of the network.")
+
+    @property
+    def shares(self) -> tuple[int, ...]:
+        return tuple(self.batch * (1 + rank % 3) for rank in range(self.world_size))
+
+    def inputs(self) -> dict[str, Input]:
+        rows, outputs = sum(self.shares), 7
+        # Scaled to keep tanh out of saturation, where half precision has no derivative left.
+        weights = partial(draws.normal, std=0.5 / self.features**0.5)
+        return {
+            "input": Input((rows, self.features), partial(draws.uniform, low=-1.0, high=2.0), grad=False),
+            "grad_output": Input((rows, outputs), grad=False),
+            "first": Input((self.hidden, self.features), weights, grad=False),
+            "bias": Input((self.hidden,), weights, grad=False),
+            "second": Input((outputs, self.hidden), weights, grad=False),
+        }
