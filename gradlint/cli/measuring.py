@@ -4,13 +4,16 @@ from __future__ import annotations
 
 import shlex
 from collections.abc import Sequence
+from pathlib import Path
 
 import typer
 
 from gradlint.cli import output
 from gradlint.cli.exits import ExitStatus, FailOn, outcome
 from gradlint.config.model import Config
-from gradlint.report import json, layout, table, wording
+from gradlint.errors import InputError
+from gradlint.report import diff, json, layout, store, summary, table, wording
+from gradlint.report.changes import Changes, compare
 from gradlint.results import Report
 
 
@@ -31,15 +34,34 @@ def measure(config: Config, args: Sequence[str]) -> Report:
     return report
 
 
-def last_line(report: Report, status: ExitStatus, meaning: str) -> list[layout.Line]:
-    return layout.paragraph(f"{wording.totals(report)}. Exit status {int(status)}: {meaning}.", style="bold")
+def load_baseline(path: Path | None) -> Report | None:
+    baseline = store.load(path) if path else None
+    if baseline and summary.faults(baseline):
+        raise InputError(f"{path}: a simulated run cannot be a baseline")
+    return baseline
 
 
-def finish(report: Report, fail_on: FailOn, as_json: bool, verbose: int) -> None:
+def last_line(totals: str, status: ExitStatus, meaning: str) -> list[layout.Line]:
+    return layout.paragraph(f"{totals}. Exit status {int(status)}: {meaning}.", style="bold")
+
+
+def table_lines(
+    report: Report, verbose: int, changes: Changes | None, ending: Sequence[layout.Line]
+) -> list[layout.Line]:
+    if changes:
+        title = layout.paragraph(f"Against the baseline: {diff.totals(changes)}", style="bold")
+        ending = [*title, *diff.lines(changes), *ending]
+    return table.lines(report, verbose, ending)
+
+
+def finish(report: Report, fail_on: FailOn, as_json: bool, verbose: int, baseline: Report | None = None) -> None:
     """Prints the report, and exits with the status that it calls for."""
-    status, meaning = outcome(report, fail_on)
+    changes = compare(baseline, report) if baseline else None
+    status, meaning = outcome(report, fail_on, changes)
     if as_json:
         output.write(json.render(report))
+        if changes:
+            output.say(f"against the baseline: {diff.totals(changes)}")
     else:
-        output.show(table.lines(report, verbose, last_line(report, status, meaning)))
+        output.show(table_lines(report, verbose, changes, last_line(wording.totals(report), status, meaning)))
     raise typer.Exit(status)

@@ -1,6 +1,7 @@
 """The options that several commands share. Values stay text until the config's readers see them."""
 
 from collections.abc import Sequence
+from pathlib import Path
 from typing import Annotated, Any
 
 from typer import Option
@@ -26,6 +27,7 @@ Json = Annotated[bool, Option("--json", help="Print JSON in place of the table."
 Verbose = Annotated[
     int, Option("--verbose", "-v", count=True, show_default=False, help="Show every case; twice, every tensor.")
 ]
+Baseline = Annotated[Path | None, Option(metavar="FILE", help="A JSON report whose findings are accepted.")]
 Select = Annotated[list[str] | None, Option(metavar="P,..", autocompletion=complete_probe, help="Only these probes.")]
 Ignore = Annotated[list[str] | None, Option(metavar="P,..", autocompletion=complete_probe, help="Not these probes.")]
 

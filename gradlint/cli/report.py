@@ -4,36 +4,16 @@ from importlib import import_module
 from pathlib import Path
 from typing import Annotated
 
-from typer import Argument, Context, Exit, Option
+from typer import Argument, Context, Exit
 
 from gradlint.cli import measuring, options, output
 from gradlint.cli.exits import ExitStatus, FailOn, outcome
+from gradlint.cli.formats import SUFFIXES, Output, chosen_format, format_option, refuse_to_overwrite
 from gradlint.config import file, values
 from gradlint.errors import InputError
-from gradlint.report import store, summary, table
+from gradlint.report import diff, junit, layout, markdown, store, summary, wording
+from gradlint.report.changes import Changes, compare
 from gradlint.results import Report
-
-# Each format is the module of that name in gradlint.report, and has this suffix.
-FORMATS = {"table": ".txt", "json": ".json", "markdown": ".md", "junit": ".xml", "html": ".html"}
-
-Output = Annotated[Path | None, Option("--output", "-o", metavar="FILE", help="Write here, and not to stdout.")]
-_FORMAT_HELP = "[default: from the suffix of -o, else table]"
-
-
-def chosen_format(name: str | None, as_json: bool, path: Path | None, valid: list[str]) -> str:
-    if name is None:
-        by_suffix = {FORMATS[known]: known for known in valid}
-        return "json" if as_json else by_suffix.get(path.suffix.lower() if path else "", "table")
-    with values.at("--format"):
-        name = values.choice("format", "markdown" if values.plain(name) == "md" else name, valid)
-    if as_json and name != "json":
-        raise InputError(f"give --json or --format {name}, not both")
-    return name
-
-
-def refuse_to_overwrite(path: Path | None, *reports: Path) -> None:
-    if path and path.is_file() and any(report.is_file() and path.samefile(report) for report in reports):
-        raise InputError(f"{path}: -o would overwrite the report that is being read")
 
 
 def _selected(report: Report, texts: list[str]) -> Report:
@@ -43,32 +23,45 @@ def _selected(report: Report, texts: list[str]) -> Report:
     return report.model_copy(update={"results": tuple(r for r in report.results if summary.subject(r) in names)})
 
 
+def _rendered(report: Report, format: str, changes: Changes | None) -> str:
+    if changes is None:
+        # Each format is the module of that name.
+        return import_module(f"gradlint.report.{format}").render(report)
+    return (
+        junit.render(report, changes)
+        if format == "junit"
+        else f"{diff.as_markdown(changes)}\n{markdown.render(report)}"
+    )
+
+
 def report(
     context: Context,
     path: Annotated[Path | None, Argument(metavar="[FILE]", help="A JSON report. [default: the latest run]")] = None,
-    format: Annotated[
-        str | None, Option(metavar="|".join(FORMATS), autocompletion=lambda: list(FORMATS), help=_FORMAT_HELP)
-    ] = None,
+    format: Annotated[str | None, format_option(list(SUFFIXES))] = None,
     as_json: options.Json = False,
     destination: Output = None,
     select: options.Select = None,
+    baseline: options.Baseline = None,
     fail_on: options.Threshold = FailOn.never,
     verbose: options.Verbose = 0,
 ) -> None:
     """Show the latest run, or a saved one, in any format."""
-    format = chosen_format(format, as_json, destination, list(FORMATS))
-    if path := path or next(iter(store.saved()), None):
-        refuse_to_overwrite(destination, path)
-        shown = store.load(path)
-    else:
+    format = chosen_format(format, as_json, destination, list(SUFFIXES))
+    if baseline and format in ("json", "html"):
+        raise InputError(f"--baseline works with table, markdown and junit, not {format}; see also `gradlint diff`")
+    path = path or next(iter(store.saved()), None)
+    refuse_to_overwrite(destination, path, baseline)
+    accepted = measuring.load_baseline(baseline)
+    if path is None:
         output.say("no run is saved in this folder, so the default scan runs first")
-        shown = measuring.measure(file.profile("default"), context.obj)
+    shown = store.load(path) if path else measuring.measure(file.profile("default"), context.obj)
     shown = _selected(shown, select) if select else shown
+    changes = compare(accepted, shown) if accepted else None
     if format == "table":
-        output.show(table.lines(shown, verbose), destination)
+        ending = layout.paragraph(f"{wording.totals(shown)}.", style="bold")
+        output.show(measuring.table_lines(shown, verbose, changes, ending), destination)
     else:
-        output.write(import_module(f"gradlint.report.{format}").render(shown), destination)
+        output.write(_rendered(shown, format, changes), destination)
     # Showing a saved run has succeeded whatever it holds, unless the user asks for a gate.
-    if fail_on is not FailOn.never or (path is None and (shown.partial or not shown.judged)):
-        raise Exit(outcome(shown, fail_on)[0])
-    raise Exit(ExitStatus.OK)
+    gated = fail_on is not FailOn.never or path is None
+    raise Exit(outcome(shown, fail_on, changes)[0] if gated else ExitStatus.OK)

@@ -22,6 +22,7 @@ def scan(
     profile: Profile = None,
     select: options.Select = None,
     ignore: options.Ignore = None,
+    baseline: options.Baseline = None,
     device: options.Device = None,
     dtype: options.Dtype = None,
     axes: options.Axes = None,
@@ -43,4 +44,5 @@ def scan(
     )
     for name in installed().broken.keys() - {*chosen.probes, *ignored}:
         output.say(f"warning: the probe {name!r} could not be loaded: {installed().broken[name]}")
-    measuring.finish(measuring.measure(chosen, context.obj), fail_on, as_json, verbose)
+    accepted = measuring.load_baseline(baseline)
+    measuring.finish(measuring.measure(chosen, context.obj), fail_on, as_json, verbose, accepted)

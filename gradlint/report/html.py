@@ -1,11 +1,66 @@
-"""A report as HTML."""
+"""A report as one HTML page that loads nothing else. Python writes the summary, and page.js the cases and plots."""
 
 from __future__ import annotations
 
+from collections import Counter
+from typing import Any
+
+from jinja2 import Environment, PackageLoader, StrictUndefined
 from markupsafe import escape
 
-from gradlint.results import Report
+from gradlint.report import summary, wording
+from gradlint.results import STATUSES, Report, Result
 
 
 def fragment(report: Report) -> str:
-    return f"<pre>{escape(report)}</pre>"
+    """For a notebook, whose page is not ours to style."""
+    return f'<pre style="line-height: 1.3">{escape(report)}</pre>'
+
+
+def _case(result: Result) -> dict[str, Any]:
+    tensor = result.worst_comparison
+    case = {
+        "id": result.id,
+        "probe": summary.subject(result),
+        "target": result.target,
+        "dtype": result.dtype,
+        "status": result.status,
+        "cause": result.cause,
+        "message": " ".join(filter(None, (result.module, result.source, result.message, result.note))),
+        "where": " ".join(wording.repetition(result, result.seed != 0)),
+        "command": wording.command(result) if result.is_finding else None,
+        "sizes": {name: value for name, value in result.params.items() if type(value) is int and value > 0},
+        "figures": wording.figures(tensor),
+        **({"ratio": tensor.ratio, "error": tensor.error, "excess": tensor.excess} if tensor else {}),
+    }
+    return {key: value for key, value in case.items() if value is not None and value != ""}
+
+
+def _overview(report: Report) -> list[tuple[str, dict[str, dict[str, Any]]]]:
+    """For each probe, worst first, and each of its dtypes: the worst status and the counts."""
+    rows = []
+    for probe, results in summary.grouped(report.results, summary.subject).items():
+        cells = {}
+        for dtype, group in summary.grouped(results, lambda result: result.dtype).items():
+            counts = Counter(result.status for result in group)
+            status = next((s for s in STATUSES if counts[s] and s != "skip"), "skip")
+            cells[dtype] = {"status": status, "count": counts[status], "total": len(group)}
+        rows.append((probe, cells))
+    return sorted(rows, key=lambda row: min(STATUSES.index(cell["status"]) for cell in row[1].values()))
+
+
+def render(report: Report) -> str:
+    templates = Environment(
+        loader=PackageLoader("gradlint.report", "page"), autoescape=True, undefined=StrictUndefined, trim_blocks=True
+    )
+    templates.policies["json.dumps_kwargs"] = {"separators": (",", ":")}
+    return templates.get_template("page.html").render(
+        report=report,
+        wording=wording,
+        statuses=STATUSES,
+        dtypes=list(dict.fromkeys(result.dtype for result in report.results)),
+        overview=_overview(report),
+        groups=summary.groups(report.results),
+        reasons={"skip": summary.skips(report.results), "note": summary.notes(report.results)},
+        cases=[_case(result) for result in report.results],
+    )

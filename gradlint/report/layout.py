@@ -17,7 +17,7 @@ Line = tuple[str, str, str]
 BLANK: Line = ("", "", "")
 _LEAD = 6
 _STYLES = {"fail": "bold red", "error": "bold magenta", "warn": "yellow", "skip": "cyan", "pass": "green"}
-_STYLES |= {"new": "bold red", "worse": "bold red", "fixed": "green", "eased": "green", "lost": "yellow"}
+_STYLES |= {"new": "bold red", "worse": "bold red", "fixed": "green", "better": "green", "unchecked": "cyan"}
 
 
 def paragraph(text: str, lead: str = "", style: str = "", width: int = WIDTH) -> list[Line]:

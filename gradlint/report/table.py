@@ -7,42 +7,34 @@ from collections.abc import Mapping, Sequence
 from gradlint.report import layout, summary, wording
 from gradlint.report.layout import BLANK, Columns, Line, paragraph
 from gradlint.report.summary import Group
-from gradlint.results import Comparison, Report, Result
+from gradlint.report.wording import FIGURES, figures
+from gradlint.results import Report, Result
 
 # Past either of these, rows and sentences give way to the overview.
 MAX_ROWS, MAX_SENTENCES = 30, 12
 # Past this many groups, the overview gives a warning one line and no command of its own.
 MAX_COMMANDS = 16
 MAX_REASONS = 3
-_FIGURES = ("ratio", "fixed", "error", "NaN", "Inf")
 _SHORT = {"float32": "f32", "float16": "f16", "bfloat16": "bf16"}
-
-
-def _figures(tensor: Comparison | None) -> list[str]:
-    if tensor is None:
-        return ["-"] * (1 + len(_FIGURES))
-    ratios = [wording.ratio(tensor.ratio), wording.ratio(tensor.fixed_ratio)]
-    return [tensor.name, *ratios, wording.error(tensor.error), str(tensor.nan), str(tensor.inf)]
 
 
 def _rows(result: Result, cells: Sequence[str], every_tensor: bool) -> list[list[str]]:
     tensors = (*result.gradients, *result.outputs)
     if tensors and (every_tensor or result.probe == "check"):
-        return [[tensor.status, *cells, *_figures(tensor)] for tensor in tensors]
-    return [[result.status, *cells, *_figures(result.worst_comparison)]]
+        return [[tensor.status, *cells, *figures(tensor)] for tensor in tensors]
+    return [[result.status, *cells, *figures(result.worst_comparison)]]
 
 
 def _worst_cases(blocks: Sequence[Sequence[Result]]) -> list[Line]:
     worst = sorted((min(block, key=summary.severity) for block in blocks), key=lambda r: summary.severity(r)[0])
     rows = [row for result in worst for row in _rows(result, (summary.label(result), result.dtype), False)]
-    columns = Columns(("", "op" if worst[0].op else "probe/target", "dtype", "tensor", *_FIGURES), rows, _FIGURES)
+    columns = Columns(("", "op" if worst[0].op else "probe/target", "dtype", "tensor", *FIGURES), rows, FIGURES)
     return columns.heading() + [line for row in rows for line in columns.row(row)]
 
 
 def _case(result: Result, several_seeds: bool) -> str:
     parts = [result.module or result.source] if result.op else result.id.split("/", 3)[3:]
-    parts += [f"seed={result.seed}"] * several_seeds + [f"rank={result.rank}"] * (result.rank is not None)
-    return ",".join(filter(None, parts))
+    return ",".join(filter(None, [*parts, *wording.repetition(result, several_seeds)]))
 
 
 def _every_case(blocks: Sequence[Sequence[Result]], every_tensor: bool) -> list[Line]:
@@ -51,7 +43,7 @@ def _every_case(blocks: Sequence[Sequence[Result]], every_tensor: bool) -> list[
         (block[0], [row for result in block for row in _rows(result, [_case(result, several_seeds)], every_tensor)])
         for block in sorted(blocks, key=lambda block: min(map(summary.severity, block))[0])
     ]
-    columns = Columns(("", "case", "tensor", *_FIGURES), (row for _, rows in sections for row in rows), _FIGURES)
+    columns = Columns(("", "case", "tensor", *FIGURES), (row for _, rows in sections for row in rows), FIGURES)
     lines = columns.heading()
     for first, rows in sections:
         lines += paragraph(f"{summary.label(first)} {first.dtype}", style="bold")
@@ -69,7 +61,7 @@ def _sentences(groups: Sequence[Group]) -> list[Line]:
 
 def _overview_row(group: Group) -> list[str]:
     tensor = group.simplest.worst_comparison
-    _, ratio, fixed, error, *_ = _figures(tensor)
+    _, ratio, fixed, error, *_ = figures(tensor)
     if tensor and tensor.nan + tensor.inf:
         error = f"{tensor.nan} NaN" if tensor.nan else f"{tensor.inf} Inf"
     dtypes = ",".join(_SHORT.get(dtype, dtype) for dtype in group.dtypes)
@@ -82,7 +74,7 @@ def _overview(groups: Sequence[Group]) -> list[Line]:
     if not groups:
         return []
     rows = [_overview_row(group) for group in groups]
-    columns = Columns(("", "probe/target", "dtype", *_FIGURES[:3], "trigger"), rows, _FIGURES)
+    columns = Columns(("", "probe/target", "dtype", *FIGURES[:3], "trigger"), rows, FIGURES)
     lines = columns.heading()
     for cause in summary.distinct(group.cause for group in groups):
         lines += paragraph(cause, style="underline")
@@ -122,16 +114,10 @@ def lines(report: Report, verbose: int = 0, ending: Sequence[Line] | None = None
 
     body, rest = [], []
     if overview:
-        body = _overview(groups)
-        if clean := summary.clean(results):
-            rest = paragraph(f"{wording.count(len(clean), 'probe')}: {wording.listed(clean, 100)}", "pass")
+        body, rest = _overview(groups), paragraph(wording.passed(results), "pass")
     elif blocks:
         body = (_every_case(blocks, verbose > 1) if verbose else _worst_cases(blocks)) + _sentences(groups)
     most = None if verbose else MAX_REASONS if overview else MAX_SENTENCES
     rest += _folded("skip", summary.skips(results), most) + _folded("note", summary.notes(results), most)
     ending = paragraph(f"{wording.totals(report)}.", style="bold") if ending is None else ending
     return [line for part in (head, body, rest, ending) if part for line in (BLANK, *part)][1:]
-
-
-def render(report: Report, verbose: int = 0) -> str:
-    return layout.text(lines(report, verbose)) + "\n"

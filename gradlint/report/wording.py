@@ -8,7 +8,9 @@ from collections.abc import Sequence
 
 from gradlint.report import summary
 from gradlint.report.summary import Group
-from gradlint.results import STATUSES, Report, Result
+from gradlint.results import STATUSES, Comparison, Report, Result
+
+FIGURES = ("ratio", "fixed", "error", "NaN", "Inf")
 
 
 def printable(text: str) -> str:
@@ -43,6 +45,24 @@ def error(value: float | None) -> str:
     if value is None:
         return "-"
     return f"{value:.3g}" if value == 0 or 0.1 <= value < 999 else _exponent(value)
+
+
+def figures(tensor: Comparison | None) -> list[str]:
+    """The tensor's name, then its FIGURES."""
+    if tensor is None:
+        return ["-"] * (1 + len(FIGURES))
+    ratios = [ratio(tensor.ratio), ratio(tensor.fixed_ratio)]
+    return [tensor.name, *ratios, error(tensor.error), str(tensor.nan), str(tensor.inf)]
+
+
+def repetition(result: Result, with_seed: bool) -> list[str]:
+    """What tells results with one id apart."""
+    return [f"seed={result.seed}"] * with_seed + [f"rank={result.rank}"] * (result.rank is not None)
+
+
+def passed(results: Sequence[Result]) -> str:
+    names = summary.clean(results)
+    return f"{count(len(names), 'probe')}: {listed(names, 100)}" if names else ""
 
 
 def environment(report: Report) -> list[str]:
@@ -89,10 +109,13 @@ def cure(result: Result) -> str:
     return f'gradlint.patch("{result.cure}")' if result.cure and not result.fault else ""
 
 
+def headline(group: Group) -> str:
+    return group.label + (f" in {', '.join(group.dtypes)}" if group.dtypes else "") + f": {group.cause}"
+
+
 def sentence(group: Group) -> str:
     """What was found, when, whose fault it is and what cures it."""
-    first = group.simplest
-    text = group.label + (f" in {', '.join(group.dtypes)}" if group.dtypes else "") + f": {group.cause}"
+    first, text = group.simplest, headline(group)
     if group.judged > 1:
         text += f", in {len(group.results):,} of {count(group.judged, 'case')}"
     modules = summary.distinct(result.module for result in (first, *group.results))
