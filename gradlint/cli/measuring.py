@@ -20,14 +20,19 @@ from gradlint.results import Report
 def measure(config: Config, args: Sequence[str]) -> Report:
     """Runs the config's cases, and saves the report unless it is simulated or empty."""
     config.validate()
-    from gradlint.runner import DEFAULT_TIMEOUT, Runner
+    from gradlint.runner import DEFAULT_TIMEOUT
+    from gradlint.runner.fleet import World, runner_for
 
+    world = World.current()
     # The workers import torch while the cases are planned.
-    with Runner(config.device, config.timeout or DEFAULT_TIMEOUT, config.flags) as runner:
+    with runner_for(config.device, config.timeout or DEFAULT_TIMEOUT, config.flags) as runner:
         cases, unplanned = config.planned()
-        with output.progress(len(cases)) as advance:
+        with output.progress(len(cases), shown=not (world and world.rank)) as advance:
             command = wording.printable(shlex.join(["gradlint", *args]))
             report = runner.report(cases, on_result=advance, command=command)
+        if report is None:
+            # Under torchrun, rank 0 speaks for all.
+            raise typer.Exit(ExitStatus.OK)
         report = report.model_copy(update={"results": (*report.results, *unplanned)})
         if report.results and not config.fault:
             output.save(report)

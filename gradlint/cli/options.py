@@ -16,7 +16,9 @@ def complete_probe(incomplete: str) -> list[str]:
     return [name for name in installed().probes if name.startswith(incomplete)]
 
 
-Device = Annotated[str | None, Option(metavar="D", help="cpu, cuda:1, mps, ... [default: the accelerator, else cpu]")]
+Device = Annotated[
+    str | None, Option(metavar="D", help="cpu, cuda:1, mps or all. [default: the accelerator, else cpu]")
+]
 Dtype = Annotated[list[str] | None, Option(metavar="T,..", help="float32, float16, bfloat16. [default: all]")]
 Axes = Annotated[list[str] | None, Option(metavar="A,..", help="none, eager, all, or names from `gradlint list`.")]
 Seed = Annotated[str | None, Option(metavar="N", help="The seed that inputs are drawn from. [default: 0]")]

@@ -59,9 +59,9 @@ def save(report: Report) -> None:
 
 
 @contextmanager
-def progress(total: int) -> Iterator[Callable[[Result], None]]:
+def progress(total: int, shown: bool = True) -> Iterator[Callable[[Result], None]]:
     """A bar, where stderr is a terminal. Yields the function to call with each result."""
-    if not sys.stderr.isatty():
+    if not (shown and sys.stderr.isatty()):
         yield lambda result: None
         return
     from rich.console import Console

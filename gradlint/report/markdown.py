@@ -42,7 +42,7 @@ def document(blocks: Iterable[str]) -> str:
 
 
 def _row(group: summary.Group) -> list[str]:
-    figures = wording.figures(group.simplest.worst_comparison)
+    figures = wording.figures(group.worst.worst_comparison)
     return [group.status, group.label, ", ".join(group.dtypes), group.cause, *figures]
 
 

@@ -59,6 +59,10 @@ class Group:
     def simplest(self) -> Result:
         return min(self.results, key=simplicity)
 
+    @cached_property
+    def worst(self) -> Result:
+        return min(self.results, key=severity)
+
     @property
     def status(self) -> Status:
         return self.simplest.status

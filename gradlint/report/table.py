@@ -11,7 +11,7 @@ from gradlint.report.wording import FIGURES, figures
 from gradlint.results import Report, Result
 
 # Past either of these, rows and sentences give way to the overview.
-MAX_ROWS, MAX_SENTENCES = 30, 12
+MAX_ROWS, MAX_SENTENCES = 36, 12
 # Past this many groups, the overview gives a warning one line and no command of its own.
 MAX_COMMANDS = 16
 MAX_REASONS = 3
@@ -60,7 +60,7 @@ def _sentences(groups: Sequence[Group]) -> list[Line]:
 
 
 def _overview_row(group: Group) -> list[str]:
-    tensor = group.simplest.worst_comparison
+    tensor = group.worst.worst_comparison
     _, ratio, fixed, error, *_ = figures(tensor)
     if tensor and tensor.nan + tensor.inf:
         error = f"{tensor.nan} NaN" if tensor.nan else f"{tensor.inf} Inf"
@@ -70,7 +70,7 @@ def _overview_row(group: Group) -> list[str]:
 
 
 def _overview(groups: Sequence[Group]) -> list[Line]:
-    """A row for each group, under its cause, with the figures of its simplest case."""
+    """A row for each group, under its cause, with the figures of its worst case and the trigger of its simplest."""
     if not groups:
         return []
     rows = [_overview_row(group) for group in groups]
@@ -87,9 +87,8 @@ def _overview(groups: Sequence[Group]) -> list[Line]:
     lines.append(BLANK)
     firsts = [group.simplest for group in groups]
     for blame, results in summary.grouped(filter(wording.blame, firsts), wording.blame).items():
-        cures = ", ".join(summary.distinct(map(wording.cure, results)))
         names = ", ".join(summary.distinct(map(summary.subject, results)))
-        lines += paragraph(f"{names}: {blame}" + (f" Cure: {cures}." if cures else ""))
+        lines += paragraph(f"{names}: {blame} {wording.cure(*results)}")
     name = summary.subject(firsts[0])
     return lines + paragraph(f"For each finding of one probe in full: gradlint report --select {name}")
 

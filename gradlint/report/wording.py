@@ -2,9 +2,11 @@
 
 from __future__ import annotations
 
+import json
 import shlex
 from collections import Counter
 from collections.abc import Sequence
+from math import inf
 
 from gradlint.report import summary
 from gradlint.report.summary import Group
@@ -105,12 +107,31 @@ def blame(result: Result) -> str:
     return "The fixed kernel is wrong too on this device, so suspect the hardware or its driver."
 
 
-def cure(result: Result) -> str:
-    return f'gradlint.patch("{result.cure}")' if result.cure and not result.fault else ""
+def cure(*results: Result) -> str:
+    names = summary.distinct(result.cure for result in results if not result.fault)
+    return f"Cure: gradlint.patch({', '.join(map(json.dumps, names))})." if names else ""
 
 
 def headline(group: Group) -> str:
     return group.label + (f" in {', '.join(group.dtypes)}" if group.dtypes else "") + f": {group.cause}"
+
+
+def _place(group: Group) -> str:
+    """Where the group's simplest case lies."""
+    first = group.simplest
+    modules = summary.distinct(result.module for result in (first, *group.results))
+    places = [f"in {listed(modules, 3)}"] if modules else []
+    places += [f"at {first.source}"] if first.source else []
+    places += [f"on rank {first.rank}" + (f" ({first.host})" if first.host else "")] if first.rank is not None else []
+    return " ".join(places + ([f"with {', '.join(first.conditions)}"] if first.conditions else []))
+
+
+def _at_worst(group: Group) -> str:
+    """The simplest case may be among the mildest."""
+    simplest, worst = group.simplest.worst_comparison, group.worst.worst_comparison
+    if simplest and worst and (worst.error or 0) > 2 * (simplest.error or inf):
+        return f"The error reaches {error(worst.error)}."
+    return ""
 
 
 def sentence(group: Group) -> str:
@@ -118,13 +139,9 @@ def sentence(group: Group) -> str:
     first, text = group.simplest, headline(group)
     if group.judged > 1:
         text += f", in {len(group.results):,} of {count(group.judged, 'case')}"
-    modules = summary.distinct(result.module for result in (first, *group.results))
-    places = [f"in {listed(modules, 3)}"] if modules else []
-    places += [f"at {first.source}"] if first.source else []
-    places += [f"on rank {first.rank}" + (f" ({first.host})" if first.host else "")] if first.rank is not None else []
-    places += [f"with {', '.join(first.conditions)}"] if first.conditions else []
-    parts = [", ".join([text, *places]), first.message, blame(first), cure(first) and f"Cure: {cure(first)}"]
-    return " ".join(_stop(part.strip()) for part in parts if part)
+    found = ": ".join(filter(None, (_place(group), first.message.strip())))
+    parts = [text, found[:1].upper() + found[1:], _at_worst(group), blame(first), cure(first)]
+    return " ".join(_stop(part) for part in parts if part)
 
 
 def command(result: Result) -> str:
