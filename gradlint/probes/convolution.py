@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 from math import prod
-from typing import TYPE_CHECKING, Any
+from typing import TYPE_CHECKING, Any, ClassVar
 
 from pydantic import Field, model_validator
 
@@ -59,7 +59,7 @@ class Convolution(Maps):
 
 
 class Dense(Convolution):
-    variants = (
+    variants: ClassVar[tuple[dict[str, Any], ...]] = (
         {"stride": 2, "bias": False},
         {"kernel_size": 1, "padding": 0},
         {"kernel_size": 5, "stride": 3},

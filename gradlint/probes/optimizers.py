@@ -35,7 +35,8 @@ def optimize(
 
 
 def sgd_rule(grad: Tensor, later_grads: Tensor, param: Tensor, **options: Any) -> dict[str, Tensor]:
-    start, momentum, state = param, options["momentum"], {}
+    start, momentum = param, options["momentum"]
+    state: dict[str, Tensor] = {}
     for step, gradient in enumerate((grad, *later_grads)):
         gradient = (-gradient if options["maximize"] else gradient).add(param, alpha=options["weight_decay"])
         if momentum:

@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 from functools import partial
-from typing import TYPE_CHECKING, Any, Literal
+from typing import TYPE_CHECKING, Any, ClassVar, Literal
 
 from pydantic import Field
 
@@ -30,7 +30,7 @@ def broadcast(input: Tensor, other: Tensor, function: str) -> Tensor:
 
 
 class Reduction(Rows):
-    variants = ({"over": "columns"}, {"over": "all"})
+    variants: ClassVar[tuple[dict[str, Any], ...]] = ({"over": "columns"}, {"over": "all"})
 
     over: Literal["rows", "columns", "all"] = Field("rows", description="Reduce each row, each column, or everything.")
 

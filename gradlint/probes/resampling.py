@@ -38,13 +38,16 @@ def grid_sample(input: Tensor, grid: Tensor, **options: Any) -> Tensor:
 
 
 def between_pixels(shape: Shape, generator: Generator, spans: tuple[int, ...]) -> Tensor:
-    """Grid points, some outside the input, whose pixel coordinates are exact in float32 and never whole or half."""
+    """Grid points, some outside the input, whose pixel coordinates are exact in float32 and far from whole or half."""
     import torch
 
-    grid = ((torch.randint(-150, 150, shape, generator=generator) * 2 + 1) / 256).bfloat16().double()
     span = torch.tensor(spans, dtype=torch.float64).clamp(min=1)
-    # Twice the pixel coordinate is (grid + 1) * span, give or take 1.
-    return torch.where((grid * span).frac() == 0, 0.25 / 2 ** span.log2().ceil(), grid)
+    grid = (0.25 / 2 ** span.log2().ceil()).expand(shape)
+    for _ in range(6):
+        drawn = (torch.randint(-300, 300, shape, generator=generator) / 256).bfloat16().double()
+        # Twice the pixel coordinate is drawn * span, plus a whole number.
+        grid = torch.where(((drawn * span) % 1 - 0.5).abs() <= 0.3, drawn, grid)
+    return grid
 
 
 def pad(input: Tensor, **options: Any) -> Tensor:
