@@ -18,3 +18,8 @@ def unknown(what: str, name: str, valid: Iterable[str]) -> str:
     nearest = get_close_matches(name, names, n=1, cutoff=0.5)
     hint = f"did you mean {nearest[0]!r}?" if nearest else f"expected one of {', '.join(names)}"
     return f"unknown {what} {name!r}; {hint}"
+
+
+def first_line(error: BaseException) -> str:
+    """An exception as one line of a result."""
+    return f"{type(error).__name__}: {next(iter(str(error).strip().splitlines()), '')}"[:400].removesuffix(": ")

@@ -9,6 +9,8 @@ from typing import Any
 
 import psutil
 
+from gradlint.axes.choose import Row, choose
+from gradlint.axes.sizes import THRESHOLD
 from gradlint.cases import configured, make_case
 from gradlint.errors import InputError
 from gradlint.probes import Probe
@@ -25,6 +27,24 @@ def _refuse_if_too_large(probe: Probe) -> None:
         raise InputError(
             f"{make_case(probe).id} needs about {needed >> 30:,} GiB of host memory, and {free >> 30:,} GiB are free"
         )
+
+
+def _by_dtype(probe: type[Probe], setting: Mapping[str, Any], target: str, dtypes: Sequence[str]) -> dict[str, Probe]:
+    """A variant that names a dtype or a target, or a tuple of them, runs only there."""
+
+    def admits(key: str, value: str) -> bool:
+        named = setting.get(key, value)
+        return value == named if isinstance(named, str) else value in named
+
+    return {
+        dtype: configured(probe, {**setting, "target": target, "dtype": dtype})
+        for dtype in dtypes
+        if admits("dtype", dtype) and admits("target", target)
+    }
+
+
+def _is_largest(case: Case, movable: Sequence[str]) -> bool:
+    return any(case.params[name] > THRESHOLD for name in movable)  # type: ignore[operator]
 
 
 def plan(
@@ -44,14 +64,20 @@ def plan(
     if count > MAX_SWEEP:
         raise InputError(f"{probe.name}: the sweep has {count:,} settings, and the limit is {MAX_SWEEP:,}")
     settings = [dict(zip(params, values, strict=True)) for values in product(*params.values())]
-    targets, dtypes = sweeps.get("target", probe.targets), sweeps.get("dtype", probe.dtypes)
-    plain = [
-        configured(probe, {**setting, "target": target, "dtype": dtype})
-        for setting in (settings if params else [{}, *probe.variants])
-        for target in targets
-        for dtype in dtypes
-    ]
-    for instance in plain:
-        _refuse_if_too_large(instance)
-    cases = {case.id: case for case in (make_case(instance, fault=fault) for instance in plain)}
-    return [case.model_copy(update={"seed": seed}) for seed in seeds for case in cases.values()]
+    movable = [name for name in probe.size_names() if name not in params]
+    # Several workers run at once, each on a case of its own.
+    most_elements = psutil.virtual_memory().total // 8 // BYTES_PER_ELEMENT
+    cases: dict[str, Case] = {}
+    for target in sweeps.get("target", probe.targets):
+        wanted = settings if params else [{}, *probe.variants]
+        dtypes = sweeps.get("dtype", probe.dtypes)
+        variants = [found for setting in wanted if (found := _by_dtype(probe, setting, target, dtypes))]
+        rows: list[Row] = [(instance, {}) for variant in variants for instance in variant.values()]
+        for instance, _ in rows:
+            _refuse_if_too_large(instance)
+        if axes and variants:
+            rows += choose(variants, movable, axes, most_elements)
+        cases |= {case.id: case for case in (make_case(*row, seeds[0], fault) for row in rows)}
+    # Another seed adds nothing to what takes longest: compiling, and the largest sizes.
+    again = [case for case in cases.values() if "compile" not in case.axes and not _is_largest(case, movable)]
+    return [*cases.values(), *(case.model_copy(update={"seed": seed}) for seed in seeds[1:] for case in again)]

@@ -10,7 +10,8 @@ from functools import partial
 from gradlint.probes import Probe
 from gradlint.workload import Draw, Input, Workload, draws
 
-VALUE_AXES = ("values",)
+# The axes that change what is computed, and not only how.
+VALUE_AXES = ("values", "then")
 REPEATS = 4
 
 # One-signed but not constant: a float32 sum of equal terms rounds the same way at every step, in any kernel.
@@ -44,10 +45,13 @@ def _with_values(workload: Workload, level: str, dtype: str) -> Workload:
     inputs = dict(workload.inputs)
     first = next(iter(inputs))
     inputs[first] = redrawn(inputs[first], first_draw)
-    if "grad_output" in inputs:
-        inputs["grad_output"] = redrawn(inputs["grad_output"], grad_draw)
-    if workload.differentiated:
-        workload = replace(workload, grad_output=redrawn(workload.grad_output, grad_draw))
+    # grad_output has no domain to guard, so a shifted normal is redrawn too.
+    seed = inputs.get("grad_output", workload.grad_output)
+    if grad_draw is not draws.normal and getattr(seed.draw, "func", seed.draw) is draws.normal:
+        if "grad_output" in inputs:
+            inputs["grad_output"] = replace(seed, draw=grad_draw)
+        elif workload.differentiated:
+            workload = replace(workload, grad_output=replace(seed, draw=grad_draw))
     return replace(workload, inputs=inputs)
 
 
@@ -73,6 +77,22 @@ def _at_another_shape(probe: Probe) -> Workload:
     return probe.workload()
 
 
+def applies(workload: Workload, dtype: str, axis: str, level: str) -> bool:
+    """Whether this level changes anything in this workload."""
+    if axis.endswith(".layout"):
+        name = axis.removesuffix(".layout")
+        declared = workload.inputs.get(name)
+        if declared is None:
+            return name == "grad_output" and workload.differentiated
+        return level != "expanded" or (declared.draw is draws.normal and len(declared.shape) >= 2)
+    if axis == "values":
+        return _with_values(workload, level, dtype) != workload
+    if axis == "requires_grad":
+        subset = _with_gradients(workload, level)
+        return subset.differentiated and subset != workload
+    return axis != "autocast" or dtype != "float32"
+
+
 def rewritten(probe: Probe, axes: Mapping[str, str]) -> Workload:
     workload = probe.workload()
     for axis, level in axes.items():
@@ -90,6 +110,8 @@ def rewritten(probe: Probe, axes: Mapping[str, str]) -> Workload:
             workload = replace(workload, autocast=True)
         elif axis == "compile":
             workload = replace(workload, compiled=True)
+        elif axis == "then":
+            workload = replace(workload, summed=True)
         else:
             raise ValueError(f"unknown axis {axis!r}")
     return workload

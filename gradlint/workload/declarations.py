@@ -66,6 +66,8 @@ class Workload:
     # Set by the axes.
     autocast: bool = False
     compiled: bool = False
+    # Each output is summed over its last dimension, which a compiler fuses with the op.
+    summed: bool = False
     repeats: int = 1
     earlier: Workload | None = None
 

@@ -1,0 +1,36 @@
+"""A small set of rows in which every pair of levels, of any two factors, occurs."""
+
+from __future__ import annotations
+
+from functools import cache
+from itertools import combinations, product
+
+
+@cache
+def covering_rows(counts: tuple[int, ...]) -> list[tuple[int, ...]]:
+    """Greedy and repeatable. Factor i has `counts[i]` levels; level 0 is the plain one, and wins ties."""
+    factors = sorted(range(len(counts)), key=lambda factor: -counts[factor])
+    missing = {
+        (first, a, second, b): None
+        for first, second in combinations(factors, 2)
+        for a, b in product(range(counts[first]), range(counts[second]))
+    }
+    place = {factor: index for index, factor in enumerate(factors)}
+
+    def pairs(row: dict[int, int], factor: int, level: int) -> list[tuple[int, int, int, int]]:
+        return [(f, v, factor, level) if place[f] < place[factor] else (factor, level, f, v) for f, v in row.items()]
+
+    rows = []
+    while missing:
+        first, a, second, b = next(iter(missing))
+        del missing[first, a, second, b]
+        row = {first: a, second: b}
+        for factor in factors:
+            if factor not in row:
+                gains = [sum(map(missing.__contains__, pairs(row, factor, level))) for level in range(counts[factor])]
+                level = gains.index(max(gains))
+                for pair in pairs(row, factor, level):
+                    missing.pop(pair, None)
+                row[factor] = level
+        rows.append(tuple(row[factor] for factor in range(len(counts))))
+    return rows

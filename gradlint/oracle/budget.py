@@ -1,0 +1,169 @@
+"""The error budget of one tensor, and the status that follows from it.
+
+The terms of a budget only ever widen it, so the dear ones are measured only while the tensor has not passed.
+"""
+
+from __future__ import annotations
+
+import math
+from dataclasses import dataclass
+from functools import cached_property
+
+import torch
+from torch.linalg import vector_norm
+
+from gradlint.oracle import limits
+from gradlint.oracle.measure import Measure, Size
+from gradlint.oracle.reference import Reference
+from gradlint.results import Status
+
+
+@dataclass(frozen=True)
+class Grade:
+    status: Status
+    excess: float | None
+    # Past its budget, but within what crossing a nearby kink would do.
+    ill_conditioned: bool = False
+    # Why the status is `skip`.
+    reason: str = ""
+
+
+def status_of(excess: float, error: float) -> Status:
+    if excess <= limits.PASS:
+        return "pass"
+    return "fail" if excess > limits.FAIL or error >= limits.FAIL_ERROR else "warn"
+
+
+class Budget:
+    def __init__(self, measure: Measure, reference: Reference) -> None:
+        self.measure, self.reference = measure, reference
+        self.step = max(limits.underflow_step(measure.dtype), limits.underflow_step(reference.dtype))
+        count = measure.reference.numel()
+        self.allowed = measure.size.times(limits.floor(self.unit)).at_least(
+            Size(self.step * math.sqrt(count), self.step, None)
+        )
+        # The size of the terms that the tensor sums, and the least slope that rounding could explain.
+        self.terms = measure.size.norm
+        self.tilt = max(limits.FINEST, self.step * math.sqrt(count) / measure.size.norm if measure.size.norm else 0)
+        self.vanishes = False
+
+    @property
+    def unit(self) -> float:
+        return max(self.reference.unit, limits.roundoff(self.measure.dtype))
+
+    def _allow(self, drift: torch.Tensor) -> None:
+        measure, size = self.measure, Size.of(drift)
+        self.allowed = self.allowed.at_least(size)
+        if measure.size.norm:
+            self.tilt = max(self.tilt, abs(measure.along(drift)), size.norm / measure.size.norm / measure.spread**0.5)
+
+    def _add_rounding(self) -> None:
+        self._allow(self.measure.drift(self.reference.ideal))
+        self.allowed = self.allowed.at_least(self.measure.size.times(limits.floor(self.unit)))
+
+    def _add_cancellation(self) -> None:
+        if self.measure.part == "gradients" or not self.reference.differentiated:
+            terms = Size.of(self.measure.in_run(self.reference.flipped))
+            self.terms = terms.norm
+            self.allowed = self.allowed.at_least(terms.times(limits.floor(self.unit)))
+
+    def _add_noise(self) -> None:
+        measure = self.measure
+        up, down = (measure.drift(run) for run in self.reference.noisy)
+        self._allow(torch.where(up.abs() < down.abs(), up, -down) * limits.NOISE_SHARE)
+        seeds = self.reference.wide_grad_outputs.values()
+        norm = math.hypot(*(float(vector_norm(seed)) for seed in seeds))
+        rms = norm / math.sqrt(sum(seed.numel() for seed in seeds) or 1)
+        # A gradient that is merely small keeps its digits under noise. One that is roundoff around zero does not.
+        roundoff = measure.size.norm <= limits.PASS * float(vector_norm(up))
+        if measure.part == "gradients" and roundoff and max(measure.size.norm, self.terms) < limits.VANISHING * rms:
+            share = max(limits.ROUNDING * self.unit, limits.VANISHING_BUDGET)
+            self.vanishes = True
+            self.allowed = self.allowed.at_least(Size(share * norm, share * norm, None))
+
+    def _add_kinks(self) -> None:
+        for run in (*self.reference.noisy, *self.reference.rough):
+            self._allow(self.measure.drift(run) * limits.NOISE_SHARE)
+
+    @cached_property
+    def _wrong_rows(self) -> torch.Tensor | None:
+        error, size = self.measure.error.rows, self.measure.size.rows
+        if error is None or size is None:
+            return None
+        wrong = error > limits.ROW_ERROR * size
+        return wrong if wrong.any() else None
+
+    def _tests(self) -> list[tuple[float, float]]:
+        """The excess and the relative error: in each norm, in the worst row, and of the slope."""
+        measure, allowed = self.measure, self.allowed
+        error, size = measure.error, measure.size
+        tests = [
+            (error.norm / allowed.norm, error.norm / size.norm if size.norm else math.inf),
+            (error.peak / allowed.peak, error.peak / size.peak if size.peak else math.inf),
+        ]
+        if not size.norm or self.vanishes:
+            return tests
+        if self._wrong_rows is not None and error.rows is not None and allowed.rows is not None:
+            least = max(limits.FINEST * size.norm, self.step * math.sqrt(measure.reference.numel()))
+            rows = error.rows / allowed.rows.clamp(min=least / math.sqrt(error.rows.numel()))
+            tests.append((float(rows[self._wrong_rows].max()), limits.ROW_ERROR))
+        tilted = abs(measure.tilt) > max(2 * self.unit, limits.PASS * self.tilt)
+        if tilted and measure.spread >= limits.SLOPE_ELEMENTS and size.norm >= self.terms / 4:
+            tests.append((abs(measure.tilt) / max(self.tilt, 2 * self.unit / limits.PASS), abs(measure.tilt)))
+        return tests
+
+    def _grade(self) -> Grade:
+        tests = self._tests()
+        statuses = {status_of(*test) for test in tests}
+        status: Status = "fail" if "fail" in statuses else "warn" if "warn" in statuses else "pass"
+        return Grade(status, max(excess for excess, _ in tests))
+
+    @cached_property
+    def scaled(self) -> bool:
+        """Once a constant factor is taken out, what is left is within the budget, and small beside the error."""
+        measure = self.measure
+        rest = math.sqrt(max(measure.error.norm**2 - (measure.tilt * measure.size.norm) ** 2, 0.0))
+        within = rest <= limits.PASS * self.allowed.norm * max(1.0, abs(1 + measure.tilt))
+        return within and rest < measure.error.norm / 2 and abs(1 + measure.tilt) > limits.FINEST
+
+    @property
+    def _beyond_noise(self) -> bool:
+        """Many elements agree on an error that dwarfs the ideal run's. No rounding or kink does that."""
+        measure = self.measure
+        steady = self.allowed.norm < limits.FAIL_ERROR * measure.size.norm and measure.spread >= limits.SLOPE_ELEMENTS
+        return steady and (measure.error.norm > limits.ROW_ERROR * measure.size.norm or self.scaled)
+
+    def _vacuous(self) -> bool:
+        """Zeros would pass too, and the tensor is neither close to the reference nor what the ideal run gives."""
+        measure = self.measure
+        if self.vanishes or limits.PASS * self.allowed.norm < measure.size.norm:
+            return False
+        near = max(limits.UNJUDGEABLE_ERROR * measure.size.norm, self.step * math.sqrt(measure.reference.numel()))
+        if measure.error.norm <= near:
+            return False
+        return float(vector_norm(measure.difference - measure.drift(self.reference.ideal))) > near
+
+    def grade(self) -> Grade:
+        measure = self.measure
+        if measure.nan or measure.inf:
+            return Grade("fail", None)
+        if measure.judged is not None and not measure.judged.any():
+            return Grade("skip", None, reason="the exact result is not finite there either, or does not fit the dtype")
+        if not measure.error.norm:
+            return Grade("pass", 0.0)
+        grade = self._grade()
+        for widen in (self._add_rounding, self._add_cancellation, self._add_noise):
+            if grade.status == "pass" or (widen == self._add_noise and self._beyond_noise):
+                break
+            widen()
+            grade = self._grade()
+        else:
+            if grade.status != "pass":
+                kept = self.allowed
+                self._add_kinks()
+                covered, self.allowed = self._grade().status == "pass", kept
+                if covered:
+                    return Grade("warn", grade.excess, ill_conditioned=True)
+        if grade.status == "pass" and self._vacuous():
+            return Grade("skip", grade.excess, reason="rounding alone swamps it at this precision")
+        return grade

@@ -1,0 +1,168 @@
+"""Checks the float64 gradient against differences of the float64 forward.
+
+On a CPU the reference shares code with what it judges, and a custom Function is its own reference anywhere, so
+agreeing with it proves nothing about a wrong formula. One extra forward pass screens all inputs at once. Only a
+suspicion pays for the rest: inputs jittered off their kinks, then central differences for each input.
+"""
+
+from __future__ import annotations
+
+import math
+from dataclasses import dataclass, field
+from statistics import fmean
+
+import torch
+from torch import Tensor
+from torch.linalg import vector_norm
+
+from gradlint.oracle import limits
+from gradlint.oracle.reference import Reference
+from gradlint.oracle.run import Run
+from gradlint.workload.execute import Named
+
+_ROUNDOFF = 2.0**-50
+_DIRECTIONS = 3
+# One wrong layer spoils every gradient before it. This many are measured, and the rest are left unjudged.
+_MOST_MEASURED = 4
+# Values this large are masks, which must stay as they are.
+_MASK = 1e30
+
+
+@dataclass(frozen=True)
+class Disagreement:
+    """Estimates, from a few directions, of the gradient against the true derivative."""
+
+    ratio: float | None
+    error: float | None
+    scaled: bool
+
+
+@dataclass
+class Differences:
+    wrong: dict[str, Disagreement] = field(default_factory=dict)
+    # Inputs that differences could neither convict nor clear, with the reason.
+    unsure: dict[str, str] = field(default_factory=dict)
+
+
+def _finite(tensor: Tensor) -> Tensor:
+    return tensor.nan_to_num(0.0, 0.0, 0.0)
+
+
+def _dot(left: Tensor, right: Tensor) -> float:
+    total = float(left.flatten() @ right.flatten())
+    return total if math.isfinite(total) else float(_finite(left * right).sum())
+
+
+def _scale(values: Tensor) -> Tensor:
+    """How far each element may move: its own size, so that it keeps its sign, or the rms where it is zero."""
+    scale = values.abs()
+    if values.numel():
+        low, high = map(float, torch.aminmax(scale))
+        if not (low > 0 and high < _MASK):
+            scale = scale.where(scale < _MASK, 0.0)
+            rms = float(vector_norm(scale)) / math.sqrt(int(scale.count_nonzero()) or 1)
+            scale = scale.masked_fill_(values == 0, rms or 1.0)
+    return scale
+
+
+class _Point:
+    """The function near one set of inputs, reduced to a number by grad_output."""
+
+    def __init__(self, reference: Reference, inputs: Named, run: Run, scales: Named) -> None:
+        self.reference, self.inputs, self.run, self.scales = reference, inputs, run, scales
+        self.generator = torch.Generator().manual_seed(1)
+        self.seeds = {name: seed for name, seed in reference.wide_grad_outputs.items() if name in run.outputs}
+        # The gradient per unit of relative movement, and its norm: what a random direction would find.
+        self.slopes = {name: _finite(run.gradients[name] * scale) for name, scale in scales.items()}
+        self.sizes = {name: float(vector_norm(slope)) for name, slope in self.slopes.items()}
+        terms = [_finite(run.outputs[name] * seed) for name, seed in self.seeds.items()]
+        self.roundoff = _ROUNDOFF * math.hypot(*(float(vector_norm(t)) for t in terms), *self.sizes.values())
+
+    def change(self, directions: Named, step: float) -> float:
+        moved = {n: torch.addcmul(self.inputs[n], self.scales[n], d, value=step) for n, d in directions.items()}
+        outputs = self.reference.forward(self.inputs | moved, self.reference.mode())
+        return sum(_dot(outputs[name] - self.run.outputs[name], seed) for name, seed in self.seeds.items())
+
+    def _lengths(self, name: str) -> Tensor:
+        """Never near zero, so that no element goes unexamined."""
+        return torch.rand(self.inputs[name].shape, generator=self.generator).add_(0.5).double()
+
+    def agrees(self, names: list[str]) -> bool:
+        """A one-sided difference, uphill in every element, so that a small error in scale adds up."""
+        directions = {name: self._lengths(name).copysign_(self.slopes[name]) for name in names}
+        expected = sum(_dot(self.slopes[name], direction) for name, direction in directions.items())
+        sizes = [self.sizes[name] for name in names]
+        tolerance = limits.SCREEN_TOLERANCE * (max(min(sizes), max(sizes) / 100) + abs(expected) / 10)
+        try:
+            found = self.change(directions, limits.SCREEN_STEP) / limits.SCREEN_STEP
+        except Exception:  # the step left the function's domain
+            return False
+        return abs(found - expected) <= tolerance + self.roundoff / limits.SCREEN_STEP
+
+    def central(self, name: str, direction: Tensor) -> tuple[float, float, float]:
+        """The gradient along `direction`, the difference along it, and the difference's own error."""
+        estimates, bends = [], []
+        for step in limits.STEPS:
+            up, down = self.change({name: direction}, step), self.change({name: direction}, -step)
+            estimates.append((up - down) / (2 * step))
+            bends.append(abs(up + down) / (2 * step))
+        own = abs(estimates[0] - estimates[1]) + bends[1] + self.roundoff / limits.STEPS[1]
+        return _dot(self.slopes[name], direction), estimates[1], own
+
+    def measure(self, name: str, found: Differences) -> None:
+        size, shape = self.sizes[name], self.inputs[name].shape
+        signs = (torch.randint(2, shape, generator=self.generator) * 2 - 1 for _ in range(_DIRECTIONS))
+        trials = [self.central(name, self._lengths(name) * sign) for sign in signs]
+        clear = [abs(got - true) > limits.PASS * own + limits.SCREEN_TOLERANCE * size for got, true, own in trials]
+        if sum(clear) < 2:
+            if sorted(own for _, _, own in trials)[1] > limits.RESOLUTION * size + 2 * self.roundoff / limits.STEPS[1]:
+                found.unsure[name] = "its forward is too rough for differences to confirm the float64 gradient"
+            return
+        if not size:
+            found.wrong[name] = Disagreement(0.0, 1.0, scaled=False)
+            return
+        # The true derivative's part along the gradient is one more difference. The trials estimate the rest of it.
+        peak = float(self.slopes[name].abs().max())
+        got, true, _ = self.central(name, self.slopes[name] / peak)
+        share = true / got
+        rest = math.sqrt(fmean((true - share * got) ** 2 for got, true, _ in trials)) / size
+        norm, error = math.hypot(share, rest), math.hypot(1 - share, rest)
+        if norm < limits.SCREEN_TOLERANCE:
+            found.wrong[name] = Disagreement(None, None, scaled=False)
+        else:
+            found.wrong[name] = Disagreement(1 / norm, error / norm, scaled=rest < abs(1 - share) / 100)
+
+
+def _examine(reference: Reference) -> Differences:
+    found, inputs = Differences(), reference.wide_inputs
+    scales = {name: _scale(inputs[name]) for name in reference.differentiated if inputs[name].numel()}
+    names = list(scales)
+    if not names or _Point(reference, inputs, reference.exact, scales).agrees(names):
+        return found
+
+    generator = torch.Generator().manual_seed(2)
+    jitter = {n: torch.rand(s.shape, generator=generator, dtype=s.dtype).mul_(2).sub_(1) for n, s in scales.items()}
+    inputs = inputs | {n: torch.addcmul(inputs[n], s, jitter[n], value=limits.JITTER) for n, s in scales.items()}
+    mode = reference.mode(derivative=True)
+    try:
+        point = _Point(reference, inputs, reference.run(inputs, reference.wide_grad_outputs, mode), scales)
+        suspects = [] if point.agrees(names) else [name for name in names if not point.agrees([name])]
+        for name in suspects:
+            if mode.absorbed:
+                found.unsure[name] = "a finite mask hides a whole row of scores, where differences see no slope"
+            elif len(found.wrong) >= _MOST_MEASURED:
+                found.unsure[name] = "it was left unmeasured after other gradients disagreed with the forward"
+            else:
+                point.measure(name, found)
+    except Exception as error:
+        reason = f"its forward raises {type(error).__name__} near these inputs, so differences cannot confirm it"
+        found.unsure |= {name: reason for name in names if name not in found.wrong}
+    return found
+
+
+def differences(reference: Reference) -> Differences:
+    if reference.independent or not reference.derivative:
+        return Differences()
+    if Differences not in reference.memo:
+        reference.memo[Differences] = _examine(reference)
+    return reference.memo[Differences]

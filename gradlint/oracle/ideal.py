@@ -1,0 +1,172 @@
+"""The ideal run: float64 arithmetic, with each op's result rounded once to the dtype that it has in the real run."""
+
+from __future__ import annotations
+
+from collections.abc import Iterator, Mapping
+from dataclasses import dataclass
+from functools import cache
+from typing import Any
+
+import torch
+from torch import Tensor
+from torch.overrides import TorchFunctionMode
+
+from gradlint.oracle import limits
+from gradlint.oracle.float64 import Float64
+from gradlint.torch_private import argument_names, current_node, op_name, written_arguments
+
+_PRODUCTS = {"mm", "bmm", "mv", "dot", "addmm", "addbmm", "baddbmm", "addmv", "_addmm_activation", "_trilinear"}
+_SUMS = {"add", "add_", "sub", "sub_"}
+
+
+@cache
+def product_kind(name: str) -> str | None:
+    """Which of the ops that autocast and TF32 narrow this is, if any."""
+    return "conv" if name.startswith("convolution") else "matmul" if name in _PRODUCTS else None
+
+
+@dataclass(frozen=True)
+class Noise:
+    """Noise of one rounding in place of each rounding. The two signs of a pair push every value opposite ways."""
+
+    sign: float
+    # Sums are off by a rounding of their rms, not only of themselves: enough to cross any nearby kink.
+    rough: bool = False
+
+    def of(self, values: Tensor) -> Tensor:
+        """In [-1.4, 1.4] with unit rms, and a function of the value, so that what was tied stays tied."""
+        mantissas = torch.frexp(values.nan_to_num(0.0, 0.0, 0.0)).mantissa
+        return mantissas.abs_().mul_(1234567.891).sin_().mul_(self.sign * 2**0.5)
+
+
+def _tensors(values: Any) -> Iterator[Tensor]:
+    for value in values:
+        if isinstance(value, Tensor):
+            if value.layout == torch.strided and (value.is_floating_point() or value.is_complex()):
+                yield value
+        elif isinstance(value, list | tuple):
+            yield from _tensors(value)
+
+
+def _address(tensor: Tensor) -> int:
+    try:
+        return tensor.untyped_storage().data_ptr()
+    except RuntimeError:  # autograd's zero tensors have no memory
+        return 0
+
+
+def _real(tensor: Tensor) -> Tensor:
+    return torch.view_as_real(tensor.conj() if tensor.is_conj() else tensor) if tensor.is_complex() else tensor
+
+
+def _in_custom_function() -> bool:
+    node = current_node()
+    return not torch.is_grad_enabled() if node is None else isinstance(node, torch.autograd.function.FunctionCtx)
+
+
+class Ideal(Float64):
+    """Tracks the real dtype of each block of memory: that of a cast or factory, else the coarsest operand's."""
+
+    def __init__(
+        self, dtype: torch.dtype, tape: list[Tensor] | None, tf32: Mapping[str, bool], noise: Noise | None = None
+    ) -> None:
+        super().__init__(dtype, tape)
+        self.tf32, self.noise = tf32, noise
+        self.dtypes: dict[int, torch.dtype | None] = {}
+        self.sums: set[int] = set()
+        self.autocast: torch.dtype | None = None
+        # The coarsest unit roundoff that autocast or TF32 brought in.
+        self.narrowed = 0.0
+
+    def admit(self, tensor: Tensor, dtype: torch.dtype) -> None:
+        self.dtypes[_address(tensor)] = dtype.to_real()
+
+    def __torch_dispatch__(self, op: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
+        name, kwargs = op_name(op), kwargs or {}
+        operands = {_address(t): t.dtype.to_real() for t in _tensors((*args, *kwargs.values()))}
+        known = [self.dtypes.get(at) if own == torch.float64 else own for at, own in operands.items()]
+        dtype = max(filter(None, known), key=limits.roundoff, default=None)
+        asked = kwargs.get("dtype")
+        if asked is not None and (asked.is_floating_point or asked.is_complex) and asked.to_real() != torch.float64:
+            dtype = asked.to_real()
+
+        args, kwargs = self.promote(args), self.promote_keywords(kwargs)
+        if kind := product_kind(name):
+            dtype, args = self._narrow(kind, dtype, args)
+        raw = self.compute(op, args, kwargs)
+        result = self.promote_result(raw)
+        if result is not raw:
+            dtype = raw.dtype.to_real()
+
+        # A custom Function is one kernel, and a kernel keeps a running sum in float32.
+        running = name in _SUMS and not self.sums.isdisjoint(operands) and _in_custom_function()
+        given = dict(zip(argument_names(op), args, strict=False)) | kwargs
+        written = list(_tensors(given.get(argument) for argument in written_arguments(op)))
+        if torch.Tag.inplace_view in op.tags:
+            return result
+        fresh = [t for t in _tensors([result]) if _address(t) not in operands] if not written else []
+        for index, tensor in enumerate(written or fresh):
+            at = _address(tensor)
+            own = (self.dtypes.get(at) or dtype) if written else dtype
+            # What a forward op returns after its first result is a saved statistic.
+            statistic = index > 0 and isinstance(result, tuple) and not written and "backward" not in name
+            self.dtypes[at] = torch.float32 if statistic and own is not None else own
+            (self.sums.add if name in _SUMS else self.sums.discard)(at)
+            if own is not None and own != torch.float64 and at and "empty" not in name:
+                self._round(_real(tensor), torch.float32 if statistic or running else own, name)
+        return result
+
+    def _narrow(self, kind: str, dtype: torch.dtype | None, args: tuple[Any, ...]) -> tuple[Any, tuple[Any, ...]]:
+        if self.autocast is not None:
+            dtype, unit = self.autocast, limits.roundoff(self.autocast)
+        elif dtype == torch.float32 and self.tf32.get(kind):
+            unit = limits.TF32_ROUNDOFF
+        else:
+            return dtype, args
+        self.narrowed = max(self.narrowed, unit)
+
+        def shortened(value: Any) -> Any:
+            if not (isinstance(value, Tensor) and value.dtype == torch.float64):
+                return value
+            mantissas, exponents = torch.frexp(value)
+            return (mantissas / unit).round_().mul_(unit).mul_(exponents.double().exp2_())
+
+        return dtype, tuple(map(shortened, args))
+
+    def _round(self, tensor: Tensor, dtype: torch.dtype, name: str) -> None:
+        if not tensor.numel() or any(s == 0 and n > 1 for n, s in zip(tensor.shape, tensor.stride(), strict=True)):
+            return
+        rounded = tensor.to(dtype)
+        if self.noise is None:
+            tensor.copy_(rounded)
+            return
+        unit, finite = limits.roundoff(dtype), tensor.nan_to_num(0.0, 0.0, 0.0)
+        reach = finite.abs().mul_(unit)
+        if product_kind(name):
+            share = max(unit, limits.SUM_NOISE) if self.noise.rough else limits.SUM_NOISE
+        else:
+            # Resampling kernels compute coordinates in float32, which is off by a rounding of the largest one.
+            share = 2.0**-24 * max(tensor.shape[2:], default=0) if "upsample" in name else 0.0
+        if share:
+            reach += share * float(torch.linalg.vector_norm(finite)) / finite.numel() ** 0.5
+        tensor.add_(reach.mul_(self.noise.of(tensor)).mul_(rounded != tensor))
+
+
+class AutocastWatcher(TorchFunctionMode):
+    """Tells an ideal run when the function is inside an autocast region, which float64 tensors never feel."""
+
+    def __init__(self, ideal: Ideal, device_type: str) -> None:
+        super().__init__()
+        self.ideal = ideal
+        self.device_types = [kind for kind in {device_type, "cpu"} if torch.amp.is_autocast_available(kind)]
+        self.seen: torch.dtype | None = None
+
+    def __torch_function__(self, fn: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
+        active = [torch.get_autocast_dtype(kind) for kind in self.device_types if torch.is_autocast_enabled(kind)]
+        self.ideal.autocast = active[0] if active else None
+        self.seen = self.ideal.autocast or self.seen
+        return fn(*args, **(kwargs or {}))
+
+    def __exit__(self, *details: Any) -> None:
+        self.ideal.autocast = self.seen  # the backward of a narrowed product is narrow too
+        super().__exit__(*details)

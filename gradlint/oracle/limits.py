@@ -1,0 +1,58 @@
+"""Every constant of the verdict. They move only on calibration evidence; docs/verdicts.md explains each."""
+
+from functools import cache
+
+import torch
+
+# Excess is error over budget. Up to PASS is a pass; past FAIL, or past PASS with an error of FAIL_ERROR, is a fail.
+PASS = 8.0
+FAIL = 100.0
+FAIL_ERROR = 0.01
+
+# One rounding costs about 0.4 unit roundoffs in the L2 norm; a float32 sum may cost 64 of its own.
+ROUNDING = 0.4
+ACCUMULATION = 64 * 2.0**-24
+TF32_ROUNDOFF = 2.0**-11
+
+# A gradient under VANISHING of grad_output's rms is roundoff around an exact zero, and gets VANISHING_BUDGET of it.
+VANISHING = 1e-12
+VANISHING_BUDGET = 2.0**-14
+
+# Rows and slopes are judged only over this many elements, and no finer than FINEST.
+ROW_LENGTH = 16
+ROW_ERROR = 0.5
+SLOPE_ELEMENTS = 32
+FINEST = 2.0**-18
+
+# Noisy runs: float32 arithmetic may act as if inputs were off by INPUT_NOISE, and sums by SUM_NOISE of their rms.
+INPUT_NOISE = 2.0**-22
+SUM_NOISE = 2.0**-20
+NOISE_SHARE = 1 / 3
+
+# A tensor this far off is not passed on the strength of a budget so wide that zeros would pass too.
+UNJUDGEABLE_ERROR = 0.1
+
+# Central differences, as fractions of each input's scale.
+JITTER = 1e-3
+STEPS = (1e-6, 1e-7)
+SCREEN_STEP = 2.0**-26
+SCREEN_TOLERANCE = 1e-5
+# Differences vouch for a gradient when their own error is under this share of it.
+RESOLUTION = 1e-3
+
+
+@cache
+def roundoff(dtype: torch.dtype) -> float:
+    return torch.finfo(dtype).eps / 2
+
+
+@cache
+def underflow_step(dtype: torch.dtype) -> float:
+    """float16 has subnormals on all hardware. The wider exponents may be flushed to zero."""
+    info = torch.finfo(dtype)
+    return info.tiny * info.eps if dtype == torch.float16 else info.tiny
+
+
+def floor(unit: float) -> float:
+    """The smallest budget, as a share of a tensor's norm, at unit roundoff `unit`."""
+    return max(ROUNDING * unit, ACCUMULATION)

@@ -1,0 +1,188 @@
+"""The float64 runs of one call. Each is made when it is first needed, and shared by all that is judged against it."""
+
+from __future__ import annotations
+
+from collections.abc import Callable, Iterator
+from contextlib import ExitStack, contextmanager, nullcontext
+from dataclasses import dataclass, field
+from functools import cached_property
+from typing import Any
+
+import torch
+from torch import Tensor
+from torch.nn.attention import SDPBackend, sdpa_kernel
+
+from gradlint.environment import tf32_enabled
+from gradlint.errors import Unsupported, first_line
+from gradlint.oracle import limits
+from gradlint.oracle.float64 import Float64, NeedsDraws
+from gradlint.oracle.ideal import AutocastWatcher, Ideal, Noise
+from gradlint.oracle.run import Run, Scratch, run_once, widen
+from gradlint.workload.execute import Named, named_tensors
+
+
+@contextmanager
+def _plain_host() -> Iterator[None]:
+    """Eager code, and attention as the formula that the fused kernels are meant to equal."""
+    with ExitStack() as stack:
+        stack.enter_context(sdpa_kernel(SDPBackend.MATH))
+        if hasattr(torch.compiler, "set_stance"):
+            stack.enter_context(torch.compiler.set_stance("force_eager"))
+        # Autocast would otherwise keep the float64 copy of a captured weight for the real run.
+        stack.callback(torch.clear_autocast_cache)
+        yield
+
+
+def _flipped(tensor: Tensor, generator: torch.Generator) -> Tensor:
+    return torch.randint(2, tensor.shape, generator=generator, dtype=torch.float64).mul_(2).sub_(1).mul_(tensor)
+
+
+@dataclass(eq=False)
+class Reference:
+    """`fn(**inputs)` in float64 on the host. The tensors are those of the real run, and are never changed."""
+
+    fn: Callable[..., Any]
+    inputs: Named
+    grad_outputs: Named
+    # `fn` shares no code with what is judged, so central differences need not vouch for it.
+    independent: bool = False
+    # False where the gradient is by design not the derivative.
+    derivative: bool = True
+    # `fn` is one kernel with float32 arithmetic inside, however many ops it takes to call it.
+    fused: bool = False
+    # Repeats the real run and returns its random draws. Called only if `fn` turns out to draw.
+    record: Callable[[], list[Tensor]] | None = None
+    device: torch.device = field(default_factory=lambda: torch.device("cpu"))
+
+    tape: list[Tensor] | None = field(default=None, init=False)
+    # What is known of this reference alone, kept by the steps of the verdict.
+    memo: dict[Any, Any] = field(default_factory=dict, init=False)
+    _strided: bool = field(default=False, init=False)
+    _narrowed: float = field(default=0.0, init=False)
+
+    @cached_property
+    def dtype(self) -> torch.dtype:
+        """The coarsest dtype that goes into the call."""
+        tensors = [*self.inputs.values(), *self.grad_outputs.values()]
+        return max((t.dtype for t in tensors if t.is_floating_point()), key=limits.roundoff, default=torch.float32)
+
+    @property
+    def unit(self) -> float:
+        """The unit roundoff of the call. Autocast and TF32 count once the ideal run has met them."""
+        return max(limits.roundoff(self.dtype), self._narrowed)
+
+    @cached_property
+    def wide_inputs(self) -> Named:
+        return {name: widen(tensor.detach()).contiguous() for name, tensor in self.inputs.items()}
+
+    @cached_property
+    def wide_grad_outputs(self) -> Named:
+        return {name: widen(tensor.detach()).contiguous() for name, tensor in self.grad_outputs.items()}
+
+    @cached_property
+    def differentiated(self) -> list[str]:
+        return [name for name, tensor in self.inputs.items() if tensor.requires_grad]
+
+    def mode(self, *, derivative: bool = False) -> Float64:
+        return Float64(self.dtype, self.tape, derivative=derivative)
+
+    def _call(self, **inputs: Tensor) -> Any:
+        if self._strided:
+            return self.fn(**{name: Scratch.apply(t, self.inputs[name].detach()) for name, t in inputs.items()})
+        return self.fn(**{name: tensor.clone() for name, tensor in inputs.items()})
+
+    def forward(self, inputs: Named, mode: Float64) -> Named:
+        """The outputs alone. Autograd stays on, since some modules take another path without it."""
+        leaves = {name: t.detach().requires_grad_(name in self.differentiated) for name, t in inputs.items()}
+        with _plain_host(), torch.enable_grad(), mode:
+            outputs = named_tensors(self._call(**leaves))
+        return {name: output.detach() for name, output in outputs.items()}
+
+    def run(self, inputs: Named, grad_outputs: Named, mode: Float64) -> Run:
+        leaves = {name: t.detach().requires_grad_(name in self.differentiated) for name, t in inputs.items()}
+        # Copied, because a custom backward may write into its grad_output.
+        seeds = {name: tensor.clone() for name, tensor in grad_outputs.items()}
+        if isinstance(mode, Ideal):
+            for wide, real in ((leaves, self.inputs), (seeds, self.grad_outputs)):
+                for name, tensor in wide.items():
+                    mode.admit(tensor, torch.float32 if self.fused else real[name].dtype)
+
+        def call(**tensors: Tensor) -> Any:
+            with AutocastWatcher(mode, self.device.type) if isinstance(mode, Ideal) else nullcontext():
+                return self._call(**tensors)
+
+        with _plain_host(), mode:
+            return run_once(call, leaves, lambda name, _: seeds.get(name))
+
+    @cached_property
+    def exact(self) -> Run:
+        """Raises Unsupported, with the reason, if `fn` cannot run in float64 on the host."""
+        laid_out = any(not tensor.is_contiguous() for tensor in self.inputs.values())
+        while True:
+            mode = self.mode()
+            try:
+                run = self.run(self.wide_inputs, self.wide_grad_outputs, mode)
+                if self._strided or not laid_out or "as_strided" not in mode.names:
+                    return run
+            except NeedsDraws:
+                if self.record is None:
+                    raise Unsupported("it draws random numbers that were not recorded") from None
+                self.tape = self.record()
+                continue
+            except Unsupported:
+                raise
+            except Exception as error:
+                if self._strided or not laid_out:
+                    raise Unsupported(f"there is no float64 reference on the host ({first_line(error)})") from error
+            # A function that views or restrides its input means something else on a dense copy.
+            self._strided = True
+
+    @cached_property
+    def flipped(self) -> Run:
+        """With the signs of grad_output flipped at random: the size of the terms, where the exact ones cancel."""
+        generator = torch.Generator().manual_seed(0)
+        inputs = dict(self.wide_inputs)
+        if not self.differentiated:
+            if "grad_output" not in inputs:
+                return self.exact
+            inputs["grad_output"] = _flipped(inputs["grad_output"], generator)
+        elif all(tensor.numel() <= 1 for tensor in self.grad_outputs.values()) and len(self.grad_outputs) <= 1:
+            return self.exact
+        seeds = {name: _flipped(tensor, generator) for name, tensor in self.wide_grad_outputs.items()}
+        return self.run(inputs, seeds, self.mode())
+
+    def _rounded(self, inputs: Named, grad_outputs: Named, noise: Noise | None) -> Run:
+        tf32 = {kind: not self.fused and tf32_enabled(self.device, kind) for kind in ("matmul", "conv")}  # type: ignore[arg-type]
+        mode = Ideal(self.dtype, self.tape, tf32, noise)
+        try:
+            run = self.run(inputs, grad_outputs, mode)
+        except Exception:  # noise can push a value out of a function's domain
+            return self.exact
+        self._narrowed = max(self._narrowed, mode.narrowed)
+        same = all(name in run.outputs and run.outputs[name].shape == t.shape for name, t in self.exact.outputs.items())
+        return run if same else self.exact
+
+    @cached_property
+    def ideal(self) -> Run:
+        return self._rounded(self.wide_inputs, self.wide_grad_outputs, None)
+
+    def _noisy(self, noise: Noise) -> Run:
+        def shaken(tensor: Tensor, always: bool) -> Tensor:
+            if not tensor.is_floating_point():
+                return tensor
+            change = noise.of(tensor) * limits.INPUT_NOISE
+            # A constant that is short in binary, such as a box corner, is meant exactly, and may sit on a step.
+            return tensor * (1 + (change if always else change * (tensor.half() != tensor)))
+
+        varied = self.differentiated or list(self.inputs)
+        inputs = {name: shaken(tensor, name in varied) for name, tensor in self.wide_inputs.items()}
+        return self._rounded(inputs, {name: shaken(t, True) for name, t in self.wide_grad_outputs.items()}, noise)
+
+    @cached_property
+    def noisy(self) -> tuple[Run, Run]:
+        """Two ideal runs under opposite noise. Roundoff moves a value in both, and a kink in only one."""
+        return self._noisy(Noise(1.0)), self._noisy(Noise(-1.0))
+
+    @cached_property
+    def rough(self) -> tuple[Run, Run]:
+        return self._noisy(Noise(1.0, rough=True)), self._noisy(Noise(-1.0, rough=True))

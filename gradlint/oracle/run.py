@@ -1,0 +1,69 @@
+"""What one run of a function gave."""
+
+from __future__ import annotations
+
+from collections.abc import Callable
+from dataclasses import dataclass, field
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from gradlint.workload.execute import Named, backward, named_tensors
+
+
+@dataclass(frozen=True)
+class Run:
+    outputs: Named
+    gradients: Named
+    # What each output was seeded with. An output that is missing here took no part in the backward pass.
+    grad_outputs: Named = field(default_factory=dict)
+
+
+def run_once(fn: Callable[..., Any], inputs: Named, grad_output: Callable[[str, Tensor], Tensor | None]) -> Run:
+    """`fn(**inputs)`, and the gradient of each input that requires one."""
+    used: Named = {}
+
+    def seed(name: str, output: Tensor) -> Tensor | None:
+        tensor = grad_output(name, output)
+        if tensor is not None:
+            used[name] = tensor
+        return tensor
+
+    with torch.enable_grad():
+        outputs = named_tensors(fn(**inputs))
+        gradients = backward(inputs, outputs, seed)
+    return Run({name: output.detach() for name, output in outputs.items()}, gradients, used)
+
+
+def widen(tensor: Tensor) -> Tensor:
+    """On the host, and in float64 if it holds floats. The move comes first, since some devices have no float64."""
+    tensor = tensor.cpu()
+    if tensor.is_floating_point():
+        return tensor.double()
+    return tensor.cdouble() if tensor.is_complex() else tensor
+
+
+def strided_copy(values: Tensor, like: Tensor) -> Tensor:
+    """A copy of `values` with the strides of `like`, overlapping ones included, and the alignment of its offset."""
+    if not like.numel():
+        return values.clone()
+    offset = int(like.storage_offset()) % 64
+    span = 1 + sum((size - 1) * stride for size, stride in zip(like.shape, like.stride(), strict=True))
+    copy = values.new_empty(offset + span).as_strided(like.shape, like.stride(), offset)
+    once = tuple(slice(0, 1) if stride == 0 else slice(None) for stride in like.stride())
+    copy[once] = values[once]
+    return copy.detach()
+
+
+class Scratch(torch.autograd.Function):
+    """A copy that a function may change in place, and through which its gradient passes untouched."""
+
+    @staticmethod
+    def forward(ctx: Any, values: Tensor, like: Tensor) -> Tensor:
+        ctx.set_materialize_grads(False)
+        return strided_copy(values, like)
+
+    @staticmethod
+    def backward(ctx: Any, gradient: Tensor) -> tuple[Tensor, None]:
+        return gradient, None
