@@ -61,6 +61,51 @@ class Comparison(Record):
     nan: int = Field(0, description="NaNs where the reference is finite and fits the dtype.")
     inf: int = Field(0, description="Infs where the reference is finite and fits the dtype.")
     fixed_ratio: float | None = Field(None, description="The ratio of the fixed kernel, at the same dtype.")
+    test: Literal["norm", "peak", "row", "slope"] | None = Field(None, description="The test that set the status.")
+    limit: float | None = Field(None, description="The largest error that passes that test, in absolute terms.")
+
+
+class Onset(Record):
+    """Where a finding starts."""
+
+    case: Case = Field(description="The smallest case that was seen to show it.")
+    trigger: str = Field(description="What it needs, as a phrase. Empty where nothing was learned.")
+    complete: bool = Field(description="The search ended before its time limit.")
+
+
+class KnownIssue(Record):
+    """An upstream report that a finding resembles."""
+
+    title: str
+    link: str
+    backends: tuple[str, ...] = Field((), description="Where it was reported. Empty means any.")
+    versions: str
+    workaround: str
+
+
+class Sketch(Record):
+    """A tensor of a user's own step, without its values. The figures are of its finite elements."""
+
+    shape: tuple[int, ...]
+    stride: tuple[int, ...]
+    dtype: str
+    requires_grad: bool = False
+    mean: float = 0.0
+    std: float = 0.0
+    low: float = 0.0
+    high: float = 0.0
+    commonest: float = Field(0.0, description="For indices, the share of them that have the commonest value.")
+    ascending: bool = Field(False, description="For indices, whether they are sorted, as offsets are.")
+
+
+class Call(Record):
+    """One call of a torch function in a user's own step, as far as a reproducer needs it."""
+
+    function: str = Field(description="Its dotted path, such as torch.ops.aten.embedding.default.")
+    args: tuple[JsonValue, ...] = ()
+    kwargs: dict[str, JsonValue] = {}
+    tensors: dict[str, Sketch] = Field({}, description="Its tensors, and grad_NAME for what seeded the output NAME.")
+    saved: str | None = Field(None, description="The file that holds their values, where the user asked for one.")
 
 
 class Result(Case):
@@ -73,6 +118,9 @@ class Result(Case):
     route: Route | None = Field(None, description="What the verdict was reached against.")
     control: Status | None = Field(None, description="The status of the fixed kernel on the same case.")
     cure: str | None = Field(None, description="The name for gradlint.patch() that cures this finding.")
+    onset: Onset | None = None
+    known_issue: KnownIssue | None = None
+    call: Call | None = None
     seconds: float = 0.0
     gradients: tuple[Comparison, ...] = Field((), description="Gradients, or what an optimizer step changed.")
     outputs: tuple[Comparison, ...] = Field((), description="Forward results.")
