@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import shlex
 from collections.abc import Sequence
 from pathlib import Path
 
@@ -28,8 +27,7 @@ def measure(config: Config, args: Sequence[str]) -> Report:
     with runner_for(config.device, config.timeout or DEFAULT_TIMEOUT, config.flags) as runner:
         cases, unplanned = config.planned()
         with output.progress(len(cases), shown=not (world and world.rank)) as advance:
-            command = wording.printable(shlex.join(["gradlint", *args]))
-            report = runner.report(cases, on_result=advance, command=command)
+            report = runner.report(cases, on_result=advance, command=wording.shell(*args))
         if report is None:
             # Under torchrun, rank 0 speaks for all.
             raise typer.Exit(ExitStatus.OK)

@@ -39,7 +39,10 @@ def severity(result: Result) -> tuple[int, bool, float]:
     """Sorts the worst first, and a skip after everything that was judged."""
     tensor = result.worst_comparison
     rank = len(STATUSES) if result.status == "skip" else STATUSES.index(result.status)
-    return rank, not (tensor and tensor.nan + tensor.inf), -((tensor and tensor.excess) or 0)
+    if tensor is None:
+        return rank, True, 0
+    # A pass is as bad as it is near the line, and a finding as it is far from the truth.
+    return rank, not (tensor.nan + tensor.inf), -((tensor.error if result.is_finding else tensor.excess) or 0)
 
 
 def simplicity(result: Result) -> tuple[object, ...]:

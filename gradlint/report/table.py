@@ -4,7 +4,7 @@ from __future__ import annotations
 
 from collections.abc import Mapping, Sequence
 
-from gradlint.report import layout, summary, wording
+from gradlint.report import layout, overview, summary, wording
 from gradlint.report.layout import BLANK, Columns, Line, paragraph
 from gradlint.report.summary import Group
 from gradlint.report.wording import FIGURES, figures
@@ -12,10 +12,8 @@ from gradlint.results import Report, Result
 
 # Past either of these, rows and sentences give way to the overview.
 MAX_ROWS, MAX_SENTENCES = 36, 12
-# Past this many groups, the overview gives a warning one line and no command of its own.
-MAX_COMMANDS = 16
 MAX_REASONS = 3
-_SHORT = {"float32": "f32", "float16": "f16", "bfloat16": "bf16"}
+MAX_NAMES = 8
 
 
 def _rows(result: Result, cells: Sequence[str], every_tensor: bool) -> list[list[str]]:
@@ -59,46 +57,13 @@ def _sentences(groups: Sequence[Group]) -> list[Line]:
     return lines
 
 
-def _overview_row(group: Group) -> list[str]:
-    tensor = group.worst.worst_comparison
-    _, ratio, fixed, error, *_ = figures(tensor)
-    if tensor and tensor.nan + tensor.inf:
-        error = f"{tensor.nan} NaN" if tensor.nan else f"{tensor.inf} Inf"
-    dtypes = ",".join(_SHORT.get(dtype, dtype) for dtype in group.dtypes)
-    trigger = wording.trigger(group.simplest).replace(", ", ",") or "defaults"
-    return [group.status, group.label, dtypes, ratio, fixed, error, trigger]
-
-
-def _overview(groups: Sequence[Group]) -> list[Line]:
-    """A row for each group, under its cause, with the figures of its worst case and the trigger of its simplest."""
-    if not groups:
-        return []
-    rows = [_overview_row(group) for group in groups]
-    columns = Columns(("", "probe/target", "dtype", *FIGURES[:3], "trigger"), rows, FIGURES)
-    lines = columns.heading()
-    for cause in summary.distinct(group.cause for group in groups):
-        lines += paragraph(cause, style="underline")
-        for group, row in zip(groups, rows, strict=True):
-            if group.cause == cause:
-                lines += columns.row(row)
-                lines += paragraph(group.simplest.message, " ")[:2] if group.status == "error" else []
-                if group.status != "warn" or len(groups) <= MAX_COMMANDS:
-                    lines += layout.command(wording.command(group.simplest))
-    lines.append(BLANK)
-    firsts = [group.simplest for group in groups]
-    for blame, results in summary.grouped(filter(wording.blame, firsts), wording.blame).items():
-        names = ", ".join(summary.distinct(map(summary.subject, results)))
-        lines += paragraph(f"{names}: {blame} {wording.cure(*results)}")
-    name = summary.subject(firsts[0])
-    return lines + paragraph(f"For each finding of one probe in full: gradlint report --select {name}")
-
-
 def _folded(lead: str, reasons: Mapping[str, Sequence[Result]], most: int | None) -> list[Line]:
     items = list(reasons.items())
     shown = items if most is None or len(items) <= most + 1 else items[:most]
-    lines = [line for reason, results in shown for line in paragraph(wording.folded(reason, results), lead)]
+    texts = [wording.folded(reason, results, 2 if most else 100) for reason, results in shown]
     if rest := [result for _, results in items[len(shown) :] for result in results]:
-        lines += paragraph(wording.folded(f"{len(items) - len(shown)} more, in `gradlint report -v`", rest), lead)
+        texts.append(wording.folded(f"{len(items) - len(shown)} more, which `gradlint report -v` lists", rest, 2))
+    lines = [line for text in texts for line in paragraph(text, lead)]
     return lines
 
 
@@ -106,17 +71,17 @@ def lines(report: Report, verbose: int = 0, ending: Sequence[Line] | None = None
     """`verbose` 1 shows every case, and 2 every tensor. `ending` takes the place of the totals."""
     results, groups = report.results, summary.groups(report.results)
     blocks = list(summary.grouped(results, lambda result: (summary.label(result), result.dtype)).values())
-    overview = not verbose and (len(blocks) > MAX_ROWS or len(groups) > MAX_SENTENCES)
+    folding = not verbose and (len(blocks) > MAX_ROWS or len(groups) > MAX_SENTENCES)
     first, *details = wording.environment(report)
     head = paragraph(first, style="bold") + [line for text in details for line in paragraph(text, style="dim")]
     head += [line for text in wording.caveats(report) for line in paragraph(text, style="bold yellow")]
 
     body, rest = [], []
-    if overview:
-        body, rest = _overview(groups), paragraph(wording.passed(results), "pass")
+    if folding:
+        body, rest = overview.lines(groups), paragraph(wording.passed(results, MAX_NAMES), "pass")
     elif blocks:
         body = (_every_case(blocks, verbose > 1) if verbose else _worst_cases(blocks)) + _sentences(groups)
-    most = None if verbose else MAX_REASONS if overview else MAX_SENTENCES
+    most = None if verbose else MAX_REASONS if folding else MAX_SENTENCES
     rest += _folded("skip", summary.skips(results), most) + _folded("note", summary.notes(results), most)
     ending = paragraph(f"{wording.totals(report)}.", style="bold") if ending is None else ending
     return [line for part in (head, body, rest, ending) if part for line in (BLANK, *part)][1:]

@@ -62,9 +62,9 @@ def repetition(result: Result, with_seed: bool) -> list[str]:
     return [f"seed={result.seed}"] * with_seed + [f"rank={result.rank}"] * (result.rank is not None)
 
 
-def passed(results: Sequence[Result]) -> str:
+def passed(results: Sequence[Result], most: int = 100) -> str:
     names = summary.clean(results)
-    return f"{count(len(names), 'probe')}: {listed(names, 100)}" if names else ""
+    return f"{count(len(names), 'probe')}: {listed(names, most)}" if names else ""
 
 
 def environment(report: Report) -> list[str]:
@@ -144,6 +144,10 @@ def sentence(group: Group) -> str:
     return " ".join(_stop(part) for part in parts if part)
 
 
+def shell(*args: str) -> str:
+    return printable(shlex.join(["gradlint", *args]))
+
+
 def command(result: Result) -> str:
     """What to run next. Results of `check` are never saved, so no command can find them.
 
@@ -155,7 +159,7 @@ def command(result: Result) -> str:
         return "gradlint scan"
     if not result.dtype:
         return "gradlint list"
-    return printable(shlex.join(["gradlint", *(("explain", result.probe) if result.fault else ("repro", result.id))]))
+    return shell("explain", result.probe) if result.fault else shell("repro", result.id)
 
 
 def folded(reason: str, results: Sequence[Result], most: int = 4) -> str:
