@@ -27,7 +27,8 @@ class CtcLoss(Probe):
     dtypes = ("float32",)
     variants = ({"reduction": "sum"}, {"reduction": "none"}, {"blank_last": True}, {"zero_infinity": True})
 
-    steps: int = size(12, "Time steps.", least=2, most=129)
+    # Every kernel sums log-probabilities in float32, and over more steps that rounding is all that is measured.
+    steps: int = size(12, "Time steps.", least=2, most=65)
     batch: int = size(3, "Sequences in the batch.")
     classes: int = size(6, "Classes, with the blank.", least=2)
     reduction: Literal["mean", "sum", "none"] = Field("mean", description="How the sequences' losses are combined.")

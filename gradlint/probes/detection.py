@@ -48,7 +48,7 @@ class Regions(Images):
     batch: int = size(2, "Samples in the batch.", most=256)
     height: int = size(7, "Height of the feature map.", least=2, most=kinks.PERIODS[2])
     width: int = size(10, "Width of the feature map.", least=2, most=kinks.PERIODS[2])
-    rois: int = size(9, "Regions of interest.")
+    rois: int = size(9, "Regions of interest.", most=32768)
     output_size: int = Field(2, ge=1, le=8, description="Bins on each side of a region.")
     spatial_scale: float = Field(1.0, ge=1 / 32, le=1, description="Size of the feature map over that of the image.")
 
@@ -123,8 +123,9 @@ class DeformConv2d(Images):
         inputs = {
             "input": Input((self.batch, self.groups * self.channels, *self.spatial)),
             "offset": Input((self.batch, 2 * taps, *output), kinks.off_integers),
-            "weight": Input((filters, self.channels, 3, 3), weight=True),
-            "bias": Input((filters,), weight=True),
+            # Not marked as weights: on a CPU, autocast does not cast for this op, which refuses mixed dtypes.
+            "weight": Input((filters, self.channels, 3, 3)),
+            "bias": Input((filters,)),
         }
         if self.modulated:
             inputs["mask"] = Input((self.batch, taps, *output), draws.uniform)

@@ -61,7 +61,9 @@ class Classification(Loss):
         ignore_index = {"none": None, "padding": -100, "class": 1}[self.ignored]
         draw = partial(labels, classes=self.classes, ignore_index=ignore_index)
         target = Input(shape, probabilities, grad=False) if soft else Input((self.rows, *spatial), draw, "int64")
-        inputs = {"input": Input(shape), "target": target}
+        # nll_loss takes log-probabilities, whose terms all have one sign.
+        values = partial(draws.uniform, low=-6.0, high=0.0) if self.name == "nll_loss" else draws.normal
+        inputs = {"input": Input(shape, values), "target": target}
         if self.weighted:
             inputs["weight"] = Input((self.classes,), _POSITIVE, grad=False)
         if ignore_index is not None:

@@ -106,13 +106,13 @@ class Cdist(Probe):
 
     points: int = size(6, "Points in the first set.")
     others: int = size(10, "Points in the second set.")
-    features: int = size(12, "Coordinates of each point.")
+    features: int = size(12, "Coordinates of each point.", most=8192)
     p: float = Field(2.0, gt=0, description="The order of the distance.")
 
     def workload(self) -> Workload:
-        # The two lattices interleave, so that no coordinate of one set equals a coordinate of the other.
-        inputs = {
-            "x1": Input((self.points, self.features), kinks.off_integers),
-            "x2": Input((self.others, self.features), partial(kinks.off_integers, shift=0.0)),
-        }
+        # Below p = 2 there is a kink wherever two coordinates are equal, so the sets lie on lattices that interleave.
+        first, second = (
+            partial(kinks.off_integers, shift=shift) if self.p < 2 else draws.normal for shift in (1 / 16, 0.0)
+        )
+        inputs = {"x1": Input((self.points, self.features), first), "x2": Input((self.others, self.features), second)}
         return Workload(cdist, inputs, {"p": self.p}, scratch=self.points * self.others)

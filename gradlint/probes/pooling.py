@@ -21,11 +21,12 @@ def pool(input: Tensor, function: str, **options: Any) -> Tensor:
 
 
 class Pool(AnyRank):
-    def pooled(self, **options: Any) -> Workload:
+    def pooled(self, scratch: int = 0, **options: Any) -> Workload:
         draw: Any = draws.normal
         if "max" in self.name:
             draw = partial(kinks.distinct, period=kinks.PERIODS[self.dims])
-        return Workload(pool, {"input": Input(self.shape, draw)}, {"function": f"{self.name}{self.dims}d", **options})
+        options["function"] = f"{self.name}{self.dims}d"
+        return Workload(pool, {"input": Input(self.shape, draw)}, options, scratch=scratch)
 
     def refuse_ties(self, window: int) -> None:
         if window > kinks.PERIODS[self.dims]:
@@ -113,7 +114,8 @@ class Adaptive(Pool):
     output_size: int = Field(3, ge=1, description="Each side of the output.")
 
     def workload(self) -> Workload:
-        return self.pooled(output_size=(self.output_size,) * self.dims)
+        outputs = self.batch * self.channels * self.output_size**self.dims
+        return self.pooled(outputs, output_size=(self.output_size,) * self.dims)
 
 
 class AdaptiveAvgPool(Adaptive):
