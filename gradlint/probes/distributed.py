@@ -29,6 +29,16 @@ def my_rows(batch: Tensor, shares: tuple[int, ...]) -> Tensor:
     return batch.split(list(shares))[dist.get_rank()]
 
 
+def on_every_rank(local: Tensor) -> Tensor:
+    """[ranks, ...]: each rank's own copy, so that one that differs shows."""
+    import torch
+    import torch.distributed as dist
+
+    copies = [torch.empty_like(local) for _ in range(dist.get_world_size())]
+    dist.all_gather(copies, local.contiguous())
+    return torch.stack(copies)
+
+
 def single_process(
     input: Tensor, grad_output: Tensor, first: Tensor, bias: Tensor, second: Tensor, shares: tuple[int, ...], **_: Any
 ) -> dict[str, Tensor]:

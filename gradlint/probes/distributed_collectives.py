@@ -5,7 +5,7 @@ from __future__ import annotations
 from typing import TYPE_CHECKING
 
 from gradlint.probes import Input, Workload, size
-from gradlint.probes.distributed import Distributed
+from gradlint.probes.distributed import Distributed, on_every_rank
 
 if TYPE_CHECKING:
     from torch import Tensor
@@ -17,7 +17,7 @@ def all_reduce(grad_output: Tensor) -> dict[str, Tensor]:
 
     total = grad_output[dist.get_rank()].contiguous().clone()
     dist.all_reduce(total)
-    return {"sum": total}
+    return {"sum": on_every_rank(total)}
 
 
 def reduce_scatter(grad_output: Tensor) -> dict[str, Tensor]:
@@ -29,13 +29,15 @@ def reduce_scatter(grad_output: Tensor) -> dict[str, Tensor]:
     mine = torch.nn.functional.pad(grad_output[dist.get_rank()], (0, -elements % ranks)).contiguous()
     shard = mine.new_empty(len(mine) // ranks)
     dist.reduce_scatter_tensor(shard, mine)
-    shards = [torch.empty_like(shard) for _ in range(ranks)]
-    dist.all_gather(shards, shard)
-    return {"sum": torch.cat(shards)[:elements]}
+    return {"sum": on_every_rank(shard).flatten()[:elements]}
 
 
 def summed(grad_output: Tensor) -> dict[str, Tensor]:
     return {"sum": grad_output.sum(0)}
+
+
+def summed_everywhere(grad_output: Tensor) -> dict[str, Tensor]:
+    return {"sum": grad_output.sum(0).expand_as(grad_output)}
 
 
 class Collective(Distributed):
@@ -52,4 +54,6 @@ class Collective(Distributed):
 
     def workload(self) -> Workload:
         inputs = {"grad_output": Input((self.world_size, self.elements), grad=False)}
-        return Workload(all_reduce if self.target == "all_reduce" else reduce_scatter, inputs, reference=summed)
+        if self.target == "all_reduce":
+            return Workload(all_reduce, inputs, reference=summed_everywhere)
+        return Workload(reduce_scatter, inputs, reference=summed)

@@ -2,12 +2,12 @@
 
 from __future__ import annotations
 
-from typing import TYPE_CHECKING, Literal
+from typing import TYPE_CHECKING, Any, Literal
 
 from pydantic import Field
 
 from gradlint.probes import Workload
-from gradlint.probes.distributed import DataParallel, my_rows, network, single_process
+from gradlint.probes.distributed import DataParallel, my_rows, network, on_every_rank, single_process
 
 if TYPE_CHECKING:
     from torch import Tensor
@@ -39,7 +39,12 @@ def ddp_gradients(
         # Rank 0 had left before the last step.
         for total in totals.values():
             dist.broadcast(total, 1)
-    return totals
+    return {name: on_every_rank(total) for name, total in totals.items()}
+
+
+def replicated(**arguments: Any) -> dict[str, Tensor]:
+    ranks = len(arguments["shares"])
+    return {name: mean.expand(ranks, *mean.shape) for name, mean in single_process(**arguments).items()}
 
 
 class Ddp(DataParallel):
@@ -63,5 +68,5 @@ class Ddp(DataParallel):
 
     def workload(self) -> Workload:
         options = {"shares": self.shares, "schedule": self.schedule, "bucket_view": self.bucket_view}
-        scratch = sum(self.shares) * self.hidden
-        return Workload(ddp_gradients, self.inputs(), options, reference=single_process, scratch=scratch)
+        scratch = (sum(self.shares) + self.world_size * self.features) * self.hidden
+        return Workload(ddp_gradients, self.inputs(), options, reference=replicated, scratch=scratch)

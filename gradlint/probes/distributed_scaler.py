@@ -6,7 +6,7 @@ from functools import partial
 from typing import TYPE_CHECKING, Any
 
 from gradlint.probes import Input, Workload, draws, size
-from gradlint.probes.distributed import Distributed, sharder
+from gradlint.probes.distributed import Distributed, on_every_rank, sharder
 from gradlint.probes.grad_scaler import scaler_works
 
 if TYPE_CHECKING:
@@ -42,12 +42,6 @@ def steps_with_one_overflow(gradients: Tensor, wrapper: str) -> dict[str, Tensor
         scaler.step(optimizer)
         scaler.update()
         scales.append(scaler.get_scale())
-
-    def on_every_rank(local: Tensor) -> Tensor:
-        copies = [torch.empty_like(local) for _ in range(ranks)]
-        dist.all_gather(copies, local)
-        return torch.stack(copies)
-
     weight: Any = layer.weight.detach()
     parameters = (weight.full_tensor() if wrapper == "fsdp" else weight).flatten()
     return {"parameters": on_every_rank(parameters), "scale": on_every_rank(parameters.new_tensor(scales))}

@@ -8,7 +8,7 @@ from typing import Any
 from jinja2 import Environment, PackageLoader, StrictUndefined
 from markupsafe import escape
 
-from gradlint.report import summary, wording
+from gradlint.report import fleet_wording, summary, wording
 from gradlint.results import STATUSES, Report, Result
 
 
@@ -54,13 +54,15 @@ def render(report: Report) -> str:
         loader=PackageLoader("gradlint.report", "page"), autoescape=True, undefined=StrictUndefined, trim_blocks=True
     )
     templates.policies["json.dumps_kwargs"] = {"separators": (",", ":")}
+    fleet = fleet_wording.view(report)
     return templates.get_template("page.html").render(
         report=report,
         wording=wording,
         statuses=STATUSES,
         dtypes=list(dict.fromkeys(result.dtype for result in report.results)),
         overview=_overview(report),
-        groups=summary.groups(report.results),
+        ranks=fleet.items,
+        groups=summary.groups(fleet.report.results),
         reasons={"skip": summary.skips(report.results), "note": summary.notes(report.results)},
         cases=[_case(result) for result in report.results],
     )

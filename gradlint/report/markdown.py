@@ -5,7 +5,7 @@ from __future__ import annotations
 import re
 from collections.abc import Iterable, Sequence
 
-from gradlint.report import summary, wording
+from gradlint.report import fleet_wording, summary, wording
 from gradlint.results import Report
 
 # GitHub refuses a comment of more than 65,536 characters.
@@ -49,6 +49,8 @@ def _row(group: summary.Group) -> list[str]:
 def render(report: Report) -> str:
     blocks = [f"## gradlint: {wording.totals(report)}", escaped("; ".join(wording.environment(report)))]
     blocks += [f"> **{escaped(caveat)}**" for caveat in wording.caveats(report)]
+    ranks, report = fleet_wording.view(report)
+    blocks.append(bullets([item(*each) for each in ranks]))
     if groups := summary.groups(report.results):
         header = ("status", "probe/target", "dtype", "cause", "tensor", *wording.FIGURES)
         blocks.append(table(header, map(_row, groups[:MAX_ITEMS])))

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 from collections.abc import Mapping, Sequence
 
-from gradlint.report import layout, overview, summary, wording
+from gradlint.report import fleet_wording, layout, overview, summary, wording
 from gradlint.report.layout import BLANK, Columns, Line, paragraph
 from gradlint.report.summary import Group
 from gradlint.report.wording import FIGURES, figures
@@ -63,18 +63,19 @@ def _folded(lead: str, reasons: Mapping[str, Sequence[Result]], most: int | None
     texts = [wording.folded(reason, results, 2 if most else 100) for reason, results in shown]
     if rest := [result for _, results in items[len(shown) :] for result in results]:
         texts.append(wording.folded(f"{len(items) - len(shown)} more, which `gradlint report -v` lists", rest, 2))
-    lines = [line for text in texts for line in paragraph(text, lead)]
-    return lines
+    return [line for text in texts for line in paragraph(text, lead)]
 
 
 def lines(report: Report, verbose: int = 0, ending: Sequence[Line] | None = None) -> list[Line]:
     """`verbose` 1 shows every case, and 2 every tensor. `ending` takes the place of the totals."""
-    results, groups = report.results, summary.groups(report.results)
+    fleet = fleet_wording.view(report)
+    results, groups = (report if verbose else fleet.report).results, summary.groups(fleet.report.results)
     blocks = list(summary.grouped(results, lambda result: (summary.label(result), result.dtype)).values())
     folding = not verbose and (len(blocks) > MAX_ROWS or len(groups) > MAX_SENTENCES)
     first, *details = wording.environment(report)
     head = paragraph(first, style="bold") + [line for text in details for line in paragraph(text, style="dim")]
     head += [line for text in wording.caveats(report) for line in paragraph(text, style="bold yellow")]
+    ranks = [line for lead, text, command in fleet.items for line in paragraph(text, lead) + layout.command(command)]
 
     body, rest = [], []
     if folding:
@@ -84,4 +85,4 @@ def lines(report: Report, verbose: int = 0, ending: Sequence[Line] | None = None
     most = None if verbose else MAX_REASONS if folding else MAX_SENTENCES
     rest += _folded("skip", summary.skips(results), most) + _folded("note", summary.notes(results), most)
     ending = paragraph(f"{wording.totals(report)}.", style="bold") if ending is None else ending
-    return [line for part in (head, body, rest, ending) if part for line in (BLANK, *part)][1:]
+    return [line for part in (head, ranks, body, rest, ending) if part for line in (BLANK, *part)][1:]

@@ -59,7 +59,8 @@ def figures(tensor: Comparison | None) -> list[str]:
 
 def repetition(result: Result, with_seed: bool) -> list[str]:
     """What tells results with one id apart."""
-    return [f"seed={result.seed}"] * with_seed + [f"rank={result.rank}"] * (result.rank is not None)
+    ranks = "+".join([str(result.rank), *(f"{first}-{last}" for first, last in result.peers)])
+    return [f"seed={result.seed}"] * with_seed + [f"rank={ranks}"] * (result.rank is not None)
 
 
 def passed(results: Sequence[Result], most: int = 100) -> str:
@@ -85,7 +86,9 @@ def caveats(report: Report) -> list[str]:
 
 
 def totals(report: Report) -> str:
-    counts = Counter(result.status for result in report.results)
+    counts = Counter[str]()
+    for result in report.results:
+        counts[result.status] += 1 + sum(last - first + 1 for first, last in result.peers)
     return ", ".join(f"{counts[status]:,} {status}" for status in STATUSES if counts[status]) or "No results"
 
 

@@ -61,14 +61,20 @@ class Crew:
         self.workers.remove(worker)
         return worker.stop()
 
+    def dismiss(self) -> None:
+        while self.workers:
+            self.remove(self.workers[-1])
+
     def muster(self, count: int) -> list[Supervised]:
-        """`count` workers that are ready. No worker may be examining a case."""
-        while len(self.workers) < count or not all(worker.ready for worker in self.workers[:count]):
+        """Exactly `count` workers, all ready. No worker may be examining a case."""
+        while len(self.workers) > count:
+            self.remove(self.workers[-1])
+        while len(self.workers) < count or not all(worker.ready for worker in self.workers):
             if len(self.workers) < count:
                 self.add()
             else:
                 self.listen()
-        return self.workers[:count]
+        return list(self.workers)
 
     def listen(self) -> tuple[Supervised, Reply | Loss] | None:
         """What happened next, or None after a tick. Raises StartupError."""
@@ -108,5 +114,4 @@ class Crew:
         if self._launcher:
             self._launcher.close()
             self._launcher = None
-        while self.workers:
-            self.remove(self.workers[-1])
+        self.dismiss()

@@ -1,4 +1,4 @@
-"""A worker's membership of the default process group."""
+"""A worker's process group. It joins one at most, since torch keeps the first in caches and default arguments."""
 
 from __future__ import annotations
 
@@ -27,45 +27,29 @@ def _listen_on_loopback() -> None:
     os.environ.update(GLOO_SOCKET_IFNAME=loopback, NCCL_SOCKET_IFNAME=loopback)
 
 
-def _select(device: torch.device) -> None:
+def select(device: torch.device) -> None:
     if device.type in ("cuda", "xpu"):
         torch.get_device_module(device.type).set_device(device)
 
 
-class Membership:
-    """Keeps a group for as long as consecutive cases use it, since NCCL takes seconds to form one."""
-
-    def __init__(self, home: torch.device) -> None:
-        self._home = self._device = home
-        self._group: Group | None = None
-        _select(home)
-
-    def join(self, group: Group | None) -> torch.device:
-        """Enters `group`, or none, and returns the device that this worker examines there."""
-        if group != self._group:
-            if self._group:
-                dist.destroy_process_group()
-            self._group, self._device = None, self._home
-            _select(self._home)
-            if group:
-                self._enter(group)
-        return self._device
-
-    def _enter(self, group: Group) -> None:
-        if not (dist.is_available() and dist.is_gloo_available()):
-            raise Unsupported("this build of torch has no torch.distributed")
-        if self._home.type not in ("cpu", "cuda"):
-            raise Unsupported(f"gloo and NCCL have no collectives for {self._home.type} tensors")
-        store: dist.Store
-        if group.torchrun:
-            server = dist.TCPStore(os.environ["MASTER_ADDR"], int(os.environ["MASTER_PORT"]), timeout=_PATIENCE)
-            store = dist.PrefixStore(group.name, server)
-        else:
-            _listen_on_loopback()
-            store = dist.FileStore(group.name, group.size)
-            if group.nccl:
-                self._device = torch.device("cuda", (self._home.index + group.rank) % device_count("cuda"))
-                _select(self._device)
-        backend = "nccl" if group.nccl else "gloo"
-        dist.init_process_group(backend, store=store, rank=group.rank, world_size=group.size, timeout=_PATIENCE)
-        self._group = group
+def join(group: Group, home: torch.device) -> torch.device:
+    """Forms the default process group, and returns the device that this rank examines."""
+    if not (dist.is_available() and dist.is_gloo_available()):
+        raise Unsupported("this build of torch has no torch.distributed")
+    if home.type not in ("cpu", "cuda"):
+        raise Unsupported(f"gloo and NCCL have no collectives for {home.type} tensors")
+    own_gpu = group.nccl and not group.torchrun
+    device = torch.device("cuda", (home.index + group.rank) % device_count("cuda")) if own_gpu else home
+    if dist.is_initialized():
+        return device
+    store: dist.Store
+    if group.torchrun:
+        server = dist.TCPStore(os.environ["MASTER_ADDR"], int(os.environ["MASTER_PORT"]), timeout=_PATIENCE)
+        store = dist.PrefixStore(group.name, server)
+    else:
+        _listen_on_loopback()
+        store = dist.FileStore(group.name, group.size)
+    select(device)
+    backend = "nccl" if group.nccl else "gloo"
+    dist.init_process_group(backend, store=store, rank=group.rank, world_size=group.size, timeout=_PATIENCE)
+    return device

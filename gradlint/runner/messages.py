@@ -24,7 +24,7 @@ class Ready(Record):
 class Group(Record):
     """A worker's place among its ranks."""
 
-    # The path of a FileStore; with `torchrun`, a prefix in torchrun's store. A new name makes a new group.
+    # The path of a FileStore; with `torchrun`, a prefix in torchrun's store.
     name: str
     rank: int
     size: int

@@ -4,6 +4,8 @@ from __future__ import annotations
 
 import os
 from collections.abc import Iterable, Iterator, Sequence
+from itertools import groupby
+from operator import attrgetter
 from typing import NamedTuple
 from uuid import uuid4
 
@@ -26,8 +28,12 @@ class Outcome(NamedTuple):
 
 
 def run_together(crew: Crew, limits: Limits, case: Case, groups: Sequence[Group]) -> Outcome:
-    """The result of `case` on one worker for each of `groups`."""
-    gang = crew.muster(len(groups))
+    """The result of `case` on one worker for each of `groups`. Unless it is intact, no worker is left."""
+    try:
+        gang = crew.muster(len(groups))
+    except StartupError as error:
+        crew.dismiss()
+        return Outcome(unjudged(case, str(error)), intact=False, crashed=False)
     clock = Clock(limits.seconds(case), [worker.pid for worker in gang])
     for worker, group in zip(gang, groups, strict=True):
         worker.clock = clock
@@ -36,12 +42,13 @@ def run_together(crew: Crew, limits: Limits, case: Case, groups: Sequence[Group]
     lost, grace = None, None
     while len(results) < len(gang) and not lost and not (grace and grace.expired()):
         event = crew.listen()
-        if not event or event[0] not in gang:
+        if not event:
             continue
         worker, outcome = event
         rank = groups[gang.index(worker)].rank
         if isinstance(outcome, Loss):
-            lost = limits.lost(case, outcome, clock.elapsed, f"The worker of rank {rank}")
+            # A hang shows in every rank that waits for the one that hung.
+            lost = limits.lost(case, outcome, clock.elapsed, "A rank" if outcome.hung else f"The worker of rank {rank}")
             continue
         worker.clock, worker.previous, results[rank] = None, case, outcome.result
         if outcome.result.status in ("error", "skip"):
@@ -53,24 +60,20 @@ def run_together(crew: Crew, limits: Limits, case: Case, groups: Sequence[Group]
     )
     intact = not lost and not errors and len(results) == len(gang)
     if not intact:
-        for worker in set(gang) & set(crew.workers):
-            crew.remove(worker)
+        crew.dismiss()
     return Outcome(result, intact, lost is not None and lost.cause == "crashed")
 
 
 def run_on_local_ranks(crew: Crew, limits: Limits, cases: Iterable[Case], folder: str) -> Iterator[Result]:
-    groups: list[Group] = []
-    members: list[int] = []
-    for case in sorted(cases, key=lambda case: case.ranks):
-        if skipped := limits.given_up(case):
-            yield skipped
-            continue
-        try:
-            pids = [worker.pid for worker in crew.muster(case.ranks)]
-            if pids != members:
-                name, members = os.path.join(folder, uuid4().hex), pids
-                nccl = crew.ready.nccl and crew.ready.devices >= case.ranks
-                groups = [Group(name=name, rank=rank, size=case.ranks, nccl=nccl) for rank in range(case.ranks)]
-            yield run_together(crew, limits, case, groups).result
-        except StartupError as error:
-            yield unjudged(case, str(error))
+    """Cases with as many ranks share a group while it lasts, since NCCL takes seconds to form one."""
+    for size, alike in groupby(sorted(cases, key=attrgetter("ranks")), attrgetter("ranks")):
+        nccl, name = crew.ready.nccl and crew.ready.devices >= size, uuid4().hex
+        for case in alike:
+            groups = [Group(name=os.path.join(folder, name), rank=rank, size=size, nccl=nccl) for rank in range(size)]
+            if skipped := limits.given_up(case):
+                yield skipped
+                continue
+            result, intact, _ = run_together(crew, limits, case, groups)
+            name = name if intact else uuid4().hex
+            yield result
+        crew.dismiss()

@@ -19,7 +19,7 @@ from gradlint.environment import apply_flags, describe, device_count, resolve_de
 from gradlint.errors import InputError, Unsupported
 from gradlint.probes.registry import installed
 from gradlint.results import Record, Result
-from gradlint.runner.group import Membership, has_nccl
+from gradlint.runner.group import has_nccl, join, select
 from gradlint.runner.messages import Ready, Reply, Request, Setup
 
 _PR_SET_PDEATHSIG = 1
@@ -78,11 +78,11 @@ def _usable(device: torch.device) -> bool:
     return True
 
 
-def _answer(request: Request, membership: Membership) -> Reply:
+def _answer(request: Request, home: torch.device) -> Reply:
     from gradlint.examine import examine
 
     try:
-        device = membership.join(request.group)
+        device = join(request.group, home) if request.group else home
     except Unsupported as reason:
         return Reply(result=Result(**dict(request.case), status="skip", message=str(reason)))
     result = examine(request.case, device)
@@ -113,8 +113,8 @@ def main() -> None:
     from gradlint.native import where
 
     apply_flags(setup.flags)
-    membership = Membership(device)
+    select(device)
     environment = describe(device).model_copy(update={"fixed_kernels": where(device)})
     send(Ready(environment=environment, devices=count, nccl=has_nccl(device)))
     for line in requests:
-        send(_answer(Request.model_validate_json(line), membership))
+        send(_answer(Request.model_validate_json(line), device))

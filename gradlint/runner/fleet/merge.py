@@ -3,12 +3,12 @@
 from __future__ import annotations
 
 import json
-import re
 from collections import Counter
 from collections.abc import Iterable
 from dataclasses import dataclass
 
 from gradlint.errors import InputError
+from gradlint.report.fleet import spans
 from gradlint.results import Member, Report, Result
 
 # Up to this many results, a report keeps every one. Beyond it, ranks that agree on a case share one result.
@@ -27,10 +27,6 @@ def encode(result: Result, brief: bool = False) -> bytes:
     outcome = json.dumps([result.id, result.seed, result.status, result.cause])
     figures = {"gradients", "outputs"} if brief and result.status == "pass" else None
     return f"{outcome}\n{result.model_dump_json(exclude_defaults=True, exclude=figures)}\n".encode()
-
-
-def _ranges(mask: int) -> tuple[tuple[int, int], ...]:
-    return tuple((run.start(), run.end() - 1) for run in re.finditer("1+", f"{mask:b}"[::-1]))
 
 
 @dataclass(slots=True)
@@ -65,7 +61,7 @@ class Merger:
 
     def _results(self) -> Iterable[Result]:
         for entry in sorted([*self._kept, *self._folded.values()], key=lambda entry: entry.rank):
-            peers = _ranges(entry.mask & ~(1 << entry.rank))
+            peers = spans(entry.mask & ~(1 << entry.rank))
             origin = {"rank": entry.rank, "host": self.members[entry.rank].host, "peers": peers}
             yield Result.model_validate_json(entry.line).model_copy(update=origin)
 

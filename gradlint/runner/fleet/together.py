@@ -58,12 +58,13 @@ def _in_step(runner: Runner, exchange: Exchange, waiting: deque[Case]) -> Iterat
         result, intact, crashed = run_together(crew, runner.limits, case, [group])
         if exchange.vote(not intact):
             generation += 1
-            while crew.workers:
-                crew.remove(crew.workers[0])
+            crew.dismiss()
             if exchange.vote(crashed) and not crashed and not intact:
                 result = _skipped(case, "the worker of another rank crashed in this case")
         waiting.popleft()
-        yield result
+        # Rank 0 judges what all the ranks computed. A pass on another means only that it ran to the end.
+        if world.rank == 0 or result.status != "pass":
+            yield result
 
 
 def run_on_world(runner: Runner, exchange: Exchange, cases: Sequence[Case]) -> Iterator[Result]:

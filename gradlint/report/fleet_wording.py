@@ -1,0 +1,73 @@
+"""What every format says about a fleet, in a few lines whatever its size."""
+
+from __future__ import annotations
+
+from collections.abc import Sequence
+from typing import NamedTuple
+
+from gradlint.report import fleet, summary, wording
+from gradlint.results import Member, Report, Result
+
+MAX_SETS = 5
+MAX_NAMES = 3
+
+
+class Item(NamedTuple):
+    lead: str
+    text: str
+    command: str = ""
+
+
+class View(NamedTuple):
+    """`items` are shown first, and then `report`, which has each case once."""
+
+    items: list[Item]
+    report: Report
+
+
+def _ranks(mask: int, members: Sequence[Member]) -> str:
+    """Such as "rank 3 (node1, cuda:3)", or "ranks 8-15, 40 (node1, node5)"."""
+    chosen = [member for member in members if mask >> member.rank & 1]
+    places = summary.distinct(member.host for member in chosen)
+    if len(chosen) == 1 and chosen[0].environment:
+        places.append(chosen[0].environment.device)
+    spans = [str(first) if first == last else f"{first}-{last}" for first, last in fleet.spans(mask)]
+    names = ", ".join(spans[: 2 * MAX_NAMES]) + (f", ... ({len(chosen):,} in all)" if spans[2 * MAX_NAMES :] else "")
+    return f"rank{'s' * (len(chosen) > 1)} {names}" + (f" ({wording.listed(places, MAX_NAMES)})" if places else "")
+
+
+def _odd(ranks: int, results: Sequence[Result], members: Sequence[Member]) -> Item:
+    groups = summary.groups(results)
+    first, cases = groups[0].simplest, len({(result.id, result.seed) for result in results})
+    found = wording.listed([f"{summary.subject(group.simplest)} ({group.cause})" for group in groups], MAX_NAMES)
+    text = f"Only on {_ranks(ranks, members)}, in {wording.count(cases, 'case')}: {found}. {first.message}"
+    return Item(first.status, text, wording.command(first))
+
+
+def _items(report: Report, parts: fleet.Split) -> list[Item]:
+    members, items = report.fleet, []
+    if missing := fleet.mask(member.rank for member in members if not member.finished):
+        items.append(Item("lost", f"Did not finish: {_ranks(missing, members)}."))
+    odd = list(parts.odd.items())
+    items += [_odd(ranks, results, members) for ranks, results in odd[:MAX_SETS]]
+    if rest := [result for _, results in odd[MAX_SETS:] for result in results]:
+        more = f"More on {_ranks(fleet.ranks_of(rest), members)}."
+        items.append(Item(min(rest, key=summary.severity).status, more, "gradlint report -v"))
+    differing = list(fleet.differences(members).items())
+    for ranks, settings in differing[:MAX_SETS]:
+        found = "; ".join(f"{name} is {theirs}, not {usual}" for name, theirs, usual in settings)
+        items.append(Item("note", f"Unlike the majority, on {_ranks(ranks, members)} {found}."))
+    if differing[MAX_SETS:]:
+        items.append(Item("note", f"{len(differing) - MAX_SETS:,} more differences.", "gradlint report --json"))
+    hosts = wording.count(len(summary.distinct(member.host for member in members)), "host")
+    agree = "" if odd else " No device has a finding that the others lack."
+    shared = " Every device has the findings that follow, which points to the software."
+    size = f"{wording.count(len(members), 'rank')} on {hosts}.{agree}"
+    return [*items, Item("fleet", size + shared * any(result.is_finding for result in parts.common))]
+
+
+def view(report: Report) -> View:
+    if not report.fleet:
+        return View([], report)
+    parts = fleet.split(report)
+    return View(_items(report, parts), report.model_copy(update={"results": tuple(parts.common)}))
