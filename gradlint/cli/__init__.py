@@ -9,7 +9,7 @@ from typing import Annotated
 
 import typer
 
-from gradlint.cli import diff, listing, output, probe, report, scan, selftest
+from gradlint.cli import diff, explain, listing, output, probe, report, repro, scan, selftest
 from gradlint.cli.exits import ExitStatus
 from gradlint.errors import InputError
 
@@ -25,6 +25,8 @@ app = typer.Typer(
 app.command()(scan.scan)
 app.add_typer(probe.app, name="probe")
 app.command()(report.report)
+app.command()(repro.repro)
+app.command()(explain.explain)
 app.command()(diff.diff)
 app.command("list")(listing.list_probes)
 app.command()(selftest.selftest)

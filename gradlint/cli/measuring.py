@@ -7,6 +7,7 @@ from pathlib import Path
 
 import typer
 
+from gradlint.action.findings import with_known_issues, with_onsets
 from gradlint.cli import output
 from gradlint.cli.exits import ExitStatus, FailOn, outcome
 from gradlint.config.model import Config
@@ -19,7 +20,7 @@ from gradlint.results import Report
 def measure(config: Config, args: Sequence[str]) -> Report:
     """Runs the config's cases, and saves the report unless it is simulated or empty."""
     config.validate()
-    from gradlint.runner import DEFAULT_TIMEOUT
+    from gradlint.runner import DEFAULT_TIMEOUT, Runner
     from gradlint.runner.fleet import World, runner_for
 
     world = World.current()
@@ -31,7 +32,9 @@ def measure(config: Config, args: Sequence[str]) -> Report:
         if report is None:
             # Under torchrun, rank 0 speaks for all.
             raise typer.Exit(ExitStatus.OK)
-        report = report.model_copy(update={"results": (*report.results, *unplanned)})
+        if isinstance(runner, Runner):  # the ranks of a fleet run their cases in step
+            report = with_onsets(report, runner.run)
+        report = with_known_issues(report.model_copy(update={"results": (*report.results, *unplanned)}))
         if report.results and not config.fault:
             output.save(report)
     return report

@@ -33,7 +33,7 @@ def judged(fault: Fault, faulty: Result | None, correct: Result | None) -> tuple
         return "fail", f"Caught, but as {faulty.cause!r} and not as {fault.cause!r}."
     if correct.status != "pass":
         return "fail", f"FALSE ALARM: the correct kernel's status is {correct.status}. {correct.message}"
-    return "pass", f"Caught as {faulty.cause}. {faulty.message} The correct kernel passes."
+    return "pass", f"Caught as {faulty.cause}: {faulty.message}. The correct kernel passes."
 
 
 def _command(fault: Fault) -> str:

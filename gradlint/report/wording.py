@@ -10,7 +10,7 @@ from math import inf
 
 from gradlint.report import summary
 from gradlint.report.summary import Group
-from gradlint.results import STATUSES, Comparison, Report, Result
+from gradlint.results import STATUSES, Comparison, Environment, Report, Result
 
 FIGURES = ("ratio", "fixed", "error", "NaN", "Inf")
 
@@ -70,7 +70,10 @@ def passed(results: Sequence[Result], most: int = 100) -> str:
 
 def environment(report: Report) -> list[str]:
     """What was examined, then what it ran on."""
-    env = report.environment
+    return environment_of(report.environment)
+
+
+def environment_of(env: Environment) -> list[str]:
     device = env.device + (f" ({env.device_name})" if env.device_name else "")
     versions = {"torchvision": env.torchvision, "Python": env.python, "gradlint": env.gradlint}
     details = [f"{name} {version}" for name, version in versions.items() if version]
@@ -94,11 +97,27 @@ def totals(report: Report) -> str:
 
 def trigger(result: Result) -> str:
     """Where a finding shows: the module, in a user's own step, or else the conditions of the case."""
-    return result.module or ", ".join(result.conditions)
+    return result.module or ", ".join((result.onset.case if result.onset else result).conditions)
 
 
 def _stop(text: str) -> str:
     return text if not text or text.endswith((".", "?", "!")) else f"{text}."
+
+
+def stated(text: str) -> str:
+    return _stop(text[:1].upper() + text[1:])
+
+
+def onset(result: Result) -> str:
+    if not (result.onset and result.onset.trigger):
+        return ""
+    return f"It shows {result.onset.trigger}{'' if result.onset.complete else ', as far as there was time to look'}."
+
+
+def known(result: Result) -> str:
+    if not (issue := result.known_issue):
+        return ""
+    return f"Like a known issue: {issue.title} ({issue.versions}), {issue.link} Workaround: {issue.workaround}"
 
 
 def blame(result: Result) -> str:
@@ -143,7 +162,8 @@ def sentence(group: Group) -> str:
     if group.judged > 1:
         text += f", in {len(group.results):,} of {count(group.judged, 'case')}"
     found = ": ".join(filter(None, (_place(group), first.message.strip())))
-    parts = [text, found[:1].upper() + found[1:], _at_worst(group), blame(first), cure(first)]
+    parts = [text, stated(found), _at_worst(group), onset(first), blame(first), cure(first)]
+    parts += summary.distinct(map(known, (first, *group.results)))[:2]
     return " ".join(_stop(part) for part in parts if part)
 
 

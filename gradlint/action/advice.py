@@ -1,0 +1,70 @@
+"""For each cause that a finding can name: what was seen, and what to do about it."""
+
+_REPORT = "Report it with the script from `gradlint repro`"
+
+CAUSES = {
+    "scaled": (
+        "The result is the right one times a constant.",
+        f"It acts as a wrong learning rate for all before the op. {_REPORT}, and avoid the option that triggers it.",
+    ),
+    "over-accumulated": (
+        "Some terms of a sum are added more than once, so the result is too large, by an uneven factor.",
+        f"Training may diverge as sizes grow. {_REPORT}, and run the op on another device or through its cure.",
+    ),
+    "low-precision sum": (
+        "Sums or statistics are kept in too few bits, so terms are rounded away.",
+        "It grows with the length of the sum. Run the op in float32, with its weights in float32, or through its cure.",
+    ),
+    "overflow": (
+        "There is Inf or NaN although the exact result fits the dtype: a value on the way did not.",
+        "A GradScaler will skip steps and lower its scale more than it needs to. Run the op in float32 or bfloat16.",
+    ),
+    "NaN from finite values": (
+        "There is NaN where the exact result is finite, and the range of the dtype does not explain it.",
+        f"Look at the trigger for a singular input, such as a wholly masked row, and keep that out. {_REPORT}.",
+    ),
+    "zeroed or dropped": (
+        "Elements that should be non-zero are zero, or terms are missing from a sum.",
+        f"Those weights learn slowly or not at all. {_REPORT}, and avoid the size or option that triggers it.",
+    ),
+    "layout-dependent": (
+        "The same values give the right result when every tensor is contiguous.",
+        "Call .contiguous() on the tensor that the trigger names; for a grad_output, in a hook on the op's output.",
+    ),
+    "varies between runs": (
+        "The same call is right in one run and wrong in another.",
+        "Suspect a race or uninitialised memory. Try torch.use_deterministic_algorithms(True), and another machine.",
+    ),
+    "stale state": (
+        "The call is right by itself, and wrong after a call at another shape or on recycled memory.",
+        f"Keeping shapes fixed may hide it. {_REPORT}.",
+    ),
+    "disagrees with its forward": (
+        "The gradient is not the derivative of what the forward computes.",
+        f"More precision will not help. {_REPORT}, and avoid the option that triggers it.",
+    ),
+    "wrong forward": (
+        "The output itself is wrong, before any gradient is taken.",
+        f"Inference is affected too. {_REPORT}.",
+    ),
+    "compiled only": (
+        "The same call is right in eager mode.",
+        f"Wrap the op in torch.compiler.disable. {_REPORT}.",
+    ),
+    "wrong step": (
+        "An optimizer or a GradScaler left parameters or state other than its rule gives.",
+        "Try the optimizer's other paths (foreach=True, or foreach=False); the report shows which of them passed.",
+    ),
+    "ill-conditioned": (
+        "The error is past its budget, but one rounding across a nearby kink would explain it.",
+        "It is no evidence of a fault. Try another seed: a fault stays, and this goes away.",
+    ),
+    "crashed": (
+        "The worker process died while it ran the case.",
+        f"If it ran out of memory, use smaller params. Otherwise: {_REPORT.lower()}.",
+    ),
+    "hung": (
+        "The case gave no result within its time limit.",
+        "Give it longer with --timeout. If it still hangs, the script from `gradlint repro` shows where.",
+    ),
+}

@@ -1,0 +1,48 @@
+"""Upstream reports that a measured finding resembles. They never decide a verdict."""
+
+from __future__ import annotations
+
+from functools import cache
+from importlib.resources import files
+
+from pydantic import ConfigDict, Field, JsonValue
+
+from gradlint.results import Environment, KnownIssue, Result
+
+
+class Entry(KnownIssue):
+    model_config = ConfigDict(extra="forbid")
+
+    probes: tuple[str, ...]
+    # For each of target, dtype, cause, status, a param or an axis: the values that a finding may have.
+    when: dict[str, tuple[JsonValue, ...]] = Field({})
+
+    def matches(self, result: Result, backend: str) -> bool:
+        """Versions are left out: vendors backport, and a fault that comes back is the same fault."""
+        named = result.probe in self.probes or (result.op is not None and result.cure in self.probes)
+        facts = {**result.params, **result.axes, **result.model_dump(include={"target", "dtype", "cause", "status"})}
+        return (
+            named
+            and (not self.backends or backend in self.backends)
+            and all(facts.get(name) in values for name, values in ({"status": ("fail", "warn")} | self.when).items())
+        )
+
+
+@cache
+def entries() -> tuple[Entry, ...]:
+    import yaml
+
+    return tuple(Entry(**entry) for entry in yaml.safe_load((files(__package__) / "known_issues.yaml").read_bytes()))
+
+
+def backend(environment: Environment) -> str:
+    return "rocm" if "rocm" in environment.libraries else environment.device.partition(":")[0]
+
+
+def known_issue(result: Result, environment: Environment) -> KnownIssue | None:
+    """The first entry that matches. A simulated fault is nobody's issue."""
+    if result.is_finding and not result.fault:
+        for entry in entries():
+            if entry.matches(result, backend(environment)):
+                return KnownIssue(**entry.model_dump(exclude={"probes", "when"}))
+    return None

@@ -1,0 +1,158 @@
+# Upstream reports that a finding may resemble. The first entry that matches is attached to it.
+# `when` lists the values that a finding's target, dtype, cause, status, params or axes may have.
+# `versions` is for the reader alone: it never decides a match.
+
+- title: The roi_align backward adds each gradient many times
+  link: https://github.com/pytorch/vision/pull/9510
+  probes: [roi_align]
+  backends: [mps]
+  when: {cause: [over-accumulated]}
+  versions: torchvision 0.16 to 0.28
+  workaround: Upgrade torchvision to 0.29, or use gradlint.ops.roi_align.
+
+- title: The backward of the other RoI ops adds each gradient many times
+  link: https://github.com/pytorch/vision/pull/9563
+  probes: [roi_pool, ps_roi_pool, ps_roi_align]
+  backends: [mps]
+  when: {cause: [over-accumulated]}
+  versions: torchvision 0.16 to 0.28
+  workaround: Upgrade torchvision to 0.29, or run the op on the CPU.
+
+- title: The embedding backward overflows in float16 partial sums
+  link: https://github.com/pytorch/pytorch/pull/22377
+  probes: [embedding, embedding_bag]
+  backends: [cuda]
+  when: {dtype: [float16], cause: [overflow], indices: [3080]}
+  versions: development builds of mid-2019
+  workaround: Keep the table in float32.
+
+- title: embedding_bag divides a row by another row's frequency
+  link: https://github.com/pytorch/pytorch/issues/190063
+  probes: [embedding_bag]
+  backends: [cpu]
+  when: {scale_grad_by_freq: [true], cause: [over-accumulated, zeroed or dropped, scaled, disagrees with its forward]}
+  versions: torch up to 2.13
+  workaround: Upgrade to torch 2.14, or use gradlint.ops.embedding_bag.
+
+- title: embedding_bag ignores scale_grad_by_freq
+  link: https://github.com/pytorch/pytorch/issues/190061
+  probes: [embedding_bag]
+  backends: [mps]
+  when: {scale_grad_by_freq: [true], cause: [over-accumulated, scaled, disagrees with its forward]}
+  versions: reported on torch 2.13
+  workaround: Use gradlint.ops.embedding_bag.
+
+- title: SyncBatchNorm's input gradient is wrong when the ranks' batches differ
+  link: https://github.com/pytorch/pytorch/pull/36382
+  probes: [sync_batch_norm]
+  backends: [cuda, rocm]
+  when: {cause: [disagrees with its forward]}
+  versions: torch 1.2 to 1.4
+  workaround: Give every rank the same batch size.
+
+- title: The layer norm backward rounds its mean and rstd to half precision
+  link: https://github.com/pytorch/pytorch/pull/140259
+  probes: [layer_norm]
+  backends: [rocm]
+  when: {dtype: [float16, bfloat16], cause: [low-precision sum]}
+  versions: fixed in November 2024
+  workaround: Run layer norm in float32, or use gradlint.ops.layer_norm.
+
+- title: The layer norm backward drops partial sums on GPUs with 32-lane wavefronts
+  link: https://github.com/ROCm/pytorch/pull/3407
+  probes: [layer_norm]
+  backends: [rocm]
+  when: {cause: [zeroed or dropped]}
+  versions: reported on nightly builds of July 2026
+  workaround: Use gradlint.ops.layer_norm.
+
+- title: Layer norm over one feature gives a weight gradient that is not zero
+  link: https://github.com/pytorch/pytorch/issues/188372
+  probes: [layer_norm]
+  backends: [cpu]
+  when: {features: [1]}
+  versions: reported in June 2026
+  workaround: Do not normalise a single feature; the result is only the bias.
+
+- title: GradScaler raises on MPS
+  link: https://github.com/pytorch/pytorch/issues/142397
+  probes: [grad_scaler]
+  backends: [mps]
+  when: {status: [error]}
+  versions: torch up to 2.7
+  workaround: Upgrade torch, or train in bfloat16 with no scaler.
+
+- title: Unscaling zeroes float16 and bfloat16 gradients
+  link: https://github.com/pytorch/pytorch/pull/184286
+  probes: [grad_scaler]
+  backends: [mps]
+  when: {target: [unscale], dtype: [float16, bfloat16]}
+  versions: torch 2.8 to 2.12
+  workaround: Upgrade to torch 2.13, or keep parameters in float32.
+
+- title: Fused SGD spoils its momentum buffer when GradScaler skips the first step
+  link: https://github.com/LibreYOLO/libreyolo/pull/771
+  probes: [grad_scaler]
+  when: {target: [fused], optimizer: [sgd], skip_first: [true]}
+  versions: reported on torch 2.11 with CUDA, in another project's tracker
+  workaround: Do not pass fused=True to SGD with momentum under a GradScaler.
+
+- title: Fused optimizers ignore found_inf and grad_scale
+  link: https://github.com/pytorch/pytorch/pull/186360
+  probes: [grad_scaler]
+  backends: [mps]
+  when: {target: [fused]}
+  versions: torch up to 2.12
+  workaround: Upgrade to torch 2.13, or do not pass fused=True.
+
+- title: Fused SGD leaves whole vector blocks of half-precision parameters unchanged
+  link: https://github.com/pytorch/pytorch/issues/191763
+  probes: [sgd]
+  backends: [cpu]
+  when: {target: [fused], dtype: [float16, bfloat16], cause: [wrong step]}
+  versions: torch up to 2.13
+  workaround: Upgrade to torch 2.14, or do not pass fused=True.
+
+- title: index_put with accumulate=True sums in half precision
+  link: https://github.com/intel/torch-xpu-ops/issues/1751
+  probes: [index]
+  backends: [cpu, xpu]
+  when: {dtype: [float16, bfloat16], cause: [low-precision sum, overflow]}
+  versions: reported in June 2025
+  workaround: Index a float32 copy of the tensor, and cast the result back.
+
+- title: scatter_reduce gives src a wrong gradient when the index is smaller than src
+  link: https://github.com/pytorch/pytorch/pull/188843
+  probes: [scatter_reduce]
+  when: {short_index: [true]}
+  versions: a fix was proposed in July 2026
+  workaround: Slice src to the shape of the index first.
+
+- title: The backward of nearest interpolation reads other pixels than its forward at scales near 1 and 2
+  link: https://github.com/pytorch/pytorch/pull/97770
+  probes: [interpolate]
+  when: {mode: [nearest], scale: [2.01]}
+  versions: reported in March 2023
+  workaround: Pass size= instead of scale_factor=.
+
+- title: Attention gives NaN for a row that is wholly masked
+  link: https://github.com/pytorch/pytorch/issues/103749
+  probes: [masked_attention]
+  when: {mask: [empty-rows], fill: [bool, inf]}
+  versions: torch up to 2.4
+  workaround: Upgrade torch, or let every query attend to at least one key.
+
+- title: Attention gives NaN for a row that is wholly masked with the dtype's least value
+  link: https://github.com/pytorch/pytorch/issues/110213
+  probes: [masked_attention]
+  backends: [cuda]
+  when: {mask: [empty-rows], fill: [min], cause: [NaN from finite values, overflow]}
+  versions: reported on torch 2.1
+  workaround: Use a boolean mask, and let every query attend to at least one key.
+
+- title: The compiled backward of average pooling divides an overhanging window by the whole kernel size
+  link: https://github.com/pytorch/pytorch/issues/198119
+  probes: [avg_pool]
+  when: {ceil_mode: [true], cause: [compiled only]}
+  versions: reported on torch 2.14
+  workaround: Wrap the pooling in torch.compiler.disable.

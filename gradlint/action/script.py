@@ -1,0 +1,113 @@
+"""What every reproducer has: its header, its settings, and the verdict that it ends in."""
+
+from __future__ import annotations
+
+import math
+from collections.abc import Collection, Iterable, Sequence
+from textwrap import indent, wrap
+
+from gradlint.action import harness
+from gradlint.action.source import Listing
+from gradlint.report import wording
+from gradlint.results import FINDINGS, Comparison, Environment, Result
+
+# A fault that comes and goes gets this many chances to show.
+RACE_REPEATS = 20
+_RESERVED = ("DEVICE", "SEED", "SEEDS", "SAVED", "draw", "call", "grad_output", "got", "expected", "main", "values")
+_RESERVED += ("draw_earlier", "got_earlier", "inputs", "result", "seed", "run", "actual", "exact", "wrong", "rank")
+_SETTINGS = {
+    "deterministic": "torch.use_deterministic_algorithms({})",
+    "tf32_matmul": "torch.backends.cuda.matmul.allow_tf32 = {}",
+    "tf32_conv": "torch.backends.cudnn.allow_tf32 = {}",
+    "cudnn_benchmark": "torch.backends.cudnn.benchmark = {}",
+}
+
+
+def function(signature: str, *body: str) -> str:
+    return f"def {signature}:\n" + indent("\n".join(filter(None, body)), "    ")
+
+
+def table(lead: str, entries: Iterable[tuple[str, str]]) -> str:
+    return "\n".join([f"{lead} {{", *(f"    {name!r}: {source}," for name, source in entries), "}"])
+
+
+class Script:
+    """Its author adds draw(), got(values), expected(values) and SEEDS, the grad_outputs that got() used."""
+
+    def __init__(self, result: Result, environment: Environment, modules: Collection[str] = ()) -> None:
+        self.result, self.environment = result, environment
+        self.listing = Listing(modules, _RESERVED)
+        self.source = self.listing.expression
+        self.functions: list[str] = []
+        self.remarks: list[str] = []
+
+    def _header(self) -> str:
+        result, environment = self.result, self.environment
+        verdict = f"{result.status}: {result.cause}" if result.cause else result.status
+        libraries = [f"{name} {version}" for name, version in environment.libraries.items()]
+        texts = [
+            f"{result.id}, seed {result.seed}",
+            " ".join(filter(None, (f"{verdict}.", wording.stated(result.message), wording.onset(result)))),
+            wording.known(result),
+            *self.remarks,
+            ", ".join([*wording.environment_of(environment), *filter(None, [environment.platform]), *libraries]),
+        ]
+        lines = [line for text in texts for line in wrap(wording.printable(text), 110, break_long_words=False)]
+        # Python reads a file's encoding from a comment in its first two lines, so those hold nobody's text.
+        fixed = ["Written by `gradlint repro`. It exits with status 0 only if the results below are right.", ""]
+        return "\n".join(f"# {line}".rstrip() for line in fixed + lines)
+
+    def _settings(self) -> list[str]:
+        environment = self.environment
+        lines = [f"torch.set_num_threads({environment.threads})"] if environment.threads else []
+        return lines + [
+            _SETTINGS[name].format(bool(value))
+            for name, value in environment.flags.items()
+            if name in _SETTINGS and (value or "tf32" in name)
+        ]
+
+    def _limit(self, comparison: Comparison) -> str:
+        if comparison.test is None or comparison.limit is None:
+            return f"{self.source(harness.norm)}, torch.inf"
+        # Rounded towards the verdict, so that rounding cannot change it.
+        limit = float(f"{comparison.limit * (0.999 if comparison.status in FINDINGS else 1.001):.4g}")
+        return f"{self.source(getattr(harness, comparison.test))}, {self.source(limit)}"
+
+    def _checks(self, differentiated: bool) -> list[str]:
+        """A finding is held to the tensors that were wrong, and a pass to all that were judged."""
+        result, checks = self.result, []
+        tensors = [(f"{c.name}.grad" if differentiated else c.name, c) for c in result.gradients]
+        for key, comparison in [*tensors, *((c.name, c) for c in result.outputs)]:
+            if comparison.status != result.status:
+                continue
+            if result.route == "differences" and comparison.test is None and key.endswith(".grad"):
+                pair = f"*{self.source(harness.slopes)}(expected, values, {comparison.name!r}, SEEDS)"
+                limit = f"{self.source(harness.relative)}, {min(comparison.error or math.inf, 0.01) / 10:.2g}"
+                key = f"slopes along {comparison.name}"
+            else:
+                pair, limit = f"actual[{key!r}], exact[{key!r}]", self._limit(comparison)
+            checks.append(f"wrong |= {self.source(harness.is_wrong)}({key!r}, {pair}, {limit})")
+        return checks
+
+    def text(self, *, differentiated: bool, repeats: int = 1, random: bool = False, before: Sequence[str] = ()) -> str:
+        """`before` are statements for the start of main()."""
+        result, ranked = self.result, self.result.ranks > 1
+        repeats = max(repeats, RACE_REPEATS if result.cause == "varies between runs" else 1)
+        body = ["actual = got(values)"]
+        if checks := self._checks(differentiated):
+            reference = f"{self.source(harness.with_masks_of)}(lambda: got(values), expected)" if random else "expected"
+            judging = [f"exact = {reference}(values)"] * any("exact[" in check for check in checks) + checks
+            body += ["if rank == 0:", *(f"    {line}" for line in judging)] if ranked else judging
+        else:
+            body = ["got(values)", "print('It ran to the end.')"]
+        if repeats > 1:
+            body = [f"for _ in range({repeats}):", *(f"    {line}" for line in body)]
+        start = ["print('torch', torch.__version__, 'on', DEVICE)", *self._settings(), *before]
+        main = function(f"main({'rank' * ranked})", *start, "values, wrong = draw(), False", *body, "return int(wrong)")
+        launch = (
+            f"{self.source(harness.on_ranks)}(main, {result.ranks}, DEVICE)" if ranked else "raise SystemExit(main())"
+        )
+        device = self.environment.device.partition(":")[0] if ranked else self.environment.device
+        settings = f"DEVICE, SEED = {device!r}, {result.seed}" + "\nSEEDS = {}" * differentiated
+        parts = [f"{self._header()}\n{self.listing.text()}", settings, *self.functions, main]
+        return "\n\n\n".join([*parts, f"if __name__ == '__main__':\n    {launch}"]) + "\n"

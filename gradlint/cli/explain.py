@@ -1,0 +1,85 @@
+"""`gradlint explain`."""
+
+from __future__ import annotations
+
+import inspect
+from typing import Annotated
+
+from typer import Argument
+
+from gradlint.action import known
+from gradlint.action.advice import CAUSES
+from gradlint.cases import configured
+from gradlint.cli import options, output
+from gradlint.errors import InputError, unknown
+from gradlint.faults import FAULTS
+from gradlint.probes import Probe
+from gradlint.probes.registry import installed
+from gradlint.report.layout import BLANK, Line, command, paragraph
+
+
+def _section(title: str, lines: list[Line]) -> list[Line]:
+    return [BLANK, *paragraph(title, style="bold"), *lines] if lines else []
+
+
+def _runs(probe: type[Probe]) -> list[Line]:
+    workload = configured(probe, {}).workload()
+    against = "the same call in float64, which central differences vouch for"
+    if workload.fixed or workload.reference:
+        against = "gradlint's fixed kernel in float64" if workload.fixed else "a formula in plain torch, in float64"
+    lines = paragraph(f"{', '.join(probe.targets)}, in {', '.join(probe.dtypes)}, against {against}.", " ")
+    for name in probe.param_names():
+        field = probe.model_fields[name]
+        default = str(field.default).lower() if isinstance(field.default, bool) else field.default
+        lines += paragraph(f"--{name.replace('_', '-')} {default}: {field.description or ''}", " ")
+    return lines
+
+
+def _if_it_fails(probe: type[Probe]) -> list[Line]:
+    lines = paragraph("Get a script that needs only torch, to confirm the finding and to report it:", " ")
+    lines += command("gradlint repro RESULT_ID -o repro.py")
+    lines += paragraph("See what its cause means, and how to train around it:", " ") + command("gradlint explain CAUSE")
+    if probe.cure:
+        lines += paragraph("Where the finding names a cure, train with the fixed kernel:", " ")
+        lines += command(f'with gradlint.patch("{probe.cure}"): ...')
+    return lines
+
+
+def _about_probe(probe: type[Probe]) -> list[Line]:
+    what, *why = inspect.cleandoc(probe.__doc__ or "").split("\n\n")
+    issues, faults = [], []
+    for entry in known.entries():
+        if probe.name in entry.probes:
+            issues += paragraph(
+                f"{entry.title} ({', '.join(entry.backends) or 'any device'}; {entry.versions}).", "  -"
+            )
+            issues += paragraph(entry.workaround, " ") + paragraph(entry.link, " ")
+    for fault in FAULTS:
+        if fault.probe == probe.name:
+            faults += paragraph(fault.summary, " ") + command(f"gradlint probe {probe.name} --fault {fault.name}")
+    return [
+        *paragraph(f"{probe.name}: {what}", style="bold"),
+        *_section("Why", [line for text in why for line in paragraph(text, " ")]),
+        *_section("What it runs", _runs(probe)),
+        *_section("If it fails", _if_it_fails(probe)),
+        *_section("Known issues", issues),
+        *_section("Simulated faults", faults),
+    ]
+
+
+def explain(
+    name: Annotated[
+        list[str],
+        Argument(metavar="NAME", autocompletion=options.complete_probe, help="A probe, or a finding's cause."),
+    ],
+) -> None:
+    """Say what a probe runs, why, and what to do when it fails."""
+    # A result's id starts with its probe.
+    text = " ".join(name).partition("/")[0]
+    plain = text.strip().lower().replace("-", " ").replace("_", " ")
+    for cause, (meaning, advice) in CAUSES.items():
+        if cause.replace("-", " ") == plain:
+            return output.show([*paragraph(f"{cause}: {meaning}"), BLANK, *paragraph(advice)])
+    if plain.replace(" ", "_") not in (*installed().probes, *installed().broken):
+        raise InputError(unknown("probe or cause", text, (*installed().probes, *CAUSES)))
+    return output.show(_about_probe(installed().find(plain.replace(" ", "_"))))
