@@ -13,7 +13,7 @@ from gradlint.report.wording import FIGURES
 MAX_COMMANDS = 12
 _SHORT = {"float32": "f32", "float16": "f16", "bfloat16": "bf16"}
 # These add up to 80 columns with the status, the dtypes and the figures.
-_LABEL_WIDTH, _TRIGGER_WIDTH = 23, 22
+_LABEL_WIDTH, _TRIGGER_WIDTH = 22, 22
 
 
 def _fitted(width: int, *forms: str) -> str:
@@ -42,6 +42,8 @@ def _advice(groups: Sequence[Group]) -> list[Line]:
     for blame, results in summary.grouped(filter(wording.blame, firsts), wording.blame).items():
         names = ", ".join(summary.distinct(map(summary.subject, results)))
         lines += paragraph(f"{names}: {blame} {wording.cure(*results)}")
+    if known := summary.distinct(summary.subject(r) for group in groups for r in group.results if r.known_issue):
+        lines += paragraph(f"Like known issues, with workarounds: {', '.join(known)}.")
     name = summary.subject(firsts[0])
     lines += paragraph("Figures are a group's worst, and the trigger is its simplest case. In full:")
     return lines + layout.command(wording.shell("report", "--select", name))

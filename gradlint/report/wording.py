@@ -97,7 +97,7 @@ def totals(report: Report) -> str:
 
 def trigger(result: Result) -> str:
     """Where a finding shows: the module, in a user's own step, or else the conditions of the case."""
-    return result.module or ", ".join((result.onset.case if result.onset else result).conditions)
+    return result.module or ", ".join(result.conditions)
 
 
 def _stop(text: str) -> str:
