@@ -132,5 +132,8 @@ def examine(case: Case, device: torch.device) -> Result:
         fields = {"status": "skip", "message": str(error)}
     except Exception as error:
         lacking = type(error) in (RuntimeError, NotImplementedError, TypeError) and _NOT_IMPLEMENTED.search(str(error))
-        fields = {"status": "skip" if lacking else "error", "message": first_line(error)}
+        fields = {"status": "error", "cause": "raised", "message": first_line(error)}
+        if lacking:
+            # Without the path of the C++ file that raised it.
+            fields = {"status": "skip", "message": re.sub(r"^\w+: (.*:\d+, )?", "", first_line(error))}
     return Result(**{**dict(case), **fields}, seconds=round(time.perf_counter() - started, 6))

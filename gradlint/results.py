@@ -8,6 +8,7 @@ from typing import Literal
 from pydantic import BaseModel, ConfigDict, Field, JsonValue
 
 Status = Literal["pass", "warn", "fail", "error", "skip"]
+Test = Literal["norm", "peak", "row", "slope"]
 Route = Literal["float64", "differences", "reference"]
 
 # Worst first.
@@ -61,7 +62,7 @@ class Comparison(Record):
     nan: int = Field(0, description="NaNs where the reference is finite and fits the dtype.")
     inf: int = Field(0, description="Infs where the reference is finite and fits the dtype.")
     fixed_ratio: float | None = Field(None, description="The ratio of the fixed kernel, at the same dtype.")
-    test: Literal["norm", "peak", "row", "slope"] | None = Field(None, description="The test that set the status.")
+    test: Test | None = Field(None, description="The test that set the status.")
     limit: float | None = Field(None, description="The largest error that passes that test, in absolute terms.")
 
 

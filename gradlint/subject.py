@@ -37,7 +37,7 @@ def _argument_names(fn: Any, count: int) -> list[str]:
 
 
 class Subject:
-    """Inside `with`, a module holds the tensors of the latest call, so that a checkpoint's second forward finds them."""
+    """Inside `with`, a module holds the tensors of the latest call, where a checkpoint's second forward finds them."""
 
     def __init__(self, fn: Callable[..., Any], arguments: tuple[Any, ...], reference: Any = None) -> None:
         self.fn = fn

@@ -121,7 +121,7 @@ class _Chooser:
 def choose(
     variants: Sequence[Mapping[str, Probe]], movable: Sequence[str], axes: Collection[str], most_elements: int
 ) -> Iterator[Row]:
-    """The rows for one target. Each variant maps the dtypes that it runs in to the probe; the first is the plain one."""
+    """The rows for one target. Each variant maps its dtypes to the probe; the first is the plain one."""
     chooser = _Chooser(variants, movable, axes)
     rows = [*chooser.alone(), *chooser.long()]
     if chooser.levels or chooser.tiled:

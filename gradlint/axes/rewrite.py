@@ -70,7 +70,7 @@ def _with_gradients(workload: Workload, level: str) -> Workload:
 
 def _at_another_shape(probe: Probe) -> Workload:
     """The workload with one dimension doubled, so that anything that it leaves behind covers the next call."""
-    settings = dict(probe)
+    settings = vars(probe)
     for name in sorted(probe.size_names(), key=settings.__getitem__):
         with suppress(ValueError):
             return type(probe)(**{**settings, name: 2 * settings[name] + 1}).workload()

@@ -6,7 +6,8 @@ The terms of a budget only ever widen it, so the dear ones are measured only whi
 from __future__ import annotations
 
 import math
-from dataclasses import dataclass
+from collections.abc import Iterator
+from dataclasses import dataclass, replace
 from functools import cached_property
 
 import torch
@@ -15,13 +16,16 @@ from torch.linalg import vector_norm
 from gradlint.oracle import limits
 from gradlint.oracle.measure import Measure, Size
 from gradlint.oracle.reference import Reference
-from gradlint.results import Status
+from gradlint.results import STATUSES, Status, Test
 
 
 @dataclass(frozen=True)
 class Grade:
     status: Status
     excess: float | None
+    # The test that set the status, and the largest error that passes it.
+    test: Test | None = None
+    limit: float | None = None
     # Past its budget, but within what crossing a nearby kink would do.
     ill_conditioned: bool = False
     # Why the status is `skip`.
@@ -34,6 +38,12 @@ def status_of(excess: float, error: float) -> Status:
     return "fail" if excess > limits.FAIL or error >= limits.FAIL_ERROR else "warn"
 
 
+def _graded(test: Test, error: float, budget: float, size: float) -> Grade:
+    return Grade(
+        status_of(error / budget, error / size if size else math.inf), error / budget, test, limits.PASS * budget
+    )
+
+
 class Budget:
     def __init__(self, measure: Measure, reference: Reference) -> None:
         self.measure, self.reference = measure, reference
@@ -43,7 +53,7 @@ class Budget:
             Size(self.step * math.sqrt(count), self.step, None)
         )
         # The size of the terms that the tensor sums, and the least slope that rounding could explain.
-        self.terms = measure.size.norm
+        self.terms, self.magnitude = measure.size.norm, measure.size
         self.tilt = max(limits.FINEST, self.step * math.sqrt(count) / measure.size.norm if measure.size.norm else 0)
         self.vanishes = False
 
@@ -57,14 +67,25 @@ class Budget:
         if measure.size.norm:
             self.tilt = max(self.tilt, abs(measure.along(drift)), size.norm / measure.size.norm / measure.spread**0.5)
 
+    @property
+    def is_zero(self) -> bool:
+        """The reference is zero, give or take its own roundoff, so a ratio to it means nothing."""
+        return self.vanishes or self.measure.size.norm <= limits.VANISHING * self.terms
+
+    def _add_drift(self) -> None:
+        terms = max(self.reference.terms_per_element(self.measure.reference.numel()), self.reference.longest_dimension)
+        share = min(terms * limits.DRIFT_PER_TERM, limits.DRIFT_CAP)
+        self.allowed, self.tilt = self.allowed.at_least(self.measure.size.times(share)), max(self.tilt, share)
+
     def _add_rounding(self) -> None:
         self._allow(self.measure.drift(self.reference.ideal))
-        self.allowed = self.allowed.at_least(self.measure.size.times(limits.floor(self.unit)))
+        # Autocast and TF32 may have coarsened the unit.
+        self.allowed = self.allowed.at_least(self.magnitude.times(limits.floor(self.unit)))
 
     def _add_cancellation(self) -> None:
         if self.measure.part == "gradients" or not self.reference.differentiated:
             terms = Size.of(self.measure.in_run(self.reference.flipped))
-            self.terms = terms.norm
+            self.terms, self.magnitude = terms.norm, self.magnitude.at_least(terms)
             self.allowed = self.allowed.at_least(terms.times(limits.floor(self.unit)))
 
     def _add_noise(self) -> None:
@@ -93,30 +114,26 @@ class Budget:
         wrong = error > limits.ROW_ERROR * size
         return wrong if wrong.any() else None
 
-    def _tests(self) -> list[tuple[float, float]]:
-        """The excess and the relative error: in each norm, in the worst row, and of the slope."""
+    def _tests(self) -> Iterator[Grade]:
         measure, allowed = self.measure, self.allowed
         error, size = measure.error, measure.size
-        tests = [
-            (error.norm / allowed.norm, error.norm / size.norm if size.norm else math.inf),
-            (error.peak / allowed.peak, error.peak / size.peak if size.peak else math.inf),
-        ]
-        if not size.norm or self.vanishes:
-            return tests
+        yield _graded("norm", error.norm, allowed.norm, size.norm)
+        yield _graded("peak", error.peak, allowed.peak, size.peak)
+        if self.is_zero:
+            return
         if self._wrong_rows is not None and error.rows is not None and allowed.rows is not None:
             least = max(limits.FINEST * size.norm, self.step * math.sqrt(measure.reference.numel()))
-            rows = error.rows / allowed.rows.clamp(min=least / math.sqrt(error.rows.numel()))
-            tests.append((float(rows[self._wrong_rows].max()), limits.ROW_ERROR))
-        tilted = abs(measure.tilt) > max(2 * self.unit, limits.PASS * self.tilt)
+            errors = error.rows[self._wrong_rows]
+            budgets = allowed.rows[self._wrong_rows].clamp(min=least / math.sqrt(error.rows.numel()))
+            worst = (errors / budgets).argmax()
+            yield _graded("row", float(errors[worst]), float(budgets[worst]), 0.0)
+        slope = max(self.tilt, 2 * self.unit / limits.PASS)
+        tilted = error.norm > limits.PASS * slope * size.norm and abs(measure.tilt) > limits.PASS * slope
         if tilted and measure.spread >= limits.SLOPE_ELEMENTS and size.norm >= self.terms / 4:
-            tests.append((abs(measure.tilt) / max(self.tilt, 2 * self.unit / limits.PASS), abs(measure.tilt)))
-        return tests
+            yield _graded("slope", abs(measure.tilt), slope, 1.0)
 
     def _grade(self) -> Grade:
-        tests = self._tests()
-        statuses = {status_of(*test) for test in tests}
-        status: Status = "fail" if "fail" in statuses else "warn" if "warn" in statuses else "pass"
-        return Grade(status, max(excess for excess, _ in tests))
+        return min(self._tests(), key=lambda grade: (STATUSES.index(grade.status), -(grade.excess or 0.0)))
 
     @cached_property
     def scaled(self) -> bool:
@@ -139,7 +156,7 @@ class Budget:
         if self.vanishes or limits.PASS * self.allowed.norm < measure.size.norm:
             return False
         near = max(limits.UNJUDGEABLE_ERROR * measure.size.norm, self.step * math.sqrt(measure.reference.numel()))
-        if measure.error.norm <= near:
+        if measure.error.norm <= max(near, limits.PASS * limits.floor(self.unit) * self.terms):
             return False
         return float(vector_norm(measure.difference - measure.drift(self.reference.ideal))) > near
 
@@ -147,12 +164,12 @@ class Budget:
         measure = self.measure
         if measure.nan or measure.inf:
             return Grade("fail", None)
-        if measure.judged is not None and not measure.judged.any():
-            return Grade("skip", None, reason="the exact result is not finite there either, or does not fit the dtype")
+        if measure.undefined:
+            return Grade("skip", None, reason="the exact result is not finite, or does not fit the dtype")
         if not measure.error.norm:
-            return Grade("pass", 0.0)
+            return _graded("norm", 0.0, self.allowed.norm or self.step, 0.0)
         grade = self._grade()
-        for widen in (self._add_rounding, self._add_cancellation, self._add_noise):
+        for widen in (self._add_drift, self._add_cancellation, self._add_rounding, self._add_noise):
             if grade.status == "pass" or (widen == self._add_noise and self._beyond_noise):
                 break
             widen()
@@ -163,7 +180,7 @@ class Budget:
                 self._add_kinks()
                 covered, self.allowed = self._grade().status == "pass", kept
                 if covered:
-                    return Grade("warn", grade.excess, ill_conditioned=True)
+                    return replace(grade, status="warn", ill_conditioned=True)
         if grade.status == "pass" and self._vacuous():
             return Grade("skip", grade.excess, reason="rounding alone swamps it at this precision")
         return grade

@@ -141,7 +141,7 @@ class Ideal(Float64):
             tensor.copy_(rounded)
             return
         unit, finite = limits.roundoff(dtype), tensor.nan_to_num(0.0, 0.0, 0.0)
-        reach = finite.abs().mul_(unit)
+        reach = finite.abs().mul_(max(unit, limits.SUM_NOISE))
         if product_kind(name):
             share = max(unit, limits.SUM_NOISE) if self.noise.rough else limits.SUM_NOISE
         else:

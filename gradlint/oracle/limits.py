@@ -4,14 +4,20 @@ from functools import cache
 
 import torch
 
+from gradlint.results import PASSING_EXCESS
+
 # Excess is error over budget. Up to PASS is a pass; past FAIL, or past PASS with an error of FAIL_ERROR, is a fail.
-PASS = 8.0
+PASS = PASSING_EXCESS
 FAIL = 100.0
 FAIL_ERROR = 0.01
 
 # One rounding costs about 0.4 unit roundoffs in the L2 norm; a float32 sum may cost 64 of its own.
 ROUNDING = 0.4
 ACCUMULATION = 64 * 2.0**-24
+# A float32 sum of n like terms rounds the same way at each step, and drifts by up to n/4 roundings in any kernel.
+# The cap keeps an error of 0.05% in sight at every size.
+DRIFT_PER_TERM = 2.0**-24 / 16
+DRIFT_CAP = 2.0**-14
 TF32_ROUNDOFF = 2.0**-11
 
 # A gradient under VANISHING of grad_output's rms is roundoff around an exact zero, and gets VANISHING_BUDGET of it.
@@ -24,7 +30,7 @@ ROW_ERROR = 0.5
 SLOPE_ELEMENTS = 32
 FINEST = 2.0**-18
 
-# Noisy runs: float32 arithmetic may act as if inputs were off by INPUT_NOISE, and sums by SUM_NOISE of their rms.
+# Noisy runs: float32 arithmetic may act as if inputs were off by INPUT_NOISE, and results by SUM_NOISE.
 INPUT_NOISE = 2.0**-22
 SUM_NOISE = 2.0**-20
 NOISE_SHARE = 1 / 3

@@ -55,6 +55,8 @@ class Measure:
         self.got, self.reference = got.detach().cpu(), getattr(exact, part)[name]
         self.judged: Tensor | None = None
         self.nan = self.inf = 0
+        # The reference is not a number anywhere, or else is infinite or too large where the real run is not.
+        self.undefined = False
         self.difference = self.got.to(torch.float64, copy=True).sub_(self.reference)
         self.size, self.error = Size.of(self.reference), Size.of(self.difference)
         # Close to the largest value, a rounding decides whether it fits.
@@ -63,6 +65,8 @@ class Measure:
             self.judged = self.reference.abs() <= largest
             self.nan = int((self.got.isnan() & self.judged).sum())
             self.inf = int((self.got.isinf() & self.judged).sum())
+            overflows = self.got * self.reference.sign() > largest / 2
+            self.undefined = not bool((self.judged | overflows).any())
             self.reference = self.reference.where(self.judged, 0.0)
             self.difference = self.difference.where(self.judged & self.got.isfinite(), 0.0)
             self.size, self.error = Size.of(self.reference), Size.of(self.difference)

@@ -83,6 +83,14 @@ class Reference:
     def differentiated(self) -> list[str]:
         return [name for name, tensor in self.inputs.items() if tensor.requires_grad]
 
+    def terms_per_element(self, count: int) -> float:
+        """About how many terms go into each element of a result that has `count` of them."""
+        return max(tensor.numel() for tensor in (*self.inputs.values(), *self.grad_outputs.values())) / max(count, 1)
+
+    @cached_property
+    def longest_dimension(self) -> int:
+        return max((length for tensor in self.inputs.values() for length in tensor.shape), default=1)
+
     def mode(self, *, derivative: bool = False) -> Float64:
         return Float64(self.dtype, self.tape, derivative=derivative)
 

@@ -3,24 +3,19 @@
 from __future__ import annotations
 
 import math
-from collections.abc import Callable, Collection, Mapping
+from collections.abc import Collection
 from dataclasses import dataclass
-from functools import cache
 from typing import Any
 
 from gradlint.errors import Unsupported
 from gradlint.oracle import limits
 from gradlint.oracle.budget import Budget, Grade, status_of
-from gradlint.oracle.causes import cause_of
+from gradlint.oracle.causes import Experiments, cause_of
 from gradlint.oracle.differences import Disagreement, differences
 from gradlint.oracle.measure import Measure, Part
 from gradlint.oracle.reference import Reference
 from gradlint.oracle.run import Run
 from gradlint.results import FINDINGS, STATUSES, Comparison, Route, Status
-
-# Ways to repeat the real run with one thing changed, made only to find a cause: "again" (nothing), "eager" (not
-# compiled), "dense" (contiguous tensors), "fresh" (no earlier call) and "float32" (the same values in float32).
-Experiments = Mapping[str, Callable[[], Run]]
 
 
 @dataclass(frozen=True)
@@ -53,11 +48,25 @@ class _Graded:
     def comparison(self) -> Comparison:
         measure, found = self.budget.measure, self.disagreement
         ratio, error = (found.ratio, found.error) if found else (measure.ratio, measure.relative_error)
-        if measure.nan or measure.inf or (self.grade.status == "skip" and self.grade.excess is None):
+        if (
+            measure.nan
+            or measure.inf
+            or measure.undefined
+            or (self.budget.is_zero and measure.error.norm and not found)
+        ):
             ratio = error = None
         ratio, error, excess = (x if x is None or math.isfinite(x) else None for x in (ratio, error, self.grade.excess))
-        figures = {"ratio": ratio, "error": error, "excess": excess, "nan": measure.nan, "inf": measure.inf}
-        return Comparison(name=measure.name, status=self.grade.status, **figures)  # type: ignore[arg-type]
+        return Comparison(
+            name=measure.name,
+            status=self.grade.status,
+            ratio=ratio,
+            error=error,
+            excess=excess,
+            nan=measure.nan,
+            inf=measure.inf,
+            test=self.grade.test,
+            limit=self.grade.limit,
+        )
 
 
 def _grade(name: str, part: Part, run: Run, reference: Reference) -> _Graded:
@@ -151,22 +160,10 @@ def judge(
     findings = [graded for graded in everything if graded.grade.status in FINDINGS]
     if findings:
         worst = min(findings, key=lambda graded: (graded.rank[:2], is_forward(graded), graded.rank))
-        measure = worst.budget.measure
-
-        @cache
-        def passes(experiment: str) -> bool | None:
-            if not experiments or experiment not in experiments:
-                return None
-            try:
-                repeated = _grade(measure.name, measure.part, experiments[experiment](), reference)
-            except Exception:  # an experiment that cannot run is no evidence
-                return None
-            return repeated.grade.status == "pass"
-
         if worst.disagreement:
             route, cause = "differences", "disagrees with its forward"
         else:
-            cause = cause_of(worst.budget, worst.grade, passes, step, is_forward(worst))
+            cause = cause_of(worst.budget, worst.grade, experiments or {}, step=step, forward=is_forward(worst))
         return Verdict(worst.grade.status, cause, _sentence(worst, described(worst)), "", route, **compared)
 
     unjudged = [graded for graded in everything if graded.grade.status == "skip"]
