@@ -47,7 +47,8 @@ def severity(result: Result) -> tuple[int, bool, float]:
 
 def simplicity(result: Result) -> tuple[object, ...]:
     """Sorts first, among the results of the worst status, the one that needs the fewest conditions."""
-    return STATUSES.index(result.status), len(result.conditions), len(result.axes), severity(result)
+    needs = len(result.conditions), len(result.axes), result.dtype != "float32"
+    return STATUSES.index(result.status), needs, severity(result)
 
 
 @dataclass(frozen=True)

@@ -5,6 +5,7 @@ const { cases, statuses } = JSON.parse($("data").textContent);
 const filters = $("filters").elements;
 const FACETS = ["probe", "dtype", "status", "cause"];
 const distinct = (values) => [...new Set(values)].filter(Boolean);
+const probes = distinct([...$("overview").querySelectorAll("button")].map((button) => button.dataset.probe));
 let matching = [];
 
 function add(parent, tag, text = "", className = "") {
@@ -33,7 +34,8 @@ function showMore() {
 
 function showPlots() {
   const measured = matching.filter((c) => c.figures[0] !== "-" && Object.keys(c.sizes).length);
-  offer($("plot-probe"), distinct(measured.map((c) => c.probe)));
+  const present = new Set(measured.map((c) => c.probe));
+  offer($("plot-probe"), probes.filter((probe) => present.has(probe)));
   const own = measured.filter((c) => c.probe === $("plot-probe").value);
   const spread = (name) => distinct(own.map((c) => c.sizes[name])).length;
   offer($("plot-size"), distinct(own.flatMap((c) => Object.keys(c.sizes))).sort((a, b) => spread(b) - spread(a)));

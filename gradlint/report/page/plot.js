@@ -20,7 +20,7 @@ function logAxis(values, base, from, to) {
   return { ticks, at: (value) => from + ((log(value) - low) / (high - low)) * (to - from) };
 }
 
-const tickLabel = (value) => (value >= 0.01 && value < 1e5 ? String(+value.toPrecision(5)) : value.toExponential(0));
+const tickLabel = (value) => (value >= 0.01 && value < 1e6 ? String(+value.toPrecision(5)) : value.toExponential(0));
 
 // A log axis has no place for zero, NaN or Inf: those lie in a band below it and a band above it.
 function plot(parent, cases, size, figure) {
@@ -28,7 +28,8 @@ function plot(parent, cases, size, figure) {
   const svg = shape(parent, "svg", { viewBox: "0 0 460 244", role: "img", "aria-label": `${figure} against ${size}` });
   const finite = cases.map((c) => c[figure]).filter((value) => value > 0);
   const x = logAxis(cases.map((c) => c.sizes[size]), 2, left + 8, right - 8);
-  const y = logAxis(figure === "ratio" || !finite.length ? [1, ...finite] : finite, figure === "ratio" ? 2 : 10, bottom, top);
+  const nearOne = figure === "ratio" && finite.every((value) => value > 1 / 64 && value < 64);
+  const y = logAxis(figure === "ratio" || !finite.length ? [1, ...finite] : finite, nearOne ? 2 : 10, bottom, top);
   shape(svg, "text", { x: left, y: 14, "font-weight": "bold" }, figure);
   shape(svg, "text", { x: (left + right) / 2, y: 238, "text-anchor": "middle" }, size);
   for (const tick of x.ticks) {
