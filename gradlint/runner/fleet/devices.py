@@ -71,7 +71,7 @@ def side_by_side(runners: Sequence[Runner], cases: Sequence[Case], on_result: On
             partial = False
         finally:
             for runner in runners:
-                runner.crew.interrupted = True
+                runner.crew.interrupted = partial
     report = merger.report()
     results = in_case_order([*report.results, *spanning], [*alone, *together])
     return report.model_copy(update={"results": results, "partial": partial})

@@ -1,0 +1,17 @@
+import pytest
+
+
+@pytest.fixture(scope="session")
+def probe_package(tmp_path_factory):
+    """Makes a folder that, on a process's path, installs the `PROBES` of a source file through the entry point."""
+
+    def package(source):
+        folder = tmp_path_factory.mktemp(source.stem)
+        (folder / source.name).write_bytes(source.read_bytes())
+        info = folder / f"{source.stem}-1.dist-info"
+        info.mkdir()
+        (info / "METADATA").write_text(f"Metadata-Version: 2.1\nName: {source.stem}\nVersion: 1\n")
+        (info / "entry_points.txt").write_text(f"[gradlint.probes]\n{source.stem} = {source.stem}:PROBES\n")
+        return folder
+
+    return package

@@ -1,0 +1,49 @@
+"""The real command, stopped from outside while its worker is stuck."""
+
+import json
+import signal
+import subprocess
+import sys
+from contextlib import suppress
+
+import psutil
+import pytest
+
+
+def alive(process):
+    with suppress(psutil.NoSuchProcess):
+        return process.is_running() and process.status() != psutil.STATUS_ZOMBIE
+    return False
+
+
+@pytest.fixture
+def stuck(tmp_path, command_env, wait_until):
+    (tmp_path / "torch.py").write_text("raise SystemExit('this is not torch')")
+    # Cases with ranks run last, so the first has finished by the time that the second is stuck.
+    (tmp_path / "scan.yaml").write_text("probes: {misbehaving: {how: stuck, rank: 1, world: [1, 2]}}")
+    arguments = [sys.executable, "-m", "gradlint", "scan", "--config", "scan.yaml", "--device", "cpu", "--json"]
+    with psutil.Popen(arguments, cwd=tmp_path, env=command_env, stdout=subprocess.PIPE) as command:
+        try:
+            wait_until(lambda: (tmp_path / "stuck").exists() or command.poll() is not None)
+            yield command, command.children(recursive=True)
+        finally:
+            with suppress(psutil.NoSuchProcess):
+                command.kill()
+
+
+def test_ctrl_c_saves_a_partial_report_and_leaves_no_process(stuck, tmp_path, wait_until):
+    command, descendants = stuck
+    command.send_signal(signal.SIGINT)
+    report = json.loads(command.communicate(timeout=60)[0])
+    assert (command.returncode, report["partial"]) == (130, True)
+    assert [result["status"] for result in report["results"]] == ["pass"]
+    assert list(tmp_path.glob(".gradlint/**/*.json*"))
+    wait_until(lambda: not any(map(alive, descendants)), 10)
+
+
+@pytest.mark.skipif(sys.platform != "linux", reason="elsewhere a worker that holds the GIL cannot notice")
+def test_killing_the_command_leaves_no_orphan(stuck, wait_until):
+    command, descendants = stuck
+    assert "sleep" in [process.name() for process in descendants]
+    command.kill()
+    wait_until(lambda: not any(map(alive, descendants)), 30)

@@ -1,0 +1,62 @@
+import subprocess
+import sys
+
+import pytest
+import torch
+
+from gradlint.environment import apply_flags, describe, resolve_device, supported_dtype, tf32_enabled, tf32_requested
+from gradlint.errors import InputError
+from gradlint.results import Flags
+
+CPU = torch.device("cpu")
+
+
+def test_devices_as_people_write_them():
+    assert resolve_device(" CPU ") == resolve_device("cpu:0") == CPU
+    assert (resolve_device(None).type == "cuda") == torch.cuda.is_available()
+
+
+@pytest.mark.parametrize(
+    ("name", "said"), [("cdua", "did you mean 'cuda'"), ("cuda:x", "a number"), ("cuda:99", "not available")]
+)
+def test_a_bad_device_is_refused(name, said):
+    with pytest.raises(InputError, match=said):
+        resolve_device(name)
+
+
+def test_flags_take_effect_and_are_described(monkeypatch):
+    monkeypatch.setenv("CUBLAS_WORKSPACE_CONFIG", ":4096:8")
+    assert describe(CPU).flags == {"deterministic": False}
+    try:
+        apply_flags(Flags(deterministic=True, tf32=True))
+        assert describe(CPU).flags == {"deterministic": True}
+        assert tf32_requested("matmul") and not tf32_enabled(CPU, "matmul")
+        apply_flags(Flags(tf32=False))
+        assert not any(map(tf32_requested, ("matmul", "conv", "rnn")))
+    finally:
+        apply_flags(Flags(deterministic=False, tf32=False))
+        torch.backends.cudnn.allow_tf32 = True
+
+
+@pytest.mark.skipif(not hasattr(torch.backends, "fp32_precision"), reason="this torch has only allow_tf32")
+def test_tf32_is_read_after_it_was_set_through_fp32_precision():
+    # In a process of its own, since torch has no way back from mixing the two interfaces.
+    script = """
+import torch
+from gradlint.environment import tf32_requested
+print(tf32_requested("matmul"), tf32_requested("conv"))
+torch.backends.fp32_precision = "tf32"
+torch.backends.cudnn.conv.fp32_precision = "ieee"
+print(tf32_requested("matmul"), tf32_requested("conv"))
+"""
+    assert subprocess.check_output([sys.executable, "-c", script], text=True).split() == [
+        "False",
+        "True",
+        "True",
+        "False",
+    ]
+
+
+def test_dtypes_are_measured():
+    assert supported_dtype(CPU, "bfloat16")
+    assert not supported_dtype(CPU, "bits8")
