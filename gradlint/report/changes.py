@@ -43,15 +43,18 @@ class _Yardstick:
         judged = [result for result in report.results if result.status != "skip"]
         self.cases = summary.grouped(judged, lambda result: result.id)
         self.findings = summary.grouped(report.findings, finding_key)
+        # The worst level by probe, dtype and cause; by target within those; by case, seed and cause; and by case.
         self.levels: dict[Hashable, float] = defaultdict(float)
         for result in judged:
             cause, level = result.cause if result.is_finding else "pass", _level(result)
-            name = subject(result), result.dtype
-            for key in (*name, cause), (*name, cause, result.target), (result.id, result.seed, cause):
+            kind = subject(result), result.dtype, cause
+            for key in (
+                kind,
+                (*kind, result.target),
+                (result.id, result.seed, cause),
+                (result.id, result.status == "error"),
+            ):
                 self.levels[key] = max(self.levels[key], level)
-            self.levels[result.id, result.status == "error"] = max(
-                self.levels[result.id, result.status == "error"], level
-            )
 
     def level_at(self, finding: Result) -> float:
         name, level = (subject(finding), finding.dtype), lambda *key: self.levels.get(key, 0.0)
@@ -67,6 +70,10 @@ class _Yardstick:
             return known
         # On other values the same fault can leave other evidence, and so get another cause.
         return max(known, level(finding.id, finding.status == "error"))
+
+    def looked_for(self, finding: Result) -> bool:
+        """A finding has not gone away if its case did not run again, or crashed before it could show."""
+        return any(r.status != "error" or finding.status == "error" for r in self.cases.get(finding.id, ()))
 
     def exceeded_by(self, finding: Result) -> bool:
         return _level(finding) > CLEARLY * self.level_at(finding)
@@ -133,8 +140,7 @@ def compare(old: Report, new: Report) -> Changes:
     for finding in filter(before.exceeded_by, new.findings):
         kinds["worse" if finding_key(finding) in before.findings else "new"].append(finding)
     for key, findings in before.findings.items():
-        # A finding whose case did not run again has not gone away.
-        rerun = [finding for finding in findings if finding.id in after.cases]
+        rerun = list(filter(after.looked_for, findings))
         gone = key not in after.findings and len(rerun) == len(findings)
         kinds["fixed" if gone else "better"] += filter(after.exceeded_by, rerun)
         if not rerun and key not in after.findings:

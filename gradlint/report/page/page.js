@@ -55,9 +55,10 @@ function refresh() {
   matching = cases.filter(
     (c) => wanted.every(([name, value]) => c[name] === value) && `${c.id} ${c.message ?? ""}`.toLowerCase().includes(text),
   );
-  const groups = new Set(matching.filter((c) => !["pass", "skip"].includes(c.status)).map((c) => `${c.probe}\n${c.cause ?? ""}`));
-  for (const article of $("findings").querySelectorAll("article")) {
-    article.hidden = !groups.has(`${article.dataset.probe}\n${article.dataset.cause}`);
+  const findings = matching.filter((c) => c.status !== "pass" && c.status !== "skip");
+  const groups = new Set(findings.map((c) => JSON.stringify([c.probe, c.cause])));
+  for (const article of $("findings").querySelectorAll("[data-group]")) {
+    article.hidden = !groups.has(JSON.stringify(JSON.parse(article.dataset.group)));
   }
   $("cases").tBodies[0].replaceChildren();
   showMore();

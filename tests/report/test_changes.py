@@ -1,0 +1,84 @@
+import json
+
+import pytest
+
+from gradlint.report import diff, layout
+from gradlint.report.changes import compare
+
+
+def kinds(old, new):
+    return [change.kind for change in compare(old, new).changes]
+
+
+@pytest.mark.parametrize("seed", [0, 1])
+@pytest.mark.parametrize(
+    ("before", "after", "expected"),
+    [
+        (("fail", 400), ("fail", 700), []),
+        (("pass", 7.5), ("warn", 8.5), []),
+        (("warn", 8.5), ("pass", 7.5), []),
+        (("warn", 90), ("fail", 110), []),
+        (("pass", 1), ("fail", 400), ["new"]),
+        (("pass", 1), ("warn", 20), ["new"]),
+        (("pass", 1), ("error", 0), ["new"]),
+        (("skip", 0), ("fail", 400), ["new"]),
+        (("warn", 20), ("fail", 400), ["worse"]),
+        (("fail", 400), ("pass", 1), ["fixed"]),
+        (("fail", 400), ("warn", 20), ["better"]),
+        (("fail", 400), ("skip", 0), ["unchecked"]),
+        (("error", 0), ("error", 0), []),
+    ],
+)
+def test_one_case(report, result, before, after, expected, seed):
+    old, new = result(status=before[0], excess=before[1]), result(status=after[0], excess=after[1], seed=seed)
+    assert kinds(report(old), report(new)) == expected
+
+
+def test_a_nan_is_worse_than_any_number(report, result):
+    assert kinds(report(result(status="fail")), report(result(status="fail", tensor={"nan": 1}))) == ["worse"]
+
+
+def test_a_crash_is_not_a_fix(report, result):
+    assert kinds(report(result(status="fail")), report(result(status="error"))) == ["new", "unchecked"]
+
+
+def test_findings_match_on_probe_dtype_and_cause_and_not_on_params(report, result):
+    old = report(result(status="fail", conditions=("rows=4096",)))
+    assert compare(old, report(result(status="fail", conditions=("rows=8192",)))).regressions == []
+    for other in {"probe": "index"}, {"dtype": "float16"}, {"cause": "scaled"}:
+        assert compare(old, report(result(status="fail", conditions=("rows=4096",), **other))).regressions
+
+
+def test_a_known_finding_does_not_hide_a_case_that_used_to_pass(report, result):
+    known, broken = result(status="fail", conditions=("rows=4096",)), result(status="fail")
+    changes = compare(report(known, result()), report(known, broken))
+    assert [change.kind for change in changes.changes] == ["worse"] and changes.regressions == [broken]
+
+
+@pytest.mark.parametrize(("seed", "threads"), [(1, 2), (0, 8)])
+def test_on_other_values_a_known_fault_may_move_between_cases_and_causes(report, result, seed, threads):
+    old = report(result(status="fail", conditions=("rows=9",)), result())
+    moved = report(result(conditions=("rows=9",), seed=seed), result(status="fail", seed=seed), threads=threads)
+    renamed = report(result(status="fail", conditions=("rows=9",), cause="scaled", seed=seed), threads=threads)
+    assert kinds(old, moved) == kinds(old, renamed) == []
+
+
+def test_a_fault_in_one_target_does_not_excuse_another(report, result):
+    old = report(result(status="fail", target="fused"), result(target="loop"))
+    new = report(result(status="fail", target="fused", seed=1), result(status="fail", target="loop", seed=1))
+    assert [finding.target for finding in compare(old, new).regressions] == ["loop"]
+
+
+def test_every_format_shows_changes_environment_and_lost_cases(report, result):
+    old = report(result(status="fail"), result("conv"), result("sgd"), torch="2.11.0", libraries={"mkl": "1"})
+    new = report(result(), result("conv", "skip"), result("sgd", "fail"), libraries={"mkl": "2"})
+    changes = compare(old, new)
+    shown = " ".join(layout.text(diff.lines(changes)).split())
+    assert "torch: 2.11.0 -> 2.14.1 mkl: 1 -> 2" in shown
+    assert "fixed embedding/torch in float32: low-precision sum, in 1 case: was fail (error 0.4), now pass" in shown
+    assert "conv/torch (1 case): judged only in the old report" in shown
+    assert "| torch | 2.11.0 | 2.14.1 |" in diff.as_markdown(changes) and "**new** sgd" in diff.as_markdown(changes)
+    data = json.loads(diff.as_json(changes))
+    found = [(c["kind"], c["probe"], c["old"]["status"], c["new"]["status"]) for c in data["changes"]]
+    assert found == [("new", "sgd", "pass", "fail"), ("fixed", "embedding", "fail", "pass")]
+    assert data["no_longer_judged"] == ["conv/torch/float32/rows=1"]

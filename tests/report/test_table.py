@@ -1,0 +1,128 @@
+import io
+import shlex
+
+import pytest
+from rich.console import Console
+
+from gradlint.report import layout, table, wording
+from gradlint.results import Comparison
+
+DTYPES = ("float32", "float16", "bfloat16")
+
+
+def text(report, verbose=0):
+    return layout.text(table.lines(report, verbose))
+
+
+def prose(report):
+    return " ".join(text(report).split())
+
+
+def rows(report, verbose=0):
+    return [line.split() for line in text(report, verbose).splitlines()]
+
+
+def test_findings_come_first_and_the_totals_last(mixed):
+    assert [row[0] for row in rows(mixed)[4:9]] == ["fail", "error", "warn", "pass", "skip"]
+    assert text(mixed).startswith("torch 2.14.1 on cpu")
+    assert text(mixed).endswith("1 fail, 1 error, 1 warn, 1 skip, 1 pass.")
+    assert "roi_align/torchvision (1 case): torchvision is not installed." in prose(mixed)
+
+
+def test_a_row_shows_the_worst_case_beside_the_fixed_kernel(report, result):
+    worst = result(status="fail", tensor={"ratio": 0.0625, "fixed_ratio": 1.0, "error": 0.9375, "nan": 2, "inf": 3})
+    shown = report(result(), result(status="fail", conditions=("rows=2",)), worst, result(status="skip"))
+    assert ["fail", "embedding/torch", "float32", "weight", "0.062", "1.000", "0.938", "2", "3"] in rows(shown)
+
+
+def test_verbose_shows_every_case_in_sweep_order_and_twice_every_tensor(report, result):
+    output = Comparison(name="output", ratio=1.0, error=0.0, excess=0.0)
+    sweep = [result(conditions=(f"rois={n}",), tensor={"ratio": n}, outputs=(output,)) for n in (1, 8, 64)]
+    found = [row[1:4] for row in rows(report(*sweep), 1) if row[:1] == ["pass"]]
+    assert found == [["rois=1", "weight", "1.000"], ["rois=8", "weight", "8.000"], ["rois=64", "weight", "64.0"]]
+    assert text(report(*sweep), 2).count("output") == 3
+
+
+def test_the_sentence_names_the_simplest_failing_case(report, result):
+    complicated = result(status="fail", conditions=("rows=9", "input.layout=strided"), excess=9000)
+    simple = result(status="fail", conditions=("input.layout=strided",), message="it is off.")
+    shown = prose(report(complicated, simple, result(status="warn"), result()))
+    assert "in 3 of 4 cases. With input.layout=strided: it is off. The error reaches 9." in shown
+    assert f"gradlint repro {simple.id}" in shown
+
+
+@pytest.mark.parametrize(
+    ("control", "said", "unsaid"), [("pass", "in the library", "hardware"), ("fail", "hardware", "in the library")]
+)
+def test_the_control_says_where_the_fault_lies(report, result, control, said, unsaid):
+    shown = prose(report(result(status="fail", control=control, cure="embedding")))
+    assert said in shown and unsaid not in shown
+    assert 'gradlint.patch("embedding")' in shown
+
+
+def test_a_long_command_stays_on_one_line_and_survives_a_shell(report, result):
+    finding = result(status="fail", conditions=(f"name={'x' * 90}", "note=a b;$c"))
+    commands = [line for line in text(report(finding)).splitlines() if "gradlint repro" in line]
+    assert [shlex.split(line) for line in commands] == [["gradlint", "repro", finding.id]]
+
+
+def test_a_default_scan_is_about_one_screen(report, result):
+    def case(probe, dtype, size):
+        status = "pass" if probe >= 30 or size < 40 or dtype == "float32" else "fail" if probe < 15 else "warn"
+        status = "skip" if size == 0 else status
+        return result(f"probe_{probe}", status, dtype, (f"rows={size}",), message=f"reason {probe}.")
+
+    scan = report(*(case(probe, dtype, size) for probe in range(60) for dtype in DTYPES for size in range(45)))
+    lines = text(scan).splitlines()
+    assert len(lines) <= 65 and max(map(len, lines)) <= 80
+    assert [line.split()[-1] for line in lines if line.startswith(("fail", "warn"))] == ["rows=40"] * 30
+    assert sum("gradlint repro" in line for line in lines) == 15
+    assert "30 probes: probe_30" in prose(scan) and "57 more" in prose(scan)
+    assert text(scan, 1).count("reason 59.") == 1
+
+
+def test_long_names_do_not_widen_the_table(report, result):
+    shown = text(report(result("p" * 45, tensor={"name": "layers.0.attention.query_key_value.weight"})))
+    assert max(map(len, shown.splitlines())) <= 80
+    assert "p" * 45 in shown and "query_key_value.weight" in shown
+
+
+def test_partial_and_simulated_runs_say_so(report, result):
+    assert "PARTIAL" in text(report(result(), partial=True))
+    simulated = prose(report(result(status="fail", fault="stall", control="pass", cure="embedding")))
+    assert "SIMULATED" in simulated
+    assert not any(word in simulated for word in ("repro", "library", "patch"))
+
+
+def test_check_shows_each_tensor_and_no_command(report, result):
+    output = Comparison(name="output", ratio=1.0, error=0.0, excess=0.0)
+    checked = report(result("check", "fail", target="my_op", outputs=(output,)))
+    found = [row[:4] for row in rows(checked)[4:6]]
+    assert found == [["fail", "check/my_op", "float32", "weight"], ["pass", "check/my_op", "float32", "output"]]
+    assert "gradlint repro" not in text(checked)
+
+
+def test_an_audit_names_the_op_its_modules_and_the_line(report, result):
+    calls = [result("run", "fail", op="aten.embedding", module=name, source="train.py:7") for name in ("wte", "wpe")]
+    assert "aten.embedding in float32" in prose(report(*calls))
+    assert "In wte, wpe at train.py:7" in prose(report(*calls))
+
+
+def test_a_report_renders_itself_and_users_text_stays_text(hostile):
+    console = Console(file=io.StringIO(), force_terminal=True, color_system="standard", width=300)
+    console.print(hostile)
+    assert "\x1b[1;31mfail" in console.file.getvalue()
+    for shown in str(hostile), console.file.getvalue():
+        assert "[bold]x[/]" in shown and "\x1b[2J" not in shown and "\x00" not in shown
+    assert "<img" not in hostile._repr_html_() and "&lt;img" in hostile._repr_html_()
+
+
+def test_an_empty_report_renders(report):
+    assert text(report()).endswith("No results.")
+
+
+@pytest.mark.parametrize(
+    ("value", "shown"), [(None, "-"), (0, "0.000"), (1.0004, "1.000"), (98.94, "98.9"), (1.1e27, "1.1e27")]
+)
+def test_ratios(value, shown):
+    assert wording.ratio(value) == shown
