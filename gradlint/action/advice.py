@@ -59,6 +59,14 @@ CAUSES = {
         "The error is past its budget, but one rounding across a nearby kink would explain it.",
         "It is no evidence of a fault. Try another seed: a fault stays, and this goes away.",
     ),
+    "garbage values": (
+        "The result is over a million times too large.",
+        f"Suspect a read of uninitialised or out-of-bounds memory. {_REPORT}, and avoid the trigger.",
+    ),
+    "raised": (
+        "torch raised an error that does not say that the case is unsupported.",
+        "The script from `gradlint repro` gives the whole traceback.",
+    ),
     "crashed": (
         "The worker process died while it ran the case.",
         f"If it ran out of memory, use smaller params. Otherwise: {_REPORT.lower()}.",

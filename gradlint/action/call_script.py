@@ -67,8 +67,9 @@ class _CallScript(Script):
                 "those may not show. To keep them: gradlint run --save-tensors."
             )
         arguments = [self._argument(value) for value in call.args]
-        for key, value in call.kwargs.items():
-            arguments.append(f"{key}={self._argument(value)}" if key.isidentifier() else f"**{{{key!r}: None}}")
+        if not all(key.isidentifier() for key in call.kwargs):
+            raise InputError("its call has a keyword that is not a name")
+        arguments += [f"{key}={self._argument(value)}" for key, value in call.kwargs.items()]
         strided = self.source(harness.with_strides)
         placed = [
             (

@@ -34,7 +34,7 @@ class _CaseScript(Script):
 
     def _placed(self, values: str, layout: str) -> str:
         if layout == "dense":
-            return f"{values}.to(DEVICE, copy=True, memory_format=torch.contiguous_format)"
+            return f"{values}.contiguous().to(DEVICE, copy=True)"
         return f"{self.source(tensors.lay_out)}({values}, {layout!r}, DEVICE)"
 
     def _call(self, fn: str, workload: Workload) -> str:

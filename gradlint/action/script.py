@@ -8,6 +8,7 @@ from textwrap import indent, wrap
 
 from gradlint.action import harness
 from gradlint.action.source import Listing
+from gradlint.errors import InputError
 from gradlint.report import wording
 from gradlint.results import FINDINGS, Comparison, Environment, Result
 
@@ -67,8 +68,11 @@ class Script:
         ]
 
     def _limit(self, comparison: Comparison) -> str:
-        if comparison.test is None or comparison.limit is None:
+        if comparison.nan or comparison.inf:
+            # The verdict needed no budget, so the script asks only for finite values.
             return f"{self.source(harness.norm)}, torch.inf"
+        if comparison.test is None or comparison.limit is None:
+            raise InputError(f"the report does not say what limit {comparison.name} was held to")
         # Rounded towards the verdict, so that rounding cannot change it.
         limit = float(f"{comparison.limit * (0.999 if comparison.status in FINDINGS else 1.001):.4g}")
         return f"{self.source(getattr(harness, comparison.test))}, {self.source(limit)}"
@@ -80,7 +84,7 @@ class Script:
         for key, comparison in [*tensors, *((c.name, c) for c in result.outputs)]:
             if comparison.status != result.status:
                 continue
-            if result.route == "differences" and comparison.test is None and key.endswith(".grad"):
+            if result.route == "differences" and comparison.test is None and not comparison.nan + comparison.inf:
                 pair = f"*{self.source(harness.slopes)}(expected, values, {comparison.name!r}, SEEDS)"
                 limit = f"{self.source(harness.relative)}, {min(comparison.error or math.inf, 0.01) / 10:.2g}"
                 key = f"slopes along {comparison.name}"

@@ -120,7 +120,9 @@ def by_hand(
 def fixed(**arguments: Any) -> dict[str, Tensor]:
     from gradlint import ops
 
-    return by_hand(unscale_=ops.non_finite_check_and_unscale_, update_scale_=ops.update_scale_, **arguments)
+    # Growth stops at the range of float32, which the kernel cannot know when the reference hands it float64.
+    update_scale_ = update_formula if arguments["vector"].element_size() == 8 else ops.update_scale_
+    return by_hand(unscale_=ops.non_finite_check_and_unscale_, update_scale_=update_scale_, **arguments)
 
 
 @contextmanager
