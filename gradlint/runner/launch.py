@@ -21,10 +21,13 @@ CAN_FORK = sys.platform == "linux"
 STARTUP_SECONDS = 600.0
 
 # Runs before anything is imported from the working folder, and loads the very gradlint that the parent loaded.
+# In a process group of its own, Ctrl-C does not reach it. A session of its own would also escape the user's `nice`.
 _BOOTSTRAP = """
 import sys
 _, module, init, packages, *sys.path = sys.argv
 import importlib.util, os
+if hasattr(os, "setpgid"):
+    os.setpgid(0, 0)
 spec = importlib.util.spec_from_file_location("gradlint", init, submodule_search_locations=packages.split(os.pathsep))
 sys.modules["gradlint"] = importlib.util.module_from_spec(spec)
 spec.loader.exec_module(sys.modules["gradlint"])
@@ -49,8 +52,8 @@ def _python(module: str, **streams: Any) -> subprocess.Popen[bytes]:
     # The working folder goes last, so that a user's own torch.py or random.py shadows nothing.
     path = sorted(map(os.path.abspath, sys.path), key=lambda entry: entry == os.getcwd())
     command = [sys.executable, "-c", _BOOTSTRAP, module, gradlint.__file__, os.pathsep.join(gradlint.__path__), *path]
-    # In its own session, Ctrl-C does not reach it: the parent decides when it stops.
-    return subprocess.Popen(command, env=_QUIET_THREADS | dict(os.environ), start_new_session=True, **streams)
+    own_group = getattr(subprocess, "CREATE_NEW_PROCESS_GROUP", 0)
+    return subprocess.Popen(command, env=_QUIET_THREADS | dict(os.environ), creationflags=own_group, **streams)
 
 
 def _kill_tree(process: subprocess.Popen[bytes]) -> int:
