@@ -5,11 +5,12 @@ from typing import TYPE_CHECKING, Any
 
 if TYPE_CHECKING:
     from gradlint import ops
+    from gradlint.audit.watcher import watch
     from gradlint.checking import assert_gradients, check
     from gradlint.fixes.patch import patch
     from gradlint.results import Report, Result
 
-__all__ = ["Report", "Result", "assert_gradients", "check", "ops", "patch"]
+__all__ = ["Report", "Result", "assert_gradients", "check", "ops", "patch", "watch"]
 
 # Loaded on first use, so that importing the package does not import torch.
 _HOMES = {
@@ -18,6 +19,7 @@ _HOMES = {
     "assert_gradients": "gradlint.checking",
     "check": "gradlint.checking",
     "patch": "gradlint.fixes.patch",
+    "watch": "gradlint.audit.watcher",
 }
 
 

@@ -8,7 +8,7 @@ from typing import Literal
 from pydantic import BaseModel, ConfigDict, Field, JsonValue
 
 Status = Literal["pass", "warn", "fail", "error", "skip"]
-Test = Literal["norm", "peak", "row", "slope"]
+Test = Literal["norm", "peak", "row", "slope", "zero"]
 Route = Literal["float64", "differences", "reference"]
 
 # Worst first.
@@ -171,6 +171,17 @@ class Member(Record):
     finished: bool = False
 
 
+class Coverage(Record):
+    """How much of a user's own run was checked. Each call that was not is a `skip` result, with the reason."""
+
+    steps: int
+    checked_steps: int
+    calls: int = Field(description="Distinct calls and optimizer updates that were seen.")
+    checked: int
+    backward_calls: int = Field(description="Those of the calls that a backward pass went through.")
+    backward_checked: int
+
+
 class Report(Record):
     """The results of one run."""
 
@@ -182,6 +193,7 @@ class Report(Record):
     seconds: float | None = None
     partial: bool = Field(False, description="The run was cut short, so some cases have no result.")
     fleet: tuple[Member, ...] = Field((), description="The ranks, where the run had several.")
+    coverage: Coverage | None = None
 
     @property
     def findings(self) -> list[Result]:

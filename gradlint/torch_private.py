@@ -2,11 +2,15 @@
 
 from __future__ import annotations
 
+import sys
+import traceback
+from collections.abc import Iterator
+from contextlib import contextmanager, nullcontext
 from functools import cache
 from typing import Any
 
 import torch
-from torch.utils._python_dispatch import TorchDispatchMode
+from torch.utils._python_dispatch import TorchDispatchMode, _disable_current_modes
 from torch.utils._pytree import tree_flatten, tree_unflatten
 
 __all__ = ["TorchDispatchMode", "tree_flatten", "tree_unflatten"]
@@ -61,3 +65,81 @@ def unregister(library: torch.library.Library) -> None:
 def assert_on_device(condition: torch.Tensor) -> None:
     """Stops a GPU's stream unless the condition holds, as torch's own kernels do, without making the host wait."""
     torch._assert_async(condition)
+
+
+def function_modes() -> list[Any]:
+    """This thread's torch function modes, the outermost first."""
+    return list(torch.overrides._get_current_function_mode_stack())
+
+
+def set_function_modes(modes: list[Any]) -> None:
+    for _ in function_modes():
+        torch._C._pop_torch_function_stack()
+    for mode in modes:
+        torch._C._push_on_torch_function_stack(mode)
+
+
+def is_default_device_mode(mode: Any) -> bool:
+    """The mode behind `torch.set_default_device`, which insists on being the outermost."""
+    return type(mode).__name__ == "DeviceContext"
+
+
+@contextmanager
+def unobserved() -> Iterator[None]:
+    """Hides ops from the function and dispatch modes that are active now. Modes entered inside work as usual."""
+    modes = function_modes()
+    if modes:
+        set_function_modes([])
+    try:
+        with _disable_current_modes() if torch._C._len_torch_dispatch_stack() else nullcontext():
+            yield
+    finally:
+        if modes:
+            set_function_modes(modes)
+
+
+def optimizer_step_depth() -> int:
+    """How many calls of an optimizer's `step` this thread is inside."""
+    codes = (frame.f_code for frame, _ in traceback.walk_stack(sys._getframe()))
+    return sum(code.co_name == "wrapper" and code.co_filename == _OPTIMIZER_FILE for code in codes)
+
+
+_OPTIMIZER_FILE = torch.optim.Optimizer.__init__.__code__.co_filename
+
+
+def is_transforming() -> bool:
+    """Under vmap, torch.func.grad or a JIT trace, where a tensor stands for something else."""
+    return bool(torch._C._are_functorch_transforms_active() or torch._C._is_tracing())
+
+
+def next_sequence_number() -> int:
+    """The number that the next autograd node made on this thread will have."""
+    return int(torch._C._autograd._get_sequence_nr())
+
+
+def sequence_number(node: Any) -> int:
+    return int(node._sequence_nr())
+
+
+def view_base(tensor: torch.Tensor) -> torch.Tensor | None:
+    return tensor._base
+
+
+def version(tensor: torch.Tensor) -> int:
+    """Rises with each change in place."""
+    return 0 if tensor.is_inference() else tensor._version
+
+
+# `Function.apply` ends in `super().apply`, which finds an `apply` that is set on this class.
+FunctionBase = torch.autograd.function._SingleLevelFunction
+# The code of the frame that runs a module's forward, with the module as `self`.
+MODULE_CALL = torch.nn.Module._call_impl.__code__
+
+
+def compiler_classes() -> tuple[Any, Any]:
+    """The class whose `enter_exit_hooks` run around each compiled call, and that whose `call_user_compiler` is
+    given each graph."""
+    from torch._dynamo.eval_frame import OptimizeContext
+    from torch._dynamo.output_graph import OutputGraph
+
+    return OptimizeContext, OutputGraph

@@ -9,7 +9,7 @@ from typing import Annotated
 
 import typer
 
-from gradlint.cli import diff, explain, listing, output, probe, report, repro, scan, selftest
+from gradlint.cli import diff, explain, listing, output, probe, report, repro, run, scan, selftest
 from gradlint.cli.exits import ExitStatus
 from gradlint.errors import InputError
 
@@ -24,6 +24,7 @@ app = typer.Typer(
 )
 app.command()(scan.scan)
 app.add_typer(probe.app, name="probe")
+app.command(context_settings=run.CONTEXT)(run.run)
 app.command()(report.report)
 app.command()(repro.repro)
 app.command()(explain.explain)

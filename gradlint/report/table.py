@@ -71,6 +71,9 @@ def lines(report: Report, verbose: int = 0, ending: Sequence[Line] | None = None
     fleet = fleet_wording.view(report)
     results, groups = (report if verbose else fleet.report).results, summary.groups(fleet.report.results)
     blocks = list(summary.grouped(results, lambda result: (summary.label(result), result.dtype)).values())
+    # A training step has dozens of ops, so only those with a finding get a row.
+    audited = report.coverage is not None and not verbose
+    blocks = [block for block in blocks if not audited or any(result.is_finding for result in block)]
     folding = not verbose and (len(blocks) > MAX_ROWS or len(groups) > MAX_SENTENCES)
     first, *details = wording.environment(report)
     head = paragraph(first, style="bold") + [line for text in details for line in paragraph(text, style="dim")]
@@ -82,6 +85,8 @@ def lines(report: Report, verbose: int = 0, ending: Sequence[Line] | None = None
         body, rest = overview.lines(groups), paragraph(wording.passed(results, MAX_NAMES), "pass")
     elif blocks:
         body = (_every_case(blocks, verbose > 1) if verbose else _worst_cases(blocks)) + _sentences(groups)
+    if audited and not folding:
+        rest = paragraph(wording.passed(results, MAX_NAMES), "pass")
     most = None if verbose else MAX_REASONS if folding else MAX_SENTENCES
     rest += _folded("skip", summary.skips(results), most) + _folded("note", summary.notes(results), most)
     ending = paragraph(f"{wording.totals(report)}.", style="bold") if ending is None else ending

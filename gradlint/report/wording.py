@@ -10,7 +10,7 @@ from math import inf
 
 from gradlint.report import summary
 from gradlint.report.summary import Group
-from gradlint.results import STATUSES, Comparison, Environment, Report, Result
+from gradlint.results import STATUSES, Comparison, Coverage, Environment, Report, Result
 
 FIGURES = ("ratio", "fixed", "error", "NaN", "Inf")
 
@@ -65,12 +65,19 @@ def repetition(result: Result, with_seed: bool) -> list[str]:
 
 def passed(results: Sequence[Result], most: int = 100) -> str:
     names = summary.clean(results)
-    return f"{count(len(names), 'probe')}: {listed(names, most)}" if names else ""
+    return f"{count(len(names), 'op' if results[0].op else 'probe')}: {listed(names, most)}" if names else ""
 
 
 def environment(report: Report) -> list[str]:
     """What was examined, then what it ran on."""
-    return environment_of(report.environment)
+    return environment_of(report.environment) + ([coverage(report.coverage)] if report.coverage else [])
+
+
+def coverage(of: Coverage) -> str:
+    calls = f"{of.checked:,} of {count(of.calls, 'distinct call')}"
+    backward = f"{of.backward_checked:,} of the {of.backward_calls:,} with a backward pass"
+    steps = f", on {of.checked_steps:,} of {count(max(of.steps, of.checked_steps), 'step')}" if of.checked_steps else ""
+    return f"Checked {calls}, and {backward}{steps}"
 
 
 def environment_of(env: Environment) -> list[str]:
@@ -176,7 +183,7 @@ def command(result: Result) -> str:
 
     A worker's crash that its case did not repeat has no reproducer, and a broken probe has no case.
     """
-    if result.probe == "check":
+    if result.probe == "check" or (result.op and not result.call):
         return ""
     if result.probe == "worker":
         return "gradlint scan"

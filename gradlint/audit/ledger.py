@@ -1,0 +1,197 @@
+"""The distinct calls of a run: which are due for a check, and what each check found."""
+
+from __future__ import annotations
+
+import time
+from collections import Counter
+from collections.abc import Callable, Hashable, Iterable
+from dataclasses import dataclass
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from gradlint.audit.place import Place
+from gradlint.errors import first_line
+from gradlint.oracle import limits
+from gradlint.results import FINDINGS, STATUSES, Coverage, Result
+
+# Shapes that change with every batch make endless distinct calls. Past this many, the oldest live on only as counts.
+MOST_ENTRIES = 2048
+MOST_FINDINGS_PER_OP = 64
+# In each round, a call whose gradient keeps being unusable is tried this often.
+ATTEMPTS = 3
+WAITING = "its turn did not come within the time and memory limits"
+
+
+@dataclass(eq=False)
+class Entry:
+    op: str
+    dtype: str
+    shapes: str
+    place: Place
+    # A backward pass went through it.
+    backward: bool = False
+    # The fields of its worst result.
+    fields: dict[str, Any] | None = None
+    checked: bool = False
+    backward_checked: bool = False
+    reason: str = WAITING
+    # Copies of it wait to be judged.
+    taken: bool = False
+    # Tries left in this round.
+    due: int = ATTEMPTS
+    # Layers share a call, and take turns: `met` counts them in this pass, and `layers` in the last.
+    met: int = 0
+    layers: int = 1
+    turn: int = 0
+
+    @property
+    def covered(self) -> bool:
+        return self.backward_checked if self.backward else self.checked
+
+    @property
+    def is_finding(self) -> bool:
+        return self.fields is not None and self.fields["status"] in FINDINGS
+
+    def record(self, fields: dict[str, Any], place: Place, step: int) -> None:
+        self.due = 0
+        if fields["status"] == "skip":
+            self.reason = fields["message"]
+            return
+        self.checked = True
+        self.backward_checked |= bool(fields.get("gradients"))
+        if (
+            self.is_finding
+            and self.fields
+            and STATUSES.index(self.fields["status"]) <= STATUSES.index(fields["status"])
+        ):
+            return
+        self.fields, self.place = fields | {"params": {"shapes": self.shapes, "step": step}}, place
+
+    def result(self) -> Result:
+        fields = self.fields if self.fields and (self.covered or self.is_finding) else None
+        where = self.place.module or self.place.source
+        return Result(
+            id="/".join(filter(None, ("run", self.op, self.dtype, where, self.shapes.replace(" ", "")))),
+            probe="run",
+            dtype=self.dtype,
+            conditions=(f"shapes {self.shapes}",) if self.shapes else (),
+            op=self.op,
+            **self.place._asdict(),
+            **fields or {"status": "skip", "message": self.reason, "params": {"shapes": self.shapes}},
+        )
+
+
+def new_entry(op: str, inputs: Iterable[Tensor], outputs: Iterable[Tensor], place: Place) -> Entry:
+    inputs = [tensor for tensor in inputs if not tensor.is_nested]
+    floats = (tensor.dtype for tensor in (*inputs, *outputs) if tensor.is_floating_point())
+    dtype = str(max(floats, key=limits.roundoff, default=torch.float32)).removeprefix("torch.")
+    shapes = ["x".join(map(str, tensor.shape)) or "scalar" for tensor in inputs[:4]] + ["..."] * (len(inputs) > 4)
+    return Entry(op, dtype, ", ".join(shapes), place)
+
+
+@dataclass
+class Job:
+    """`work` gives the fields of a result."""
+
+    entry: Entry
+    place: Place
+    step: int
+    work: Callable[[], dict[str, Any]]
+    # It explains a NaN, so it goes first and is never dropped.
+    urgent: bool = False
+
+    def do(self) -> None:
+        started = time.perf_counter()
+        try:
+            fields = self.work()
+        except Exception as error:
+            fields = {"status": "skip", "message": trouble(error)}
+        self.entry.taken = False
+        self.entry.record(fields | {"seconds": time.perf_counter() - started}, self.place, self.step)
+
+
+def trouble(error: Exception) -> str:
+    return f"gradlint itself failed on it ({first_line(error)})"
+
+
+class Ledger:
+    def __init__(self) -> None:
+        self.entries: dict[Hashable, Entry] = {}
+        self.jobs: list[Job] = []
+        # The step that is running, counted from 1.
+        self.step = 1
+        self._dropped: Counter[tuple[bool, bool]] = Counter()
+
+    def wants(self, key: Hashable) -> bool:
+        entry = self.entries.get(key)
+        return entry is None or (entry.due > 0 and not entry.taken and entry.met == entry.turn % entry.layers)
+
+    def meet(self, key: Hashable, make: Callable[[], Entry]) -> Entry:
+        if key not in self.entries:
+            self.entries[key] = make()
+        self.entries[key].met += 1
+        return self.entries[key]
+
+    def unchecked(self, op: str, reason: str, *, backward: bool = False) -> None:
+        """Something that ran, and of which no more is known."""
+        self.entries.setdefault((op, reason), Entry(op, "", "", Place(), backward, reason=reason, due=0))
+
+    def end_pass(self) -> None:
+        for entry in self.entries.values():
+            entry.layers, entry.met = entry.met or entry.layers, 0
+
+    def new_round(self) -> None:
+        for entry in self.entries.values():
+            entry.due = ATTEMPTS if entry.dtype else 0
+
+    @property
+    def has_retries(self) -> bool:
+        return any(entry.due and not entry.taken for entry in self.entries.values())
+
+    def work(self, seconds: float) -> None:
+        """Does at least one job. Backward calls go first, and one of each op before a second of any."""
+        deadline, ranks, counts = time.perf_counter() + seconds, {}, Counter[str]()
+        for job in sorted(self.jobs, key=lambda job: job.entry.turn):
+            counts[job.entry.op] += 1
+            ranks[id(job)] = not job.urgent, job.entry.covered, not job.entry.backward, counts[job.entry.op]
+        self.jobs.sort(key=lambda job: ranks[id(job)], reverse=True)
+        while self.jobs:
+            self.jobs.pop().do()
+            if time.perf_counter() > deadline and not (self.jobs and self.jobs[-1].urgent):
+                break
+        # A second check is worth making only on fresh values, and its copies would hold memory until the next round.
+        for job in self.jobs:
+            if job.entry.covered:
+                job.entry.taken, job.entry.due, job.entry.turn = False, 0, job.entry.turn - 1
+        self.jobs = [job for job in reversed(self.jobs) if job.entry.taken]
+        self._trim()
+
+    def _trim(self) -> None:
+        findings = Counter[str]()
+        for key, entry in list(self.entries.items()) if len(self.entries) > MOST_ENTRIES else ():
+            findings[entry.op] += entry.is_finding
+            kept = entry.taken or not entry.dtype or (entry.is_finding and findings[entry.op] <= MOST_FINDINGS_PER_OP)
+            if len(self.entries) > MOST_ENTRIES and not kept:
+                self._dropped[entry.backward, self.entries.pop(key).covered] += 1
+
+    def results(self) -> tuple[Result, ...]:
+        """Calls that differ only in what an id does not show, such as strides, are numbered."""
+        counts, results = Counter[str](), []
+        for result in map(Entry.result, self.entries.values()):
+            counts[result.id] += 1
+            numbered = f"{result.id}/{counts[result.id]}"
+            results.append(result if counts[result.id] == 1 else result.model_copy(update={"id": numbered}))
+        return tuple(results)
+
+    def coverage(self, checked_steps: int) -> Coverage:
+        counts = self._dropped + Counter((entry.backward, entry.covered) for entry in self.entries.values())
+        return Coverage(
+            steps=self.step - 1,
+            checked_steps=checked_steps,
+            calls=counts.total(),
+            checked=counts[True, True] + counts[False, True],
+            backward_calls=counts[True, True] + counts[True, False],
+            backward_checked=counts[True, True],
+        )

@@ -1,0 +1,128 @@
+"""Sees each call of a checked step, and never lets a failure of its own reach the program."""
+
+from __future__ import annotations
+
+import time
+from collections.abc import Callable, Iterable
+from typing import Any, TypeVar
+from weakref import WeakSet
+
+import torch
+from torch import Tensor
+
+from gradlint.audit.capture import Allowance
+from gradlint.audit.invocation import Invocation
+from gradlint.audit.ledger import Ledger, trouble
+from gradlint.audit.nonfinite import Trail
+from gradlint.audit.place import Places
+from gradlint.audit.settings import Settings
+from gradlint.audit.trace import Trace
+from gradlint.audit.wiring import reachable
+from gradlint.torch_private import is_transforming, next_sequence_number, sequence_number, unobserved
+
+T = TypeVar("T")
+
+# Inputs stay where they are until the backward pass has been, and that may be on an accelerator.
+HELD_BYTES = 256 << 20
+# A step that goes on past either of these is no longer watched.
+MOST_CALLS, MOST_PASSES = 100_000, 8
+# Autograd makes these anew when a view's base changes.
+_BOOKKEEPING = ("AsStridedBackward", "ViewBackward", "torch::autograd::")
+
+
+class Observer:
+    def __init__(self, ledger: Ledger, settings: Settings) -> None:
+        self.ledger, self.settings = ledger, settings
+        self.places, self.trail = Places(), Trail(ledger, settings)
+        self.copies, self.held = Allowance(settings.half_memory), Allowance(0)
+        self.device = torch.device("cpu")
+        # A trace lives as long as the autograd nodes that it listens to, unless it has a capture.
+        self.traces: WeakSet[Trace] = WeakSet()
+        self.captured: list[Trace] = []
+        # When training began: the first call that needs a gradient.
+        self.started: float | None = None
+        self.own_seconds = 0.0
+        self.calls = self.passes = 0
+        # The sequence numbers of the autograd nodes that watched calls made, and of the first since watching began.
+        self._claimed: set[int] = set()
+        self._first_node = next_sequence_number()
+
+    def start(self) -> None:
+        self.started = self.started or time.perf_counter()
+
+    def begin_step(self, closely: bool) -> None:
+        """`closely` where a NaN is expected, and worth more memory."""
+        self.held.limit = self.settings.half_memory if closely else min(HELD_BYTES, self.settings.half_memory)
+        self.calls = self.passes = 0
+        self._claimed, self._first_node = set(), next_sequence_number()
+
+    @property
+    def tired(self) -> bool:
+        return self.calls > MOST_CALLS or self.passes >= MOST_PASSES
+
+    def shielded(self, work: Callable[..., T]) -> Callable[..., T | None]:
+        def shield(*args: Any) -> T | None:
+            started = time.perf_counter()
+            try:
+                with unobserved():
+                    return work(*args)
+            except Exception as error:
+                self.ledger.unchecked("a call", trouble(error))
+                return None
+            finally:
+                self.own_seconds += time.perf_counter() - started
+
+        return shield
+
+    def _before(self, describe: Callable[[], Invocation]) -> tuple[Trace, dict[str, Tensor]] | None:
+        call = describe()
+        tensors = call.take_tensors()
+        if not any(tensor.is_floating_point() or tensor.is_complex() for tensor in tensors.values()):
+            return None
+        if call.device.type == "cuda" and torch.cuda.is_current_stream_capturing():
+            return self.ledger.unchecked(call.name, "it ran while a CUDA graph was being captured")
+        if call.device.type not in ("cpu", "meta"):
+            self.device = call.device
+        if call.name in self.settings.ignore:
+            call.obstacle = "it was ignored on request"
+        return Trace(self, call, tensors), tensors
+
+    def call(self, describe: Callable[[], Invocation], run: Callable[[], T]) -> T:
+        """`run()`, which is the call that `describe()` gives."""
+        if self.tired or is_transforming():
+            return run()
+        self.calls += 1
+        first = next_sequence_number()
+        before = self.shielded(self._before)(describe)
+        result = run()
+        if before:
+            self.shielded(before[0].returned)(before[1], result)
+        self._claimed.update(range(first, next_sequence_number()))
+        return result
+
+    def claim(self, node: Any) -> None:
+        self._claimed.add(sequence_number(node))
+
+    def before_backward(self, roots: Iterable[Tensor]) -> None:
+        for node in reachable(root.grad_fn for root in roots):
+            number = sequence_number(node)
+            if number >= self._first_node and number not in self._claimed and not node.name().startswith(_BOOKKEEPING):
+                reason = (
+                    "it was called out of sight: in TorchScript, a transform, code compiled earlier or a graph break"
+                )
+                self.ledger.unchecked(node.name(), reason, backward=True)
+
+    def after_backward(self, whole: bool) -> None:
+        self.passes += 1
+        for trace in [trace for trace in self.traces if trace.parts]:
+            trace.close(whole)
+        self.captured = [trace for trace in self.captured if trace.capture]
+        self.ledger.end_pass()
+        self.trail.end_pass()
+
+    def end_step(self) -> None:
+        for trace in (*self.captured, *self.traces):
+            trace.close(False)
+        self.captured = []
+        self.ledger.end_pass()
+        self.trail.end_pass()

@@ -1,0 +1,65 @@
+"""Where a call is made: the module and the source line, read off the Python stack."""
+
+from __future__ import annotations
+
+import os
+import sys
+from functools import lru_cache
+from pathlib import Path
+from types import FrameType
+from typing import NamedTuple
+
+import torch
+from torch.utils.weak import WeakIdKeyDictionary
+
+from gradlint.torch_private import MODULE_CALL
+
+_PLUMBING = (
+    f"{Path(torch.__file__).parent}{os.sep}",
+    f"{Path(__file__).parents[1]}{os.sep}",
+    f"{Path(torch.__file__).parents[1] / 'torchvision' / 'ops'}{os.sep}",
+    "<eval_with_key>",
+    "<frozen",
+)
+
+
+class Place(NamedTuple):
+    module: str | None = None
+    source: str | None = None
+
+
+@lru_cache(maxsize=1024)
+def _shown(filename: str) -> str | None:
+    """The name of a file in a report, or None for a file that only passes calls on."""
+    if filename.startswith(_PLUMBING):
+        return None
+    _, installed, inside = filename.rpartition(f"site-packages{os.sep}")
+    return inside if installed else filename.removeprefix(f"{os.getcwd()}{os.sep}")
+
+
+class Places:
+    """Uses no module hooks, since those change what torch compiles and which fast paths it takes."""
+
+    def __init__(self) -> None:
+        # Modules and parameters, each with its path from the outermost module that was called.
+        self._paths = WeakIdKeyDictionary()
+
+    def here(self) -> Place:
+        source, modules = None, []
+        frame: FrameType | None = sys._getframe(1)
+        while frame is not None:
+            if frame.f_code is MODULE_CALL:
+                modules.append(frame.f_locals["self"])
+            elif source is None and (name := _shown(frame.f_code.co_filename)):
+                source = f"{name}:{frame.f_lineno}"
+            frame = frame.f_back
+        return Place(self._path(modules[0], modules[-1]) if modules else None, source)
+
+    def _path(self, module: torch.nn.Module, root: torch.nn.Module) -> str:
+        if root not in self._paths:
+            for path, part in (*root.named_modules(), *root.named_parameters()):
+                self._paths[part] = path.replace("_orig_mod.", "").removesuffix("_orig_mod")
+        return self.name_of(module) or type(module).__name__
+
+    def name_of(self, part: object) -> str | None:
+        return self._paths.get(part)

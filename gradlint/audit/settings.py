@@ -1,0 +1,41 @@
+"""When an audit checks, and what it may spend."""
+
+from __future__ import annotations
+
+from dataclasses import dataclass
+
+from gradlint.errors import InputError
+
+# The second step is checked too, since only then does an optimizer have state.
+FIRST_STEPS = 2
+# What those two left over is worked off until this step.
+CATCH_UP_STEPS = 10
+
+
+class Stop(BaseException):
+    """Ends the program after its last step. Not an Exception, so that a training loop does not catch it."""
+
+
+@dataclass(frozen=True)
+class Settings:
+    every: int = 500
+    at: tuple[int, ...] = ()
+    # The time for checks on one step, in plain steps.
+    budget: float = 4.0
+    # In MiB. Half is for copies that wait, and half for judging one of them.
+    memory: int = 4096
+    ignore: tuple[str, ...] = ()
+    save_tensors: bool = False
+    # Stops the program after this many steps.
+    steps: int | None = None
+
+    def __post_init__(self) -> None:
+        given = [("every", self.every), ("budget", self.budget), ("memory", self.memory), ("steps", self.steps)]
+        for name, value in [*given, *(("at", step) for step in self.at)]:
+            if value is not None and not value > 0:
+                raise InputError(f"{name} must be more than 0, not {value}")
+
+    @property
+    def half_memory(self) -> int:
+        """In bytes."""
+        return int(self.memory * 2**19)
