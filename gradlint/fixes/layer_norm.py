@@ -54,6 +54,8 @@ def _gradients(ctx: Any, grad: Tensor | None, *_: None) -> tuple[Tensor | None, 
     if torch.is_grad_enabled():
         # For a double backward: the values stay the fixed kernel's, and torch's formula gives their derivative.
         grad, input, weight, bias = (t if t is None else t.to(mean.dtype) for t in (grad, input, weight, bias))
+        if weight is None:  # without one, that formula leaves out the derivative of dbias
+            weight = mean.new_ones(ctx.shape)
         stock = torch.ops.aten.native_layer_norm_backward(grad, input, ctx.shape, mean, rstd, weight, bias, wanted)
         grads = [g if g is None else g + (s - s.detach()).to(g.dtype) for g, s in zip(grads, stock, strict=True)]
     return grads[0], None, grads[1], grads[2], None

@@ -22,7 +22,9 @@ def batch_norm_stats(input: Tensor, eps: float) -> tuple[Tensor, Tensor]:
     input = laid_out(input)
     channels = input.shape[1]
     count = input.numel() // max(channels, 1)
-    rough = _sums(input, None, None)[0] / count
+    # The mean of an eighth of the values is within √7 standard deviations of the whole's: near enough to centre on.
+    sample = input[: -(-len(input) // 8)]
+    rough = _sums(sample, None, None)[0] / (sample.numel() // max(channels, 1))
     mean, invstd = torch.empty_like(rough), torch.empty_like(rough)
     sums = _sums(input, None, rough)
     launch("BatchNormStatistics", input, channels, rough, sums, mean, invstd, channels, count, float(eps))

@@ -49,6 +49,8 @@ def embedding_bag(
         )
     if mode not in (SUM, MEAN, MAX) or (factors is not None and mode != SUM):
         raise RuntimeError("embedding_bag: mode must be sum, mean or max, and sum if there are per_sample_weights")
+    if mode == MAX and rows >= 2**31:
+        raise RuntimeError(f"embedding_bag: max mode takes a table of fewer than 2**31 rows, but got {rows}")
     flat = _checked(indices, rows, "indices")
     positions = len(flat)
     require_shape("per_sample_weights", factors, (positions,))
@@ -56,7 +58,7 @@ def embedding_bag(
     bags = len(begins)
     pooled = output(weight.new_empty((bags, columns)))
     bag_of, sizes = flat.new_empty(positions) if bags else flat.new_zeros(positions), flat.new_empty(bags)
-    winners = output(flat.new_empty((bags, columns if mode == MAX else 0)))
+    winners = output(flat.new_empty((bags, columns if mode == MAX else 0), dtype=torch.int32))
     inputs = (weight.contiguous(), flat, begins, dense(factors, accumulator(weight.dtype)))
     shape = (positions, bags, columns, padding, mode)
     launch("BagForward", weight, (positions + bags) * columns, *inputs, pooled, bag_of, sizes, winners, *shape)
@@ -88,7 +90,7 @@ def embedding_bag_backward(
     terms = (
         _checked(bag_of, bags, "offset2bag"),
         dense(used_sizes, torch.int64),
-        dense(used_winners, torch.int64),
+        dense(used_winners, torch.int32),
         dense(factors, accumulator(grad.dtype)),
     )
     return _sum_by_row(grad, flat, rows, padding, by_frequency, terms)

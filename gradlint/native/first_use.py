@@ -35,7 +35,7 @@ def samples(name: str, dtype: torch.dtype) -> list[tuple[Any, ...]]:
         return [wide(shape[1]) for _ in range(count)]
 
     makers: dict[str, Callable[[], list[tuple[Any, ...]]]] = {
-        "roi_align": lambda: [(draw(2, channels, 7, 11), boxes, 0.5, 3, 4, ratio, ratio > 0) for ratio in (0, 2)],
+        "roi_align": lambda: [(draw(2, channels, 7, 11), boxes, 0.5, n, n, n // 2, n > 1) for n in (1, 4)],
         "roi_align_backward": lambda: [
             (draw(4, channels, 3, 4), boxes, 0.5, 3, 4, 2, channels, 7, 11, ratio, ratio > 0) for ratio in (0, 2)
         ],

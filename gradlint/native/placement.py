@@ -58,7 +58,8 @@ def _gpu_ready(device: torch.device, dtype: torch.dtype, function: Callable[...,
         except Exception as error:  # whatever the binding, the compiler or the driver raises, the host build serves
             reason = str(error).partition("\n")[0] or type(error).__name__
             if isinstance(error, ModuleNotFoundError):
-                reason = "the package cuda-bindings is not installed"
+                major = str(torch.version.cuda or 12).partition(".")[0]
+                reason = f'it needs `pip install "cuda-bindings=={major}.*"`'
             _failures[index] = reason
             if function is not None:
                 warnings.warn(f"gradlint's kernels on {device} run in the {where(device)}", stacklevel=2)

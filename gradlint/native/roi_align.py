@@ -21,8 +21,10 @@ def roi_align(
         raise RuntimeError(f"input must have shape [N, C, H, W], but got {list(input.shape)}")
     tables = _tables(input, rois, (*input.shape, pooled_height, pooled_width), scale, sampling_ratio, aligned)
     pooled = output(input.new_empty((len(rois), input.shape[1], pooled_height, pooled_width)))
-    if pooled.numel():
-        launch("RoiForward", input, 8 * pooled.numel(), *tables, _channels_last(input), pooled)
+    # Moving the channels inward pays only if the RoIs read much of the map.
+    if input.numel() <= 16 * pooled.numel():
+        input = _channels_last(input)
+    launch("RoiForward", input, 8 * pooled.numel(), *tables, input, pooled, *input.stride())
     return pooled
 
 
@@ -75,11 +77,10 @@ def _tables(
 
 
 def _channels_last(tensor: Tensor) -> Tensor:
-    """[N, C, H, W] as dense [N, H, W, C]."""
-    permuted = tensor.permute(0, 2, 3, 1)
-    if not tensor.is_contiguous() or permuted.is_contiguous():
-        return permuted.contiguous()
+    """The same values, dense in the order N, H, W, C."""
+    if not tensor.is_contiguous() or tensor.is_contiguous(memory_format=torch.channels_last):
+        return tensor.contiguous(memory_format=torch.channels_last)
     count, channels, height, width = tensor.shape
-    moved = output(tensor.new_empty(permuted.shape))
+    moved = output(torch.empty_like(tensor, memory_format=torch.channels_last))
     launch("Transpose", tensor, tensor.numel(), tensor, moved, count, channels, height * width)
     return moved

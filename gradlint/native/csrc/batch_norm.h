@@ -9,21 +9,34 @@ namespace GRADLINT_TARGET {
 template <class A> struct ChannelPieces {
   Index outer, channels, inner, depth, chunk;
 
-  struct Piece { Index part, channel, begin, end, length; };
+  struct Piece {
+    Index part, channel, begin, end, length;
+    bool continues;  // an earlier piece of the same item has begun this one's sums
+  };
 
-  INLINE Index across() const { return inner == 1 ? tiles<A>(channels) : channels; }
+  // A CPU is fastest on memory in order, so there an item of interleaved channels takes whole rows, one by one.
+  INLINE bool by_rows() const { return TEAM == 1 && inner == 1; }
+  INLINE Index across() const { return by_rows() ? 1 : inner == 1 ? tiles<A>(channels) : channels; }
   INLINE Index items() const { return ceil_div(outer, depth) * across() * ceil_div(inner, chunk); }
 
-  INLINE Piece piece(Index item) const {
+  template <class F> INLINE void each_piece(Index item, F visit) const {
     const Index chunks = ceil_div(inner, chunk), slice = item % chunks, slab = item / chunks / across();
+    const Index first = slab * depth, last = lesser(outer, first + depth);
+    if (by_rows()) {
+      for (Index row = first; row < last; ++row)
+        for (Index c = 0, at = row * channels; c < channels; c += WIDTH<A>, at += WIDTH<A>)
+          visit(Piece{slab, c, at, at + 1, lesser<Index>(WIDTH<A>, channels - c), row > first});
+      return;
+    }
     const Index channel = item / chunks % across() * (inner == 1 ? WIDTH<A> : 1);
     const Index length = inner == 1 ? lesser<Index>(WIDTH<A>, channels - channel) : lesser(chunk, inner - slice * chunk);
-    return Piece{slab * chunks + slice, channel, (slab * depth * channels + channel) * inner + slice * chunk,
-                 lesser(outer, (slab + 1) * depth) * channels * inner, length};
+    const Index begin = (first * channels + channel) * inner + slice * chunk;
+    visit(Piece{slab * chunks + slice, channel, begin, last * channels * inner, length, false});
   }
 
   // visit(offset, count) for each pack of the piece.
   template <class F> INLINE void each_pack(const Piece& at, F visit) const {
+    if (by_rows()) return visit(at.begin, at.length);
     for (Index run = at.begin; run < at.end; run += channels * inner)
       for (Index j = 0; j < at.length; j += WIDTH<A>) visit(run + j, at.length - j);
   }
@@ -33,7 +46,8 @@ template <class A> struct ChannelPieces {
     return inner == 1 ? Pack<A>::load(values + at.channel, at.length) : Pack<A>::all(values[at.channel]);
   }
 
-  INLINE void put_sum(const Piece& at, const Pack<A>& terms, A* sums) const {
+  INLINE void put_sum(const Piece& at, Pack<A> terms, A* sums) const {
+    if (at.continues) terms += Pack<A>::load(sums + at.channel, at.length);
     if (inner == 1) return terms.store(sums + at.channel, at.length);
     const A total = terms.sum();
     if (leader()) sums[at.channel] = total;
@@ -48,8 +62,11 @@ template <class T, class A> struct BatchNormSums : ChannelPieces<A> {
   A* partials;           // [parts, 2, channels]
 
   INLINE void operator()(Index item) const {
+    this->each_piece(item, [&](const auto& at) { this->run(at); });
+  }
+
+  INLINE void run(const typename ChannelPieces<A>::Piece& at) const {
     using P = Pack<A>;
-    const auto at = this->piece(item);
     const P centre = this->per_channel(at, centres, 0);
     P plain{}, weighted{};
     this->each_pack(at, [&](Index i, Index count) {
@@ -125,8 +142,11 @@ template <class T, class A> struct BatchNormForward : ChannelPieces<A> {
   T* output;
 
   INLINE void operator()(Index item) const {
+    this->each_piece(item, [&](const auto& at) { this->run(at); });
+  }
+
+  INLINE void run(const typename ChannelPieces<A>::Piece& at) const {
     using P = Pack<A>;
-    const auto at = this->piece(item);
     const P mean = this->per_channel(at, means, 0), shift = this->per_channel(at, bias, 0);
     const P gain = this->per_channel(at, invstds, 1) * this->per_channel(at, weight, 1);
     this->each_pack(at, [&](Index i, Index count) {
@@ -148,8 +168,11 @@ template <class T, class A> struct BatchNormBackward : ChannelPieces<A> {
   T* grad_input;
 
   INLINE void operator()(Index item) const {
+    this->each_piece(item, [&](const auto& at) { this->run(at); });
+  }
+
+  INLINE void run(const typename ChannelPieces<A>::Piece& at) const {
     using P = Pack<A>;
-    const auto at = this->piece(item);
     const A share = 1 / A(*total);
     const P mean = this->per_channel(at, means, 0), invstd = this->per_channel(at, invstds, 1);
     const P gain = invstd * this->per_channel(at, weight, 1), shift = this->per_channel(at, sum_dy, 0) * share;

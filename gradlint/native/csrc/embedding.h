@@ -7,6 +7,9 @@ namespace GRADLINT_TARGET {
 
 enum BagMode : Index { SUM = 0, MEAN = 1, MAX = 2 };
 
+// How many positions ahead a row is prefetched.
+constexpr Index AHEAD = 24;
+
 template <class T, class A> struct EmbeddingForward {
   const T* weight;       // [rows, columns]
   const Index* indices;  // [positions]
@@ -17,8 +20,9 @@ template <class T, class A> struct EmbeddingForward {
 
   INLINE void operator()(Index position) const {
     const T* from = weight + indices[position] * columns;
-    for (Index j = 0; j < columns; j += WIDTH<A>)
-      Pack<A>::load(from + j, columns - j).store(output + position * columns + j, columns - j);
+    T* to = output + position * columns;
+    if constexpr (TEAM == 1) memcpy(to, from, columns * sizeof(T));
+    else for (Index j = member(); j < columns; j += TEAM) to[j] = from[j];
   }
 };
 
@@ -30,7 +34,7 @@ template <class T, class A> struct BagForward {
   T* output;             // [bags, columns]
   Index* bag_of;         // [positions]
   Index* sizes;          // [bags]: padding left out
-  Index* winners;        // [bags, columns] in MAX mode: the row that each maximum came from
+  int* winners;          // [bags, columns] in MAX mode: the row that each maximum came from
   Index positions, bags, columns, padding, mode;
 
   static constexpr Index BLOCK = 256;
@@ -46,16 +50,19 @@ template <class T, class A> struct BagForward {
     if (mode == MAX) {
       P place{};  // counted from begin: exact in float32 up to 2^24, which the caller checks
       for (Index i = begin; i < end; ++i) {
+        P::prefetch(weight + indices[lesser(i + AHEAD, positions - 1)] * columns + column);
         if (indices[i] == padding) continue;
         const P row = P::load(weight + indices[i] * columns + column, left), here = P::all(A(i - begin));
         place = size ? P::if_greater(row, result, here, place) : here;
         result = size++ ? P::if_greater(row, result, row, result) : row;
       }
-      place.visit(left, [&](int j, A at) { winners[bag * columns + column + j] = size ? indices[begin + Index(at)] : 0; });
+      int* winner = winners + bag * columns + column;
+      place.visit(left, [&](int j, A at) { winner[j] = size ? int(indices[begin + Index(at)]) : 0; });
     } else {
       for (Index block = begin; block < end; block += BLOCK) {
         P partial{};
         for (Index i = block; i < lesser(block + BLOCK, end); ++i) {
+          P::prefetch(weight + indices[lesser(i + AHEAD, positions - 1)] * columns + column);
           if (indices[i] == padding) continue;
           partial += P::load(weight + indices[i] * columns + column, left) * (factors ? factors[i] : A(1));
           ++size;
@@ -117,7 +124,7 @@ template <class T, class A> struct EmbeddingTerms {
   const Index* order;
   const Index* bag_of;   // null for a plain embedding
   const Index* sizes;    // MEAN mode, else null
-  const Index* winners;  // MAX mode, else null
+  const int* winners;    // MAX mode, else null
   const A* factors;      // or null
   A* partials;           // [positions / block, columns]
   Index positions, columns, padding, block;
@@ -128,12 +135,12 @@ template <class T, class A> struct EmbeddingTerms {
     P total{};
     for (Index i = begin; i < end; ++i) {
       const Index position = order[i], source = bag_of ? bag_of[position] : position;
+      if (!bag_of) P::prefetch(grad_output + order[lesser(i + AHEAD, positions - 1)] * columns + column);
       const P term = P::load(grad_output + source * columns + column, columns - column);
       if (!winners) {
         total += term * (factors ? factors[position] : sizes ? 1 / A(sizes[source]) : A(1));
       } else if (i == 0 || indices[order[i - 1]] != row || bag_of[order[i - 1]] != source) {  // once per bag
-        const Index* winner = winners + source * columns + column;
-        total += P::if_greater(P::make(columns - column, [&](int j) { return A(winner[j] == row); }), P{}, term, P{});
+        total += term.matching(winners + source * columns + column, int(row), columns - column);
       }
     }
     return total;
@@ -162,6 +169,11 @@ template <class T, class A> struct EmbeddingBackward : EmbeddingTerms<T, A> {
   INLINE void operator()(Index row) const {
     const Index columns = this->columns, block = this->block;
     const Index begin = starts[row], end = row == this->padding ? begin : starts[row + 1];
+    if (begin == end) {  // most rows of a large table
+      for (Index column = 0; column < columns; column += WIDTH<A>)
+        Pack<A>{}.store(grad_weight + row * columns + column, columns - column);
+      return;
+    }
     // The run is a head, the whole blocks [first, last), and a tail.
     const Index first = ceil_div(begin, block), last = end / block, head = first < last ? first * block : end;
     for (Index column = 0; column < columns; column += WIDTH<A>) {
@@ -175,7 +187,7 @@ template <class T, class A> struct EmbeddingBackward : EmbeddingTerms<T, A> {
         }
         total += this->sum(row, last * block, end, column);
       }
-      if (by_frequency && end > begin) total = total / A(end - begin);
+      if (by_frequency) total = total / A(end - begin);
       total.store(grad_weight + row * columns + column, columns - column);
     }
   }

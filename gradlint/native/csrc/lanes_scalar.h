@@ -24,6 +24,8 @@ template <class A> INLINE A sum_lanes(A value) { return value; }
 template <class A> using Vec = A;
 template <class A> constexpr int LANES = TEAM;
 
+INLINE void prefetch_line(const void*) {}
+
 template <class A> INLINE A lane_numbers() { return A(member()); }
 
 template <class A, class T> INLINE A load_lanes(const T* from) { return widen(from[member()]); }
@@ -36,9 +38,14 @@ template <class A, class T> INLINE void store_lanes(T* to, A value, int count) {
   if (member() < count) store_lanes<A>(to, value);
 }
 
-template <class A, class F> INLINE A make_lanes(int count, F value_of) {
-  return member() < count ? A(value_of(member())) : A(0);
+template <class A, class T> INLINE A gather_lanes(const T* from, Index stride, int count) {
+  return member() < count ? widen(from[member() * stride]) : A(0);
 }
+
+template <class A> INLINE A keep_matching_lanes(A value, const int* keys, int key, int count) {
+  return member() < count && keys[member()] == key ? value : A(0);
+}
+
 template <class A, class F> INLINE void visit_lanes(A value, int count, F visit) {
   if (member() < count) visit(member(), value);
 }

@@ -20,6 +20,7 @@ constexpr int VEC_BYTES = 16;
 
 constexpr int TEAM = 1, VECS = 4, SPAN = 64;
 INLINE int member() { return 0; }
+INLINE void prefetch_line(const void* line) { __builtin_prefetch(line); }
 
 template <class E, int N> struct VectorOf { typedef E type __attribute__((vector_size(N * sizeof(E)))); };
 template <class A> constexpr int LANES = VEC_BYTES / sizeof(A);
@@ -97,12 +98,19 @@ template <class A, class T> INLINE void store_lanes(T* to, Vec<A> value, int cou
   else if (count > 0) write_bytes(to, repack(T{}, value), count * sizeof(T));
 }
 
-template <class A, class F> INLINE Vec<A> make_lanes(int count, F value_of) {
-  A values[LANES<A>] = {};
-  if (count >= LANES<A>) for (int lane = 0; lane < LANES<A>; ++lane) values[lane] = value_of(lane);
-  else for (int lane = 0; lane < count; ++lane) values[lane] = value_of(lane);
+template <class A, class T> INLINE Vec<A> gather_lanes(const T* from, Index stride, int count) {
+  T values[LANES<A>] = {};
+  for (int lane = 0; lane < lesser(count, LANES<A>); ++lane) values[lane] = from[lane * stride];
   return load_lanes<A>(values);
 }
+
+template <class A> INLINE Vec<A> keep_matching_lanes(Vec<A> value, const int* keys, int key, int count) {
+  typename VectorOf<int, LANES<A>>::type loaded{};
+  if (count >= LANES<A>) memcpy(&loaded, keys, sizeof loaded);
+  else if (count > 0) loaded = read_bytes<decltype(loaded)>(keys, count * sizeof(int));
+  return __builtin_convertvector(loaded == key, decltype(value < value)) ? value : Vec<A>{};
+}
+
 template <class A, class F> INLINE void visit_lanes(Vec<A> value, int count, F visit) {
   for (int lane = 0; lane < lesser(count, LANES<A>); ++lane) visit(lane, value[lane]);
 }

@@ -25,6 +25,7 @@ template <class T, class A> struct LayerNormForward {
     // The corrected two-pass method: mean = rough + residue, so a large mean costs no digits.
     const A rough = values.sum() / n;
     for (Index j = 0; j < columns; j += WIDTH<A>) {
+      P::prefetch(x + columns + j);
       const P offset = (P::load(x + j, columns - j) - rough).first(columns - j);
       offsets += offset;
       squares += offset * offset;
@@ -86,7 +87,9 @@ template <class T, class A> struct LayerNormBackward {
   INLINE void parameter_partials(Index b, Index j) const {
     P dweight{}, dbias{};
     const Index end = lesser(rows, (b + 1) * block);
-    for (Index row = b * block; row < end; ++row) {
+    Index ahead = end * columns + j * block;  // memory is idle now, so this item fetches its share of the next block
+    for (Index row = b * block; row < end; ++row, ahead += WIDTH<A>) {
+      P::prefetch(input + ahead), P::prefetch(grad_output + ahead);
       const P dy = P::load(grad_output + row * columns + j, columns - j);
       dweight += dy * ((P::load(input + row * columns + j, columns - j) - means[row]) * rstds[row]);
       dbias += dy;

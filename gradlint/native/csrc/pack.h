@@ -39,6 +39,18 @@ template <class A> struct Pack {
     return pack;
   }
 
+  template <class T> static INLINE Pack load(const T* from, Index stride, Index count) {
+    if (stride == 1) return load(from, count);
+    Pack pack;
+    EACH_VEC pack.vec[u] = gather_lanes<A>(from + u * LANES<A> * stride, stride, clip(count) - u * LANES<A>);
+    return pack;
+  }
+
+  // A hint, for the loads that a CPU cannot foresee. The address need not be valid.
+  template <class T> static INLINE void prefetch(const T* from) {
+    UNROLLED for (int i = 0; i < WIDTH<A>; i += 64 / sizeof(T)) prefetch_line(from + i);
+  }
+
   template <class T> INLINE void store(T* to, Index count) const {
     if (count >= WIDTH<A>) {
       EACH_VEC store_lanes<A>(to + u * LANES<A>, vec[u]);
@@ -54,9 +66,10 @@ template <class A> struct Pack {
                                 [&](int i) { return packs[i].vec[u]; });
   }
 
-  template <class F> static INLINE Pack make(Index count, F value_of) {
+  // Zero in the lanes whose key is another.
+  INLINE Pack matching(const int* keys, int key, Index count) const {
     Pack pack;
-    EACH_VEC pack.vec[u] = make_lanes<A>(clip(count) - u * LANES<A>, [&](int i) { return value_of(u * LANES<A> + i); });
+    EACH_VEC pack.vec[u] = keep_matching_lanes<A>(vec[u], keys + u * LANES<A>, key, clip(count) - u * LANES<A>);
     return pack;
   }
 

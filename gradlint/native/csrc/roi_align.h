@@ -81,8 +81,9 @@ template <class T, class A> struct RoiWeights : RoiTables<A> {
 };
 
 template <class T, class A> struct RoiForward : RoiTables<A> {
-  const T* input;  // [images, height, width, channels]
+  const T* input;  // fastest with its channels innermost
   T* output;       // [rois, channels, pooled_height, pooled_width]
+  Index image_stride, channel_stride, row_stride, column_stride;
 
   INLINE Index bins() const { return this->pooled_height * this->pooled_width; }
   INLINE Index items() const { return tiles<A>(this->channels) * this->rois * ceil_div(bins(), SPAN); }
@@ -90,7 +91,7 @@ template <class T, class A> struct RoiForward : RoiTables<A> {
   INLINE void operator()(Index item) const {
     const Index channels = this->channels, spans = ceil_div(bins(), SPAN), first = item % spans * SPAN;
     const Index k = item / spans % this->rois, channel = item / spans / this->rois * WIDTH<A>;
-    const T* image = input + this->reaches[k].image * this->height * this->width * channels + channel;
+    const T* image = input + this->reaches[k].image * image_stride + channel * channel_stride;
     const A* table = this->weights_of(k);
     const int length = int(lesser<Index>(SPAN, bins() - first));
     Index p = first / this->pooled_width, q = first % this->pooled_width;
@@ -103,7 +104,8 @@ template <class T, class A> struct RoiForward : RoiTables<A> {
         if (wy == 0) continue;
         for (int x = columns.begin; x < columns.end; ++x) {
           const A wx = table[columns.offset + x];
-          if (wx != 0) total += Pack<A>::load(image + (y * this->width + x) * channels, channels - channel) * (wy * wx);
+          if (wx == 0) continue;
+          total += Pack<A>::load(image + y * row_stride + x * column_stride, channel_stride, channels - channel) * (wy * wx);
         }
       }
       pooled[i] = total;
