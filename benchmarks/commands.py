@@ -64,9 +64,8 @@ def latest(folder: Path) -> Path:
 
 def commands(sections: Sequence[str], folder: Path, repeats: int) -> None:
     unit, peak = best(IMPORT, folder, 3, [0])
-    print(
-        f"| command | seconds | x import | peak MB |\n|---|--:|--:|--:|\n| `{IMPORT[-1]}` | {unit:.2f} | 1 | {peak >> 20} |"
-    )
+    print("| command | seconds | x import | peak MB |\n|---|--:|--:|--:|")
+    print(f"| `{IMPORT[-1]}` | {unit:.2f} | 1 | {peak >> 20} |")
 
     def row(args: str, times: int = repeats, statuses: Sequence[int] = (0, 1)) -> None:
         seconds, peak = best([*GRADLINT, *args.split()], folder, times, statuses)

@@ -29,7 +29,7 @@ def _parameter(probe: type[Probe], name: str) -> inspect.Parameter:
     else:
         default = str(field.default).lower() if isinstance(field.default, bool) else field.default
         choices, text = values.choices(probe, name), f"{field.description or ''} [default: {default}]"
-    metavar = "|".join(choices) or {int: "N,..", float: "X,.."}.get(field.annotation or str, "TEXT,..")
+    metavar = "|".join(choices) or ("N,.." if field.annotation in (int, float) else "TEXT,..")
     option = typer.Option(_flag(name), metavar=metavar, help=text, autocompletion=lambda: choices)
     annotation = Annotated[list[str] | None, option]
     return inspect.Parameter(_PREFIX + name, inspect.Parameter.KEYWORD_ONLY, default=None, annotation=annotation)

@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-from collections import Counter
 from typing import Any
 
 from jinja2 import Environment, PackageLoader, StrictUndefined
@@ -42,9 +41,8 @@ def _overview(report: Report) -> list[tuple[str, dict[str, dict[str, Any]]]]:
     for probe, results in summary.grouped(report.results, summary.subject).items():
         cells = {}
         for dtype, group in summary.grouped(results, lambda result: result.dtype).items():
-            counts = Counter(result.status for result in group)
-            status = next((s for s in STATUSES if counts[s] and s != "skip"), "skip")
-            cells[dtype] = {"status": status, "count": counts[status], "total": len(group)}
+            status = min(group, key=summary.severity).status
+            cells[dtype] = {"status": status, "count": sum(r.status == status for r in group), "total": len(group)}
         rows.append((probe, cells))
     return sorted(rows, key=lambda row: min(STATUSES.index(cell["status"]) for cell in row[1].values()))
 
