@@ -65,6 +65,8 @@ def _experiments(subject: Subject, real: Callable[..., Run], run: Run) -> Experi
 
 
 def _verdict(subject: Subject, seeds: _Seeds, formula: Callable[..., Any] | None, derivative: bool) -> Verdict:
+    if subject.trains_sparse:
+        raise Unsupported("a sparse or nested input requires a gradient; pass a dense one, and convert it in fn")
     if not any(tensor.requires_grad for tensor in subject.tensors.values()):
         raise Unsupported("no input or parameter requires a gradient")
 

@@ -28,6 +28,11 @@ def _module_of(fn: Any) -> torch.nn.Module | None:
     return owner if isinstance(owner, torch.nn.Module) else None
 
 
+def _is_dense(value: Any) -> bool:
+    """Any other tensor is passed on as a constant."""
+    return isinstance(value, Tensor) and value.layout == torch.strided and not value.is_nested
+
+
 def _argument_names(fn: Any, count: int) -> list[str]:
     names: list[str] = []
     with suppress(TypeError, ValueError):  # a built-in has no signature
@@ -51,7 +56,7 @@ class Subject:
         self._arguments = [tree_flatten(argument) for argument in arguments]
         for label, (leaves, _) in zip(_argument_names(plain, len(arguments)), self._arguments, strict=True):
             for index, leaf in enumerate(leaves):
-                if isinstance(leaf, Tensor):
+                if _is_dense(leaf):
                     self._admit(label if len(leaves) == 1 else f"{label}[{index}]", leaf)
         # (the dict that holds it, its key there, its name here, the user's own tensor)
         self._slots: list[tuple[dict[str, Any], str, str, Tensor]] = []
@@ -64,6 +69,8 @@ class Subject:
             if path in own and self.tensors[own[path]].shape == tensor.shape:
                 self._slots.append((slots, key, own[path], tensor))
 
+        others = (leaf for leaves, _ in self._arguments for leaf in leaves if not _is_dense(leaf))
+        self.trains_sparse = any(isinstance(leaf, Tensor) and leaf.requires_grad for leaf in others)
         tensors = self.tensors.values()
         self.device = next((t.device for t in tensors if not t.is_cpu), torch.device("cpu"))
         floats = (t.dtype for t in tensors if t.is_floating_point())
@@ -72,8 +79,8 @@ class Subject:
     def _admit(self, name: str, tensor: Tensor) -> str:
         """One name for each tensor, however often it is passed."""
         if id(tensor) not in self._names:
-            if tensor.layout != torch.strided or tensor.is_nested or tensor.is_meta:
-                raise InputError(f"{name} is sparse, nested or has no data; pass a dense tensor, and convert it in fn")
+            if tensor.is_meta:
+                raise InputError(f"{name} is on the meta device, so it has no values to check")
             while name in self.tensors:
                 name += "'"
             self._names[id(tensor)] = name
@@ -104,7 +111,7 @@ class Subject:
         """`fn` with these tensors in place of the user's, from the generator states that the user had."""
 
         def replaced(leaf: Any, name: str | None = None) -> Any:
-            if not isinstance(leaf, Tensor):
+            if not _is_dense(leaf):
                 return leaf
             tensor = tensors[name or self._names[id(leaf)]]
             return torch.view_as_complex(tensor) if leaf.is_complex() else tensor
@@ -124,5 +131,5 @@ def _module_tensors(module: torch.nn.Module | None) -> list[tuple[str, dict[str,
         for path, part in (module.named_modules() if module is not None else ())
         for slots in tensor_slots(part)
         for key, tensor in slots.items()
-        if tensor is not None
+        if _is_dense(tensor)
     ]

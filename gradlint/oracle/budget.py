@@ -16,6 +16,7 @@ from torch.linalg import vector_norm
 from gradlint.oracle import limits
 from gradlint.oracle.measure import Measure, Size
 from gradlint.oracle.reference import Reference
+from gradlint.oracle.run import Run
 from gradlint.results import STATUSES, Status, Test
 
 
@@ -56,6 +57,12 @@ class Budget:
         self.terms, self.magnitude = measure.size.norm, measure.size
         self.tilt = max(limits.FINEST, self.step * math.sqrt(count) / measure.size.norm if measure.size.norm else 0)
         self.vanishes = False
+        # The elements of a gradient that are exactly zero and should not be, and a budget for each.
+        least = max(limits.FINEST * measure.size.norm / math.sqrt(count or 1), self.step)
+        self._lost = measure.lost(limits.PASS * least) if measure.part == "gradients" else None
+        self._lost_allowed = torch.tensor(least, dtype=torch.float64).expand(
+            0 if self._lost is None else int(self._lost.sum())
+        )
 
     @property
     def unit(self) -> float:
@@ -72,6 +79,17 @@ class Budget:
         """The reference is zero, give or take its own roundoff, so a ratio to it means nothing."""
         return self.vanishes or self.measure.size.norm <= limits.VANISHING * self.terms
 
+    def _excuse_zeros(self, *runs: Run, share: float | None = None) -> None:
+        """By a share of each element in other runs, or else by their drift and by the largest that they lose too."""
+        for run in runs if self._lost is not None else ():
+            other = self.measure.in_run(run)
+            if share is None:
+                lost = self.measure.reference.where(other == 0, 0.0).abs().max()
+                allowed = self.measure.drift(run)[self._lost].abs().maximum(lost)
+            else:
+                allowed = other[self._lost].abs() * share
+            self._lost_allowed = self._lost_allowed.maximum(allowed)
+
     def _add_drift(self) -> None:
         terms = max(self.reference.terms_per_element(self.measure.reference.numel()), self.reference.longest_dimension)
         share = min(terms * limits.DRIFT_PER_TERM, limits.DRIFT_CAP)
@@ -79,6 +97,7 @@ class Budget:
 
     def _add_rounding(self) -> None:
         self._allow(self.measure.drift(self.reference.ideal))
+        self._excuse_zeros(self.reference.ideal)
         # Autocast and TF32 may have coarsened the unit.
         self.allowed = self.allowed.at_least(self.magnitude.times(limits.floor(self.unit)))
 
@@ -87,11 +106,14 @@ class Budget:
             terms = Size.of(self.measure.in_run(self.reference.flipped))
             self.terms, self.magnitude = terms.norm, self.magnitude.at_least(terms)
             self.allowed = self.allowed.at_least(terms.times(limits.floor(self.unit)))
+        if self._lost is not None:
+            self._excuse_zeros(self.reference.flipped, self.reference.unsigned, share=limits.floor(self.unit))
 
     def _add_noise(self) -> None:
         measure = self.measure
         up, down = (measure.drift(run) for run in self.reference.noisy)
         self._allow(torch.where(up.abs() < down.abs(), up, -down) * limits.NOISE_SHARE)
+        self._excuse_zeros(*self.reference.noisy)
         seeds = self.reference.wide_grad_outputs.values()
         norm = math.hypot(*(float(vector_norm(seed)) for seed in seeds))
         rms = norm / math.sqrt(sum(seed.numel() for seed in seeds) or 1)
@@ -103,6 +125,7 @@ class Budget:
             self.allowed = self.allowed.at_least(Size(share * norm, share * norm, None))
 
     def _add_kinks(self) -> None:
+        self._excuse_zeros(*self.reference.rough)
         for run in (*self.reference.noisy, *self.reference.rough):
             self._allow(self.measure.drift(run) * limits.NOISE_SHARE)
 
@@ -124,16 +147,25 @@ class Budget:
         if self._wrong_rows is not None and error.rows is not None and allowed.rows is not None:
             least = max(limits.FINEST * size.norm, self.step * math.sqrt(measure.reference.numel()))
             errors = error.rows[self._wrong_rows]
-            budgets = allowed.rows[self._wrong_rows].clamp(min=least / math.sqrt(error.rows.numel()))
+            # A row that cancels to nearly zero keeps a rounding of its terms, which are like those of other rows.
+            grown = vector_norm(measure.got[self._wrong_rows].double(), dim=-1) > errors / 2
+            floors = torch.where(grown, max(least, limits.floor(self.unit) * size.norm), errors.new_tensor(least))
+            budgets = allowed.rows[self._wrong_rows].maximum(floors / math.sqrt(error.rows.numel()))
             worst = (errors / budgets).argmax()
             yield _graded("row", float(errors[worst]), float(budgets[worst]), 0.0)
+        if self._lost is not None:
+            values = measure.reference[self._lost].abs()
+            worst = (values / self._lost_allowed).argmax()
+            yield _graded("zero", float(values[worst]), float(self._lost_allowed[worst]), 0.0)
         slope = max(self.tilt, 2 * self.unit / limits.PASS)
         tilted = error.norm > limits.PASS * slope * size.norm and abs(measure.tilt) > limits.PASS * slope
         if tilted and measure.spread >= limits.SLOPE_ELEMENTS and size.norm >= self.terms / 4:
             yield _graded("slope", abs(measure.tilt), slope, 1.0)
 
     def _grade(self) -> Grade:
-        return min(self._tests(), key=lambda grade: (STATUSES.index(grade.status), -(grade.excess or 0.0)))
+        """The worst test. A zero's excess has no bound, so it counts only where the others find less."""
+        tests = self._tests()
+        return min(tests, key=lambda grade: (STATUSES.index(grade.status), grade.test == "zero", -(grade.excess or 0)))
 
     @cached_property
     def scaled(self) -> bool:
@@ -151,14 +183,17 @@ class Budget:
         return steady and (measure.error.norm > limits.ROW_ERROR * measure.size.norm or self.scaled)
 
     def _vacuous(self) -> bool:
-        """Zeros would pass too, and the tensor is neither close to the reference nor what the ideal run gives."""
+        """Zeros would pass too, and the tensor passes only for how little its precision can resolve."""
         measure = self.measure
         if self.vanishes or limits.PASS * self.allowed.norm < measure.size.norm:
             return False
-        near = max(limits.UNJUDGEABLE_ERROR * measure.size.norm, self.step * math.sqrt(measure.reference.numel()))
-        if measure.error.norm <= max(near, limits.PASS * limits.floor(self.unit) * self.terms):
+        underflow = self.step * math.sqrt(measure.reference.numel())
+        near = limits.PASS * max(limits.floor(self.unit) * self.magnitude.norm, underflow)
+        if measure.error.norm <= near:
             return False
-        return float(vector_norm(measure.difference - measure.drift(self.reference.ideal))) > near
+        drift = measure.drift(self.reference.ideal)
+        good = min(limits.AS_GOOD_AS_IDEAL * float(vector_norm(drift)), limits.ROW_ERROR * measure.size.norm)
+        return measure.error.norm > good and float(vector_norm(measure.difference - drift)) > near
 
     def grade(self) -> Grade:
         measure = self.measure

@@ -121,4 +121,6 @@ def cause_of(budget: Budget, grade: Grade, experiments: Experiments, *, step: bo
             return cause
     if step:
         return "wrong step"
+    if grade.test == "zero":
+        return "zeroed or dropped"
     return evidence.pattern() or ("wrong forward" if forward else "disagrees with its forward")

@@ -34,7 +34,6 @@ class Disagreement:
 
     ratio: float | None
     error: float | None
-    scaled: bool
 
 
 @dataclass
@@ -54,15 +53,15 @@ def _dot(left: Tensor, right: Tensor) -> float:
 
 
 def _scale(values: Tensor) -> Tensor:
-    """How far each element may move: its own size, so that it keeps its sign, or the rms where it is zero."""
-    scale = values.abs()
-    if values.numel():
-        low, high = map(float, torch.aminmax(scale))
-        if not (low > 0 and high < _MASK):
-            scale = scale.where(scale < _MASK, 0.0)
-            rms = float(vector_norm(scale)) / math.sqrt(int(scale.count_nonzero()) or 1)
-            scale = scale.masked_fill_(values == 0, rms or 1.0)
-    return scale
+    """How far each element may move: about as far as the others, but never so far that a step changes its sign."""
+    sizes = values.abs()
+    low, high = map(float, torch.aminmax(sizes))
+    if not high < _MASK:
+        sizes = sizes.where(sizes < _MASK, 0.0)
+    count = values.numel() if low > 0 else int(sizes.count_nonzero())
+    rms = float(vector_norm(sizes)) / math.sqrt(count) if count else 1.0
+    scale = torch.maximum(sizes, (sizes * limits.STRETCH).clamp_(max=rms / 4), out=sizes)
+    return scale if low > 0 else scale.masked_fill_(values == 0, rms)
 
 
 class _Point:
@@ -118,8 +117,13 @@ class _Point:
             if sorted(own for _, _, own in trials)[1] > limits.RESOLUTION * size + 2 * self.roundoff / limits.STEPS[1]:
                 found.unsure[name] = "its forward is too rough for differences to confirm the float64 gradient"
             return
+        # A forward such as 1 + erf(x) is off by a rounding of 1, however small its result.
+        absorbed = _ROUNDOFF * math.hypot(*(float(vector_norm(seed)) for seed in self.seeds.values())) / limits.STEPS[0]
+        if all(abs(got - true) < absorbed for got, true, _ in trials):
+            found.unsure[name] = "it is too small for differences to confirm"
+            return
         if not size:
-            found.wrong[name] = Disagreement(0.0, 1.0, scaled=False)
+            found.wrong[name] = Disagreement(0.0, 1.0)
             return
         # The true derivative's part along the gradient is one more difference. The trials estimate the rest of it.
         peak = float(self.slopes[name].abs().max())
@@ -128,27 +132,26 @@ class _Point:
         rest = math.sqrt(fmean((true - share * got) ** 2 for got, true, _ in trials)) / size
         norm, error = math.hypot(share, rest), math.hypot(1 - share, rest)
         if norm < limits.SCREEN_TOLERANCE:
-            found.wrong[name] = Disagreement(None, None, scaled=False)
+            found.wrong[name] = Disagreement(None, None)
         else:
-            found.wrong[name] = Disagreement(1 / norm, error / norm, scaled=rest < abs(1 - share) / 100)
+            found.wrong[name] = Disagreement(1 / norm, error / norm)
 
 
-def _examine(reference: Reference) -> Differences:
-    found, inputs = Differences(), reference.wide_inputs
-    scales = {name: _scale(inputs[name]) for name in reference.differentiated if inputs[name].numel()}
-    names = list(scales)
-    if not names or _Point(reference, inputs, reference.exact, scales).agrees(names):
-        return found
-
-    generator = torch.Generator().manual_seed(2)
-    jitter = {n: torch.rand(s.shape, generator=generator, dtype=s.dtype).mul_(2).sub_(1) for n, s in scales.items()}
-    inputs = inputs | {n: torch.addcmul(inputs[n], s, jitter[n], value=limits.JITTER) for n, s in scales.items()}
+def _off_the_kinks(reference: Reference, scales: Named, jittered: list[str], found: Differences) -> list[str]:
+    """Examines the inputs in `jittered`, once they are. Returns those that then have no gradient left to examine."""
+    generator, inputs = torch.Generator().manual_seed(2), dict(reference.wide_inputs)
+    for name in jittered:
+        jitter = torch.rand(scales[name].shape, generator=generator, dtype=torch.float64).mul_(2).sub_(1)
+        inputs[name] = torch.addcmul(inputs[name], scales[name], jitter, value=limits.JITTER)
     mode = reference.mode(derivative=True)
     try:
         point = _Point(reference, inputs, reference.run(inputs, reference.wide_grad_outputs, mode), scales)
-        suspects = [] if point.agrees(names) else [name for name in names if not point.agrees([name])]
+        suspects = [] if point.agrees(jittered) else [name for name in jittered if not point.agrees([name])]
+        undefined = suspects and any(output.isnan().any() for output in point.run.outputs.values())
         for name in suspects:
-            if mode.absorbed:
+            if undefined:
+                found.unsure[name] = "its forward is NaN near these inputs, so differences cannot confirm it"
+            elif mode.absorbed:
                 found.unsure[name] = "a finite mask hides a whole row of scores, where differences see no slope"
             elif len(found.wrong) >= _MOST_MEASURED:
                 found.unsure[name] = "it was left unmeasured after other gradients disagreed with the forward"
@@ -156,7 +159,20 @@ def _examine(reference: Reference) -> Differences:
                 point.measure(name, found)
     except Exception as error:
         reason = f"its forward raises {type(error).__name__} near these inputs, so differences cannot confirm it"
-        found.unsure |= {name: reason for name in names if name not in found.wrong}
+        found.unsure |= {name: reason for name in jittered if name not in found.wrong}
+        return []
+    return [name for name in jittered if not point.sizes[name] and name not in suspects]
+
+
+def _examine(reference: Reference) -> Differences:
+    found, inputs = Differences(), reference.wide_inputs
+    scales = {name: _scale(inputs[name]) for name in reference.differentiated if inputs[name].numel()}
+    point = _Point(reference, inputs, reference.exact, scales)
+    if scales and not point.agrees(list(scales)):
+        for name in _off_the_kinks(reference, scales, list(scales), found):
+            # Jitter in another input, such as a label that must be exactly 1, switched this gradient off.
+            if point.sizes[name]:
+                _off_the_kinks(reference, scales, [name], found)
     return found
 
 

@@ -34,9 +34,10 @@ class Noise:
     rough: bool = False
 
     def of(self, values: Tensor) -> Tensor:
-        """In [-1.4, 1.4] with unit rms, and a function of the value, so that what was tied stays tied."""
+        """Of either sign and about 1 in size, and a function of the value, so that what was tied stays tied."""
         mantissas = torch.frexp(values.nan_to_num(0.0, 0.0, 0.0)).mantissa
-        return mantissas.abs_().mul_(1234567.891).sin_().mul_(self.sign * 2**0.5)
+        wave = mantissas.abs_().mul_(1234567.891).sin_()
+        return wave.add_(wave.sign(), alpha=0.5).mul_(self.sign)
 
 
 def _tensors(values: Any) -> Iterator[Tensor]:
@@ -140,16 +141,17 @@ class Ideal(Float64):
         if self.noise is None:
             tensor.copy_(rounded)
             return
-        unit, finite = limits.roundoff(dtype), tensor.nan_to_num(0.0, 0.0, 0.0)
-        reach = finite.abs().mul_(max(unit, limits.SUM_NOISE))
+        unit, size = limits.roundoff(dtype), tensor.abs()
+        # A value that the op only passed on stays as it is, since a backward may look for it by equality.
+        exact = rounded == tensor if unit < limits.SUM_NOISE else (rounded - tensor).abs_() <= limits.SUM_NOISE * size
         if product_kind(name):
             share = max(unit, limits.SUM_NOISE) if self.noise.rough else limits.SUM_NOISE
         else:
             # Resampling kernels compute coordinates in float32, which is off by a rounding of the largest one.
             share = 2.0**-24 * max(tensor.shape[2:], default=0) if "upsample" in name else 0.0
-        if share:
-            reach += share * float(torch.linalg.vector_norm(finite)) / finite.numel() ** 0.5
-        tensor.add_(reach.mul_(self.noise.of(tensor)).mul_(rounded != tensor))
+        rms = float(torch.linalg.vector_norm(size.nan_to_num_(0.0, 0.0))) / size.numel() ** 0.5
+        reach = size.mul_(max(unit, limits.SUM_NOISE)).add_(share * rms)
+        tensor.copy_(tensor.where(exact, tensor.addcmul(reach, self.noise.of(tensor)).to(dtype)))
 
 
 class AutocastWatcher(TorchFunctionMode):

@@ -35,11 +35,12 @@ INPUT_NOISE = 2.0**-22
 SUM_NOISE = 2.0**-20
 NOISE_SHARE = 1 / 3
 
-# A tensor this far off is not passed on the strength of a budget so wide that zeros would pass too.
-UNJUDGEABLE_ERROR = 0.1
+# Under a budget so wide that zeros would pass too, a tensor passes only within this many times the ideal run's error.
+AS_GOOD_AS_IDEAL = 2.0
 
-# Central differences, as fractions of each input's scale.
+# Central differences, as fractions of each element's scale, which is at most STRETCH times its size.
 JITTER = 1e-3
+STRETCH = 256.0
 STEPS = (1e-6, 1e-7)
 SCREEN_STEP = 2.0**-26
 SCREEN_TOLERANCE = 1e-5

@@ -84,6 +84,13 @@ class Measure:
     def _mask(self) -> Tensor | float:
         return 1.0 if self.judged is None else self.judged
 
+    def lost(self, least: float) -> Tensor | None:
+        """Where the real tensor is exactly zero and the reference is over `least`, if anywhere."""
+        if self.error.peak <= least or self.got.count_nonzero() == self.got.numel():
+            return None
+        lost = (self.got == 0) & (self.reference.abs() > least)
+        return lost if lost.any() else None
+
     def along(self, tensor: Tensor) -> float:
         """The share of the reference that `tensor` holds: its slope against it."""
         return float(tensor.flatten() @ self.reference.flatten()) / self.size.norm**2 if self.size.norm else 0.0

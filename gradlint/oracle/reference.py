@@ -57,7 +57,8 @@ class Reference:
     tape: list[Tensor] | None = field(default=None, init=False)
     # What is known of this reference alone, kept by the steps of the verdict.
     memo: dict[Any, Any] = field(default_factory=dict, init=False)
-    _strided: bool = field(default=False, init=False)
+    # The real inputs, where their strides must be kept.
+    _strides: Named = field(default_factory=dict, init=False)
     _narrowed: float = field(default=0.0, init=False)
 
     @cached_property
@@ -95,8 +96,8 @@ class Reference:
         return Float64(self.dtype, self.tape, derivative=derivative)
 
     def _call(self, **inputs: Tensor) -> Any:
-        if self._strided:
-            return self.fn(**{name: Scratch.apply(t, self.inputs[name].detach()) for name, t in inputs.items()})
+        if self._strides:
+            return self.fn(**{name: Scratch.apply(t, self._strides[name]) for name, t in inputs.items()})
         return self.fn(**{name: tensor.clone() for name, tensor in inputs.items()})
 
     def forward(self, inputs: Named, mode: Float64) -> Named:
@@ -125,12 +126,12 @@ class Reference:
     @cached_property
     def exact(self) -> Run:
         """Raises Unsupported, with the reason, if `fn` cannot run in float64 on the host."""
-        laid_out = any(not tensor.is_contiguous() for tensor in self.inputs.values())
+        laid_out = any(not tensor.is_contiguous() or tensor.storage_offset() for tensor in self.inputs.values())
         while True:
             mode = self.mode()
             try:
                 run = self.run(self.wide_inputs, self.wide_grad_outputs, mode)
-                if self._strided or not laid_out or "as_strided" not in mode.names:
+                if self._strides or not laid_out or "as_strided" not in mode.names:
                     return run
             except NeedsDraws:
                 if self.record is None:
@@ -140,10 +141,10 @@ class Reference:
             except Unsupported:
                 raise
             except Exception as error:
-                if self._strided or not laid_out:
+                if self._strides or not laid_out:
                     raise Unsupported(f"there is no float64 reference on the host ({first_line(error)})") from error
             # A function that views or restrides its input means something else on a dense copy.
-            self._strided = True
+            self._strides = {name: tensor.detach() for name, tensor in self.inputs.items()}
 
     @cached_property
     def flipped(self) -> Run:
@@ -158,6 +159,11 @@ class Reference:
             return self.exact
         seeds = {name: _flipped(tensor, generator) for name, tensor in self.wide_grad_outputs.items()}
         return self.run(inputs, seeds, self.mode())
+
+    @cached_property
+    def unsigned(self) -> Run:
+        """With grad_output made positive: for an op that scatters it, all that each element sums."""
+        return self.run(self.wide_inputs, {name: t.abs() for name, t in self.wide_grad_outputs.items()}, self.mode())
 
     def _rounded(self, inputs: Named, grad_outputs: Named, noise: Noise | None) -> Run:
         tf32 = {kind: not self.fused and tf32_enabled(self.device, kind) for kind in ("matmul", "conv")}  # type: ignore[arg-type]
@@ -178,9 +184,9 @@ class Reference:
         def shaken(tensor: Tensor, always: bool) -> Tensor:
             if not tensor.is_floating_point():
                 return tensor
-            change = noise.of(tensor) * limits.INPUT_NOISE
-            # A constant that is short in binary, such as a box corner, is meant exactly, and may sit on a step.
-            return tensor * (1 + (change if always else change * (tensor.half() != tensor)))
+            # A label of 1, or a constant that is short in binary such as a box corner, is meant exactly.
+            inexact = tensor.abs() != 1 if always else tensor.half() != tensor
+            return noise.of(tensor).mul_(inexact).mul_(limits.INPUT_NOISE).add_(1).mul_(tensor).float().double()
 
         varied = self.differentiated or list(self.inputs)
         inputs = {name: shaken(tensor, name in varied) for name, tensor in self.wide_inputs.items()}

@@ -45,12 +45,15 @@ def widen(tensor: Tensor) -> Tensor:
 
 
 def strided_copy(values: Tensor, like: Tensor) -> Tensor:
-    """A copy of `values` with the strides of `like`, overlapping ones included, and the alignment of its offset."""
-    if not like.numel():
-        return values.clone()
-    offset = int(like.storage_offset()) % 64
+    """A copy of `values` with the strides of `like`, overlapping ones included, and NaN in any gap."""
+    if not like.numel() or (like.is_contiguous() and not like.storage_offset() and values.stride() == like.stride()):
+        return values.detach().clone()
+    offset = int(like.storage_offset()) % 64  # keeps the alignment
     span = 1 + sum((size - 1) * stride for size, stride in zip(like.shape, like.stride(), strict=True))
-    copy = values.new_empty(offset + span).as_strided(like.shape, like.stride(), offset)
+    memory = values.new_empty(offset + span)
+    if offset + span > like.numel():
+        memory.fill_(torch.nan if values.is_floating_point() else 0)
+    copy = memory.as_strided(like.shape, like.stride(), offset)
     once = tuple(slice(0, 1) if stride == 0 else slice(None) for stride in like.stride())
     copy[once] = values[once]
     return copy.detach()

@@ -81,10 +81,8 @@ def _with_differences(graded: _Graded, reference: Reference) -> _Graded:
         return graded
     if name in found.wrong:
         error = found.wrong[name].error
-        # The budget's other terms are for rounding, and both sides of this comparison are float64.
-        excess = math.inf if error is None else error / limits.floor(graded.budget.unit)
-        if found.wrong[name].scaled:
-            excess = max(excess, limits.PASS * (error or 0) / max(2 * graded.budget.unit, limits.PASS * limits.FINEST))
+        # Both sides of this comparison are float64, so a wrong formula gets no allowance for the real run's dtype.
+        excess = math.inf if error is None else error / limits.ACCUMULATION
         status = status_of(excess, math.inf if error is None else error)
         return graded if status == "pass" else _Graded(graded.budget, Grade(status, excess), found.wrong[name])
     if name in found.unsure and graded.grade.status == "pass":
@@ -102,11 +100,9 @@ def _sentence(graded: _Graded, what: str) -> str:
         return f"{what} should be zero, and is not"
     if not 0.5 < found.ratio < 2:
         return f"{what} is {found.ratio:.3g} times the size of {truth}"
-    measure = graded.budget.measure
-    if found.error < limits.FAIL_ERROR and graded.grade.status == "fail" and not graded.disagreement:
-        peak = measure.error.peak / measure.size.peak
-        if peak >= limits.FAIL_ERROR or (found.excess or 0) <= limits.FAIL:
-            return f"{what} is {100 * found.error:.2g}% off {truth} overall, and far more in places"
+    if found.error < limits.FAIL_ERROR and found.test in ("peak", "row", "zero"):
+        places = "has zeros that it should not" if found.test == "zero" else "further off in places"
+        return f"{what} is {100 * found.error:.2g}% off {truth} overall, and {places}"
     return f"{what} is {100 * found.error:.3g}% off {truth}"
 
 

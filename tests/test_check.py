@@ -1,0 +1,286 @@
+import dataclasses
+import random
+
+import numpy
+import pytest
+import torch
+import torch.nn.functional as F
+from torch import nn
+from torch.utils.checkpoint import checkpoint
+
+import gradlint
+from gradlint.errors import InputError
+
+DTYPES = [torch.float32, torch.float16, torch.bfloat16]
+
+
+def leaf(*shape, dtype=torch.float32, seed=0):
+    return torch.randn(shape, generator=torch.Generator().manual_seed(seed)).to(dtype).requires_grad_()
+
+
+def spoiled(change, *, in_float64=True):
+    """An identity whose backward applies `change`."""
+
+    class Spoiled(torch.autograd.Function):
+        @staticmethod
+        def forward(ctx, x):
+            return x.clone()
+
+        @staticmethod
+        def backward(ctx, g):
+            return change(g.clone()) if in_float64 or g.dtype != torch.float64 else g
+
+    return Spoiled.apply
+
+
+def result(*args, **kwargs):
+    (only,) = gradlint.check(*args, **kwargs).results
+    return only
+
+
+@pytest.mark.parametrize("dtype", DTYPES)
+def test_a_sound_function_passes_at_ratio_one(dtype):
+    report = gradlint.check(lambda x, w: F.gelu(x @ w), leaf(9, 33, dtype=dtype), leaf(33, 17, dtype=dtype, seed=1))
+    assert report.ok
+    assert {g.name: g.ratio for g in report.results[0].gradients} == pytest.approx({"x": 1, "w": 1}, abs=5e-3)
+
+
+@pytest.mark.parametrize("dtype", DTYPES)
+@pytest.mark.parametrize(("in_float64", "cause"), [(True, "disagrees with its forward"), (False, "scaled")])
+def test_a_scaled_gradient_fails_with_its_ratio(dtype, in_float64, cause):
+    wrong = spoiled(lambda g: g * 1.05, in_float64=in_float64)
+    found = result(lambda x, y: torch.sin(wrong(x)) * y, leaf(8, 40, dtype=dtype), leaf(40, dtype=dtype, seed=1))
+    assert (found.status, found.cause) == ("fail", cause)
+    assert [g.status for g in found.gradients] == ["fail", "pass"]
+    assert found.gradients[0].ratio == pytest.approx(1.05, abs=2e-3)
+
+
+def test_a_one_percent_scale_shows_through_bfloat16_rounding():
+    found = result(
+        spoiled(lambda g: (g.float() * 1.011).to(g.dtype), in_float64=False), leaf(4096, dtype=torch.bfloat16)
+    )
+    assert (found.status, found.gradients[0].test) == ("fail", "slope")
+
+
+@pytest.mark.parametrize("in_float64", [True, False])
+def test_one_small_element_zeroed_is_found(in_float64):
+    x, seed = leaf(50, 10, dtype=torch.bfloat16), torch.ones(50, 10)
+    seed[7, 3] = 0.005
+    wrong = spoiled(lambda g: g.index_put_((torch.tensor(7), torch.tensor(3)), g.new_zeros(())), in_float64=in_float64)
+    assert result(wrong, x).status == "fail"
+    assert result(wrong, x, grad_output=seed).is_finding
+
+
+def test_a_small_row_that_is_wrong_beside_large_ones_is_found():
+    seed = torch.ones(8, 32)
+    seed[2] = 1e-3
+    factors = torch.ones(8, 1).index_fill_(0, torch.tensor(2), 0.1)
+    wrong = spoiled(lambda g: g * factors.to(g.dtype), in_float64=False)
+    found = result(wrong, leaf(8, 32, dtype=torch.bfloat16), grad_output=seed)
+    assert (found.status, found.gradients[0].test) == ("fail", "row")
+
+
+def test_a_custom_backward_that_sums_in_half_precision_fails():
+    class Repeat(torch.autograd.Function):
+        @staticmethod
+        def forward(ctx, x):
+            return x.repeat(1500, 1)
+
+        @staticmethod
+        def backward(ctx, g):
+            total = torch.zeros_like(g[0])
+            for row in g:
+                total += row
+            return total
+
+    found = result(Repeat.apply, leaf(8, dtype=torch.bfloat16), grad_output=torch.ones(1500, 8))
+    assert (found.status, found.cause) == ("fail", "low-precision sum")
+    assert found.gradients[0].ratio == pytest.approx(256 / 1500)
+
+
+def test_a_nan_is_counted():
+    found = result(spoiled(lambda g: g.index_fill_(0, torch.tensor([1, 2]), torch.nan), in_float64=False), leaf(6))
+    assert (found.status, found.cause, found.gradients[0].nan) == ("fail", "NaN from finite values", 2)
+
+
+def test_a_fault_that_needs_a_layout_is_named_so():
+    wrong = spoiled(lambda g: g if g.is_contiguous() else g * 3)
+    found = result(wrong, leaf(6, 5), grad_output=torch.randn(5, 6).T)
+    assert (found.status, found.cause) == ("fail", "layout-dependent")
+
+
+def test_a_fault_that_comes_and_goes_is_named_so():
+    calls = iter(range(100))
+    found = result(spoiled(lambda g: g * 2 if next(calls) == 0 else g), leaf(30))
+    assert (found.status, found.cause) == ("fail", "varies between runs")
+
+
+def test_tensors_reach_the_function_as_given():
+    seen = []
+    x = leaf(6, 20, dtype=torch.float16)[:, 1::3].T
+
+    def fn(x):
+        seen.append((x.dtype, x.stride(), x.storage_offset()))
+        return x * x
+
+    assert gradlint.check(fn, x).ok
+    assert seen[0] == (torch.float16, x.stride(), 1)
+
+
+def llama_norm(x):
+    wide = x.float()
+    return (wide * wide.pow(2).mean(-1, keepdim=True).add(1e-6).rsqrt()).to(x.dtype)
+
+
+def autocast_matmul(x):
+    with torch.autocast("cpu", torch.bfloat16):
+        return (x @ x.T).float()
+
+
+@dataclasses.dataclass
+class Pair:
+    values: torch.Tensor
+    count: int
+
+
+CAPTURED = torch.randn(24, 5, generator=torch.Generator().manual_seed(3))
+SOUND = {
+    "casts": llama_norm,
+    "factories": lambda x: x * torch.arange(24, dtype=torch.float32).cos().to(x.dtype) + torch.ones(24).to(x),
+    "kinks": lambda x: F.hardtanh(x.relu()) + (x * 0).abs(),
+    "ties": lambda x: x.sign().mul(2).add(x * 0).amax(-1) + x.amax(-1),
+    "saturated": lambda x: torch.tanh(x.abs() + 10),
+    "cancels": lambda x: x.softmax(-1).sum(-1) + x.sum(-1),
+    "in place": lambda x: x.mul_(2).relu_(),
+    "dropout": lambda x: F.dropout(x, 0.5) * torch.rand_like(x),
+    "python random": lambda x: x * random.random() * float(numpy.random.rand()),
+    "several outputs": lambda x: {"sorted": x.sort(-1).values.sum(-1), "pair": Pair(x.exp(), 3), "at": x.argmax()},
+    "finfo": lambda x: x.masked_fill(torch.arange(24) > 9, torch.finfo(x.dtype).min).softmax(-1),
+    "checkpoint": lambda x: checkpoint(lambda t: F.dropout(t.sin(), 0.5), x, use_reentrant=False),
+    "reentrant": lambda x: checkpoint(lambda t: F.dropout(t.sin(), 0.5), x, use_reentrant=True),
+    "captured": lambda x: x @ CAPTURED.to(x.dtype),
+    "padding": lambda x: F.embedding(torch.tensor([0, 1, 1, 4]), x, padding_idx=0, scale_grad_by_freq=True),
+    "autocast": autocast_matmul,
+}
+
+
+@pytest.mark.parametrize("dtype", [torch.float32, torch.bfloat16])
+@pytest.mark.parametrize("name", SOUND)
+def test_sound_functions_pass_and_their_faulty_twins_do_not(name, dtype):
+    x = leaf(12, 24, dtype=dtype)
+    found = result(SOUND[name], x)
+    assert found.status == "pass", found.message
+    if name != "saturated":  # whose gradient is zero at this precision
+        wrong = spoiled(lambda g: g * 1.25, in_float64=False)
+        assert result(lambda x: SOUND[name](wrong(x)), x).status == "fail"
+
+
+def test_a_module_is_judged_by_its_parameters_and_left_as_it_was():
+    torch.manual_seed(0)
+    model = nn.Sequential(nn.Conv2d(3, 6, 3), nn.BatchNorm2d(6), nn.ReLU(inplace=True), nn.Dropout(), nn.Flatten())
+    x = leaf(4, 3, 8, 8)
+    parameters, state = list(model.parameters()), {name: t.clone() for name, t in model.state_dict().items()}
+    generators = torch.get_rng_state(), random.getstate()
+
+    found = result(model, x)
+
+    assert found.status == "pass", found.message
+    assert [g.name for g in found.gradients] == ["input", "0.weight", "0.bias", "1.weight", "1.bias"]
+    assert all(a is b and a.grad is None for a, b in zip(model.parameters(), parameters, strict=True))
+    assert all(torch.equal(t, state[name]) for name, t in model.state_dict().items())
+    assert x.grad is None and torch.equal(x, leaf(4, 3, 8, 8))
+    assert torch.equal(torch.get_rng_state(), generators[0]) and random.getstate() == generators[1]
+
+
+@pytest.mark.parametrize("dtype", [torch.float32, torch.bfloat16])
+@pytest.mark.parametrize(
+    "make", [lambda: nn.LSTM(16, 8, 2), lambda: nn.GRU(16, 8), lambda: nn.TransformerEncoderLayer(16, 2, 32)]
+)
+def test_stock_layers_have_no_failure_in_float32_and_are_judged(make, dtype):
+    torch.manual_seed(0)
+    found = result(make().to(dtype), leaf(5, 3, 16, dtype=dtype))
+    assert found.status == "pass" or (dtype == torch.bfloat16 and found.status != "skip"), found.message
+
+
+def test_a_kernel_that_cannot_run_in_float64_needs_a_reference():
+    def kernel(x, factor):
+        if x.dtype != torch.float32:
+            raise TypeError("float32 only")
+        return spoiled(lambda g: g * factor)(x).exp()
+
+    report = gradlint.check(kernel, leaf(9), 1.0)
+    assert not report.ok and report.results[0].status == "skip"
+    assert "float32 only" in report.results[0].message and "reference=" in report.results[0].message
+    assert gradlint.check(kernel, leaf(9), 1.0, reference=lambda x, _: x.exp()).ok
+    assert result(kernel, leaf(9), 2.0, reference=lambda x, _: x.exp()).gradients[0].ratio == pytest.approx(2)
+
+
+def test_a_straight_through_gradient_needs_saying_so():
+    def rounded(x):
+        return x + (x.round() - x).detach()
+
+    assert result(rounded, leaf(20)).cause == "disagrees with its forward"
+    assert gradlint.check(rounded, leaf(20), derivative=False).ok
+
+
+def test_a_label_that_requires_a_gradient_does_not_hide_a_wrong_formula():
+    wrong, labels = spoiled(lambda g: g * 1.05), torch.tensor([1.0, -1, 1, 1, -1], requires_grad=True)
+    found = result(lambda a, b, y: F.cosine_embedding_loss(wrong(a), b, y), leaf(5, 4), leaf(5, 4, seed=1), labels)
+    assert found.gradients[0].status == "fail"
+
+
+@pytest.mark.parametrize(
+    ("fn", "x", "why"),
+    [
+        (torch.sin, torch.ones(3), "requires a gradient"),
+        (torch.argmax, leaf(3), "no output depends"),
+        (torch.sin, leaf(0), "empty"),
+        (lambda x: (-x.abs()).sqrt(), leaf(3), "not finite"),
+        (lambda x: x * x.detach().view(torch.int32), leaf(3), "reinterprets the bits"),
+        (torch.Tensor.to_dense, torch.eye(2).to_sparse().requires_grad_(), "sparse"),
+    ],
+)
+def test_what_cannot_be_judged_says_why_and_is_not_ok(fn, x, why):
+    report = gradlint.check(fn, x)
+    assert not report.ok
+    assert report.results[0].status == "skip" and why in report.results[0].message
+
+
+def test_grad_output_may_leave_an_output_out():
+    wrong = spoiled(lambda g: g * 2)
+
+    def both(x):
+        return x.sin(), wrong(x)
+
+    assert gradlint.check(both, leaf(5), grad_output=(torch.ones(5), None)).ok
+    assert not gradlint.check(both, leaf(5), grad_output=(None, torch.ones(5))).ok
+    with pytest.raises(InputError, match=r"shape \(4,\)"):
+        gradlint.check(torch.sin, leaf(5), grad_output=torch.ones(4))
+
+
+def test_one_tensor_passed_twice_is_one_tensor():
+    x = leaf(5)
+    found = result(
+        lambda a, b: a * b if a is b else a + b, x, x, grad_output=torch.ones(5), reference=lambda a, b: a**2
+    )
+    assert found.status == "pass" and len(found.gradients) == 1
+
+
+def test_complex_inputs_and_no_grad():
+    with torch.no_grad():
+        assert gradlint.check(torch.fft.fft, torch.randn(8, dtype=torch.complex64, requires_grad=True)).ok
+
+
+def test_a_compiled_function_is_judged_compiled_against_eager():
+    def backend(graph, inputs):
+        return lambda *tensors: graph(*map(spoiled(lambda g: g * 2), tensors))
+
+    found = result(torch.compile(lambda x: x.sin() * 2, backend=backend, fullgraph=True), leaf(7))
+    assert (found.status, found.cause) == ("fail", "compiled only")
+    assert gradlint.check(torch.compile(lambda x: x.cos() * 2, backend="aot_eager", fullgraph=True), leaf(7)).ok
+
+
+def test_assert_gradients_raises_with_the_table():
+    assert gradlint.assert_gradients(torch.sin, leaf(4)).ok
+    with pytest.raises(AssertionError, match=r"(?s)gradient of x is 3 times.*ratio"):
+        gradlint.assert_gradients(lambda x: spoiled(lambda g: g * 3)(x), leaf(4))
