@@ -40,7 +40,8 @@ def _odd(ranks: int, results: Sequence[Result], members: Sequence[Member]) -> It
     groups = summary.groups(results)
     first, cases = groups[0].simplest, len({(result.id, result.seed) for result in results})
     found = wording.listed([f"{summary.subject(group.simplest)} ({group.cause})" for group in groups], MAX_NAMES)
-    text = f"Only on {_ranks(ranks, members)}, in {wording.count(cases, 'case')}: {found}. {first.message}"
+    text = f"Only on {_ranks(ranks, members)}, in {wording.count(cases, 'case')}: {found}."
+    text += f" {first.message[:1].upper()}{first.message[1:].rstrip('.')}." * bool(first.message)
     return Item(first.status, text, wording.command(first))
 
 
@@ -60,14 +61,16 @@ def _items(report: Report, parts: fleet.Split) -> list[Item]:
     if differing[MAX_SETS:]:
         items.append(Item("note", f"{len(differing) - MAX_SETS:,} more differences.", "gradlint report --json"))
     hosts = wording.count(len(summary.distinct(member.host for member in members)), "host")
-    agree = "" if odd else " No device has a finding that the others lack."
+    agree = "" if odd or missing else " No device has a finding that the others lack."
     shared = " Every device has the findings that follow, which points to the software."
     size = f"{wording.count(len(members), 'rank')} on {hosts}.{agree}"
     return [*items, Item("fleet", size + shared * any(result.is_finding for result in parts.common))]
 
 
-def view(report: Report) -> View:
+def view(report: Report, with_odd: bool = False) -> View:
+    """`with_odd` keeps, beside the common results, the findings that only some ranks have."""
     if not report.fleet:
         return View([], report)
     parts = fleet.split(report)
-    return View(_items(report, parts), report.model_copy(update={"results": tuple(parts.common)}))
+    odd = [result for results in parts.odd.values() for result in results] * with_odd
+    return View(_items(report, parts), report.model_copy(update={"results": (*parts.common, *odd)}))

@@ -68,8 +68,9 @@ def _folded(lead: str, reasons: Mapping[str, Sequence[Result]], most: int | None
 
 def lines(report: Report, verbose: int = 0, ending: Sequence[Line] | None = None) -> list[Line]:
     """`verbose` 1 shows every case, and 2 every tensor. `ending` takes the place of the totals."""
-    fleet = fleet_wording.view(report)
-    results, groups = (report if verbose else fleet.report).results, summary.groups(fleet.report.results)
+    fleet = fleet_wording.view(report, with_odd=verbose > 0)
+    results = fleet.report.results
+    groups = summary.groups([result for result in results if not report.fleet or result.rank is None])
     blocks = list(summary.grouped(results, lambda result: (summary.label(result), result.dtype)).values())
     # A training step has dozens of ops, so only those with a finding get a row.
     audited = report.coverage is not None and not verbose

@@ -66,6 +66,11 @@ def test_every_format_names_odd_missing_and_unlike_ranks():
         assert "norm in float32: scaled" in shown and "conv in float32" not in shown
 
 
+def test_verbose_shows_a_common_case_once_and_an_odd_finding_with_its_rank():
+    rows = layout.text(table.lines(report_of({"conv": "pfpp"}), verbose=1)).splitlines()
+    assert [row.split()[:2] for row in rows if row.endswith("-")] == [["pass", "-"], ["fail", "rank=1"]]
+
+
 def test_a_thousand_ranks_with_scattered_faults_fit_a_screen():
     outcomes = {f"op{n}": "".join("f" if rank % 37 == n else "p" for rank in range(1000)) for n in range(12)}
     unlike = {rank: ENVIRONMENT.model_copy(update={"torch": f"2.{rank}"}) for rank in range(0, 1000, 50)}

@@ -12,7 +12,7 @@ from gradlint.report.fleet import spans
 from gradlint.results import Member, Report, Result
 
 # Up to this many results, a report keeps every one. Beyond it, ranks that agree on a case share one result.
-MOST_KEPT = 50_000
+MOST_KEPT = 20_000
 
 
 def folds(ranks: int, cases: int) -> bool:
