@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 from collections.abc import Iterable
-from typing import Literal
+from typing import Any, Literal
 
 from pydantic import BaseModel, ConfigDict, Field, JsonValue
 
@@ -212,6 +212,15 @@ class Report(Record):
         from gradlint.report import layout, table
 
         return layout.text(table.lines(self))
+
+    def __repr__(self) -> str:
+        """One line, since pytest cuts a longer one out of a failed assertion."""
+        from gradlint.report import sentences
+
+        return sentences.brief(self)
+
+    def _repr_pretty_(self, printer: Any, cycle: bool) -> None:
+        printer.text(str(self))
 
     def __rich_console__(self, console: object, options: object) -> Iterable[object]:
         from gradlint.report import layout, table

@@ -9,7 +9,7 @@ from textwrap import indent, wrap
 from gradlint.action import harness
 from gradlint.action.source import Listing
 from gradlint.errors import InputError
-from gradlint.report import wording
+from gradlint.report import sentences, wording
 from gradlint.results import FINDINGS, Comparison, Environment, Result
 
 # A fault that comes and goes gets this many chances to show.
@@ -48,8 +48,8 @@ class Script:
         libraries = [f"{name} {version}" for name, version in environment.libraries.items()]
         texts = [
             f"{result.id}, seed {result.seed}",
-            " ".join(filter(None, (f"{verdict}.", wording.stated(result.message), wording.onset(result)))),
-            wording.known(result),
+            " ".join(filter(None, (f"{verdict}.", wording.stated(result.message), sentences.onset(result)))),
+            sentences.known(result),
             *self.remarks,
             ", ".join([*wording.environment_of(environment), *filter(None, [environment.platform]), *libraries]),
         ]

@@ -58,7 +58,7 @@ def report(
     shown = _selected(shown, select) if select else shown
     changes = compare(accepted, shown) if accepted else None
     if format == "table":
-        ending = layout.paragraph(f"{wording.totals(shown)}.", style="bold")
+        ending = layout.paragraph(wording.verdict(shown), style="bold")
         output.show(measuring.table_lines(shown, verbose, changes, ending), destination)
     else:
         output.write(_rendered(shown, format, changes), destination)

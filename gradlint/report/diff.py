@@ -6,7 +6,7 @@ import json
 from collections import Counter
 from typing import Any
 
-from gradlint.report import layout, markdown, summary, wording
+from gradlint.report import layout, markdown, sentences, summary, wording
 from gradlint.report.changes import Change, Changes
 from gradlint.report.layout import BLANK, Line, paragraph
 from gradlint.results import Result
@@ -27,15 +27,15 @@ def _state(result: Result | None) -> str:
 
 def _sentence(change: Change) -> str:
     group, (before, after) = change.group, change.before_and_after
-    trigger = wording.trigger(group.simplest)
+    trigger = sentences.trigger(group.simplest)
     return (
-        f"{wording.headline(group)}, in {wording.count(len(group.results), 'case')}"
+        f"{sentences.headline(group)}, in {wording.count(len(group.results), 'case')}"
         f"{f', such as {trigger}' if trigger else ''}: was {_state(before)}, now {_state(after)}."
     )
 
 
 def _command(change: Change) -> str:
-    return wording.command(change.group.simplest) if change.is_regression else ""
+    return sentences.command(change.group.simplest) if change.is_regression else ""
 
 
 def _environment(changes: Changes) -> list[tuple[str, str, str]]:

@@ -5,7 +5,7 @@ from __future__ import annotations
 from collections.abc import Sequence
 from typing import NamedTuple
 
-from gradlint.report import fleet, summary, wording
+from gradlint.report import fleet, sentences, summary, wording
 from gradlint.results import Member, Report, Result
 
 MAX_SETS = 5
@@ -42,7 +42,7 @@ def _odd(ranks: int, results: Sequence[Result], members: Sequence[Member]) -> It
     found = wording.listed([f"{summary.subject(group.simplest)} ({group.cause})" for group in groups], MAX_NAMES)
     text = f"Only on {_ranks(ranks, members)}, in {wording.count(cases, 'case')}: {found}."
     text += f" {first.message[:1].upper()}{first.message[1:].rstrip('.')}." * bool(first.message)
-    return Item(first.status, text, wording.command(first))
+    return Item(first.status, text, sentences.command(first))
 
 
 def _items(report: Report, parts: fleet.Split) -> list[Item]:

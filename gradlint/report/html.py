@@ -7,7 +7,7 @@ from typing import Any
 from jinja2 import Environment, PackageLoader, StrictUndefined
 from markupsafe import escape
 
-from gradlint.report import fleet_wording, summary, wording
+from gradlint.report import fleet_wording, sentences, summary, wording
 from gradlint.results import STATUSES, Report, Result
 
 
@@ -27,7 +27,7 @@ def _case(result: Result) -> dict[str, Any]:
         "cause": result.cause,
         "message": " ".join(filter(None, (result.module, result.source, result.message, result.note))),
         "where": " ".join(wording.repetition(result, result.seed != 0)),
-        "command": wording.command(result) if result.is_finding else None,
+        "command": sentences.command(result) if result.is_finding else None,
         "sizes": {name: value for name, value in result.params.items() if type(value) is int and value > 0},
         "figures": wording.figures(tensor),
         **({"ratio": tensor.ratio, "error": tensor.error, "excess": tensor.excess} if tensor else {}),
@@ -56,6 +56,7 @@ def render(report: Report) -> str:
     return templates.get_template("page.html").render(
         report=report,
         wording=wording,
+        sentences=sentences,
         statuses=STATUSES,
         dtypes=list(dict.fromkeys(result.dtype for result in report.results)),
         overview=_overview(report),

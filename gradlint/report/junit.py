@@ -6,7 +6,7 @@ from collections import Counter
 from collections.abc import Sequence
 from xml.etree.ElementTree import Element, SubElement, indent, tostring
 
-from gradlint.report import summary, wording
+from gradlint.report import sentences, summary, wording
 from gradlint.report.changes import Changes
 from gradlint.report.wording import printable
 from gradlint.results import Report, Result
@@ -15,12 +15,12 @@ _TAGS = {"fail": "failure", "error": "error", "skip": "skipped"}
 
 
 def _details(result: Result) -> str:
-    lines = [wording.sentence(summary.Group([result], 1))]
+    lines = [sentences.sentence(summary.Group([result], 1))]
     for tensor in *result.gradients, *result.outputs:
         name, *figures = wording.figures(tensor)
         named = ", ".join(map(" ".join, zip(wording.FIGURES, figures, strict=True)))
         lines.append(f"{tensor.status} {name}: {named}")
-    return "\n".join(map(printable, filter(None, [*lines, result.note, wording.command(result)])))
+    return "\n".join(map(printable, filter(None, [*lines, result.note, sentences.command(result)])))
 
 
 def _case(result: Result, name: str, accepted: bool) -> Element:

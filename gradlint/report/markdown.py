@@ -5,7 +5,7 @@ from __future__ import annotations
 import re
 from collections.abc import Iterable, Sequence
 
-from gradlint.report import fleet_wording, summary, wording
+from gradlint.report import fleet_wording, sentences, summary, wording
 from gradlint.results import Report
 
 # GitHub refuses a comment of more than 65,536 characters.
@@ -54,7 +54,7 @@ def render(report: Report) -> str:
     if groups := summary.groups(report.results):
         header = ("status", "probe/target", "dtype", "cause", "tensor", *wording.FIGURES)
         blocks.append(table(header, map(_row, groups[:MAX_ITEMS])))
-        blocks.append(bullets([item(g.status, wording.sentence(g), wording.command(g.simplest)) for g in groups]))
+        blocks.append(bullets([item(g.status, sentences.sentence(g), sentences.command(g.simplest)) for g in groups]))
     rest = [item("pass", passed)] if (passed := wording.passed(report.results)) else []
     for lead, reasons in ("skip", summary.skips(report.results)), ("note", summary.notes(report.results)):
         rest += [item(lead, wording.folded(reason, results)) for reason, results in reasons.items()]

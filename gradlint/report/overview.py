@@ -4,7 +4,7 @@ from __future__ import annotations
 
 from collections.abc import Sequence
 
-from gradlint.report import layout, summary, wording
+from gradlint.report import layout, sentences, summary, wording
 from gradlint.report.layout import BLANK, Columns, Line, paragraph
 from gradlint.report.summary import Group
 from gradlint.report.wording import FIGURES
@@ -39,9 +39,9 @@ def _row(group: Group) -> list[str]:
 def _advice(groups: Sequence[Group]) -> list[Line]:
     firsts = [group.simplest for group in groups]
     lines = []
-    for blame, results in summary.grouped(filter(wording.blame, firsts), wording.blame).items():
+    for blame, results in summary.grouped(filter(sentences.blame, firsts), sentences.blame).items():
         names = ", ".join(summary.distinct(map(summary.subject, results)))
-        lines += paragraph(f"{names}: {blame} {wording.cure(*results)}")
+        lines += paragraph(f"{names}: {blame} {sentences.cure(*results)}")
     if known := summary.distinct(summary.subject(r) for group in groups for r in group.results if r.known_issue):
         lines += paragraph(f"Like known issues, with workarounds: {', '.join(known)}.")
     name = summary.subject(firsts[0])
@@ -64,5 +64,5 @@ def lines(groups: Sequence[Group]) -> list[Line]:
                 if group.status == "error":
                     found += paragraph(_fitted(layout.WIDTH - 6, wording.printable(group.simplest.message)), " ")
                 if group.status != "warn" or len(groups) <= MAX_COMMANDS:
-                    found += layout.command(wording.command(group.simplest))
+                    found += layout.command(sentences.command(group.simplest))
     return [*found, BLANK, *_advice(groups)]

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 from collections.abc import Mapping, Sequence
 
-from gradlint.report import fleet_wording, layout, overview, summary, wording
+from gradlint.report import fleet_wording, layout, overview, sentences, summary, wording
 from gradlint.report.layout import BLANK, Columns, Line, paragraph
 from gradlint.report.summary import Group
 from gradlint.report.wording import FIGURES, figures
@@ -52,8 +52,8 @@ def _every_case(blocks: Sequence[Sequence[Result]], every_tensor: bool) -> list[
 def _sentences(groups: Sequence[Group]) -> list[Line]:
     lines = []
     for group in groups:
-        lines += [BLANK, *paragraph(wording.sentence(group), group.status)]
-        lines += layout.command(wording.command(group.simplest))
+        lines += [BLANK, *paragraph(sentences.sentence(group), group.status)]
+        lines += layout.command(sentences.command(group.simplest))
     return lines
 
 
@@ -90,5 +90,5 @@ def lines(report: Report, verbose: int = 0, ending: Sequence[Line] | None = None
         rest = paragraph(wording.passed(results, MAX_NAMES), "pass")
     most = None if verbose else MAX_REASONS if folding else MAX_SENTENCES
     rest += _folded("skip", summary.skips(results), most) + _folded("note", summary.notes(results), most)
-    ending = paragraph(f"{wording.totals(report)}.", style="bold") if ending is None else ending
+    ending = ending or paragraph(wording.verdict(report), style="bold")
     return [line for part in (head, ranks, body, rest, ending) if part for line in (BLANK, *part)][1:]

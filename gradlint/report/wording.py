@@ -1,15 +1,12 @@
-"""The figures and sentences that every format shares, as plain text."""
+"""The figures and phrases that every format shares, as plain text."""
 
 from __future__ import annotations
 
-import json
 import shlex
 from collections import Counter
 from collections.abc import Sequence
-from math import inf
 
 from gradlint.report import summary
-from gradlint.report.summary import Group
 from gradlint.results import STATUSES, Comparison, Coverage, Environment, Report, Result
 
 FIGURES = ("ratio", "fixed", "error", "NaN", "Inf")
@@ -102,97 +99,23 @@ def totals(report: Report) -> str:
     return ", ".join(f"{counts[status]:,} {status}" for status in STATUSES if counts[status]) or "No results"
 
 
-def trigger(result: Result) -> str:
-    """Where a finding shows: the module, in a user's own step, or else the conditions of the case."""
-    return result.module or ", ".join(result.conditions)
+def verdict(report: Report) -> str:
+    return f"{totals(report)}.{'' if report.judged else ' Nothing was judged.'}"
 
 
-def _stop(text: str) -> str:
+def stopped(text: str) -> str:
     return text if not text or text.endswith((".", "?", "!")) else f"{text}."
 
 
 def stated(text: str) -> str:
-    return _stop(text[:1].upper() + text[1:])
-
-
-def onset(result: Result) -> str:
-    if not (result.onset and result.onset.trigger):
-        return ""
-    return f"It shows {result.onset.trigger}{'' if result.onset.complete else ', as far as there was time to look'}."
-
-
-def known(result: Result) -> str:
-    if not (issue := result.known_issue):
-        return ""
-    return f"Like a known issue: {issue.title} ({issue.versions}), {issue.link} Workaround: {issue.workaround}"
-
-
-def blame(result: Result) -> str:
-    """What the control says about where the fault lies."""
-    if result.fault or result.control not in ("pass", "warn", "fail"):
-        return ""
-    if result.control == "pass":
-        return "The fixed kernel passes the same case, so the fault is in the library."
-    return "The fixed kernel is wrong too on this device, so suspect the hardware or its driver."
-
-
-def cure(*results: Result) -> str:
-    names = summary.distinct(result.cure for result in results if not result.fault)
-    return f"Cure: gradlint.patch({', '.join(map(json.dumps, names))})." if names else ""
-
-
-def headline(group: Group) -> str:
-    return group.label + (f" in {', '.join(group.dtypes)}" if group.dtypes else "") + f": {group.cause}"
-
-
-def _place(group: Group) -> str:
-    """Where the group's simplest case lies."""
-    first = group.simplest
-    modules = summary.distinct(result.module for result in (first, *group.results))
-    places = [f"in {listed(modules, 3)}"] if modules else []
-    places += [f"at {first.source}"] if first.source else []
-    places += [f"on rank {first.rank}" + (f" ({first.host})" if first.host else "")] if first.rank is not None else []
-    return " ".join(places + ([f"with {', '.join(first.conditions)}"] if first.conditions else []))
-
-
-def _at_worst(group: Group) -> str:
-    """The simplest case may be among the mildest."""
-    simplest, worst = group.simplest.worst_comparison, group.worst.worst_comparison
-    if simplest and worst and (worst.error or 0) > 2 * (simplest.error or inf):
-        return f"The error reaches {error(worst.error)}."
-    return ""
-
-
-def sentence(group: Group) -> str:
-    """What was found, when, whose fault it is and what cures it."""
-    first, text = group.simplest, headline(group)
-    if group.judged > 1:
-        text += f", in {len(group.results):,} of {count(group.judged, 'case')}"
-    found = ": ".join(filter(None, (_place(group), first.message.strip())))
-    parts = [text, stated(found), _at_worst(group), onset(first), blame(first), cure(first)]
-    parts += summary.distinct(map(known, (first, *group.results)))[:2]
-    return " ".join(_stop(part) for part in parts if part)
+    return stopped(text[:1].upper() + text[1:])
 
 
 def shell(*args: str) -> str:
     return printable(shlex.join(["gradlint", *args]))
 
 
-def command(result: Result) -> str:
-    """What to run next. Results of `check` are never saved, so no command can find them.
-
-    A worker's crash that its case did not repeat has no reproducer, and a broken probe has no case.
-    """
-    if result.probe == "check" or (result.op and not result.call):
-        return ""
-    if result.probe == "worker":
-        return "gradlint scan"
-    if not result.dtype:
-        return "gradlint list"
-    return shell("explain", result.probe) if result.fault else shell("repro", result.id)
-
-
 def folded(reason: str, results: Sequence[Result], most: int = 4) -> str:
     """One skip reason or note, with the probes that it is about."""
     names = [summary.label(*group) for group in summary.grouped(results, summary.subject).values()]
-    return f"{listed(names, most)} ({count(len(results), 'case')}): {_stop(reason)}"
+    return f"{listed(names, most)} ({count(len(results), 'case')}): {stopped(reason)}"

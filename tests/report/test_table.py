@@ -94,18 +94,19 @@ def test_partial_and_simulated_runs_say_so(report, result):
     assert not any(word in simulated for word in ("repro", "library", "patch"))
 
 
-def test_check_shows_each_tensor_and_no_command(report, result):
+def test_check_shows_each_tensor_and_explains_the_cause(report, result):
     output = Comparison(name="output", ratio=1.0, error=0.0, excess=0.0)
     checked = report(result("check", "fail", target="my_op", outputs=(output,)))
     found = [row[:4] for row in rows(checked)[4:6]]
     assert found == [["fail", "check/my_op", "float32", "weight"], ["pass", "check/my_op", "float32", "output"]]
-    assert "gradlint repro" not in text(checked)
+    assert "gradlint repro" not in text(checked) and "gradlint explain 'low-precision sum'" in text(checked)
+    assert repr(checked) == "<Report: 1 fail. check/my_op in float32: low-precision sum.>"
 
 
 def test_an_audit_names_the_op_its_modules_and_the_line(report, result):
     calls = [result("run", "fail", op="aten.embedding", module=name, source="train.py:7") for name in ("wte", "wpe")]
     assert "aten.embedding in float32" in prose(report(*calls))
-    assert "In wte, wpe at train.py:7" in prose(report(*calls))
+    assert "In module wte, wpe at train.py:7" in prose(report(*calls))
 
 
 def test_a_report_renders_itself_and_users_text_stays_text(hostile):
@@ -118,7 +119,7 @@ def test_a_report_renders_itself_and_users_text_stays_text(hostile):
 
 
 def test_an_empty_report_renders(report):
-    assert text(report()).endswith("No results.")
+    assert text(report()).endswith("No results. Nothing was judged.")
 
 
 @pytest.mark.parametrize(

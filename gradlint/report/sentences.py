@@ -1,0 +1,97 @@
+"""What every format says about a finding, as plain text."""
+
+from __future__ import annotations
+
+import json
+from math import inf
+
+from gradlint.report import summary
+from gradlint.report.summary import Group
+from gradlint.report.wording import count, error, listed, printable, shell, stated, stopped, verdict
+from gradlint.results import Report, Result
+
+# By the status of the control.
+_BLAME = {
+    "pass": "The fixed kernel passes, so the fault is in the library.",
+    "warn": "The fixed kernel loses precision here too.",
+    "fail": "The fixed kernel fails too: if it ran on the device, suspect the hardware or its driver.",
+}
+
+
+def trigger(result: Result) -> str:
+    """Where a finding shows: the module, in a user's own step, or else the conditions of the case."""
+    return result.module or ", ".join(result.conditions)
+
+
+def onset(result: Result) -> str:
+    if not (result.onset and result.onset.trigger):
+        return ""
+    return f"It shows {result.onset.trigger}{'' if result.onset.complete else ', as far as there was time to look'}."
+
+
+def known(result: Result) -> str:
+    if not (issue := result.known_issue):
+        return ""
+    return f"Like a known issue: {issue.title} ({issue.versions}), {issue.link} Workaround: {issue.workaround}"
+
+
+def blame(result: Result) -> str:
+    """What the control says about where the fault lies."""
+    return "" if result.fault else _BLAME.get(result.control or "", "")
+
+
+def cure(*results: Result) -> str:
+    names = summary.distinct(result.cure for result in results if not result.fault)
+    return f"Cure: gradlint.patch({', '.join(map(json.dumps, names))})." if names else ""
+
+
+def headline(group: Group) -> str:
+    return group.label + (f" in {', '.join(group.dtypes)}" if group.dtypes else "") + f": {group.cause}"
+
+
+def _place(group: Group) -> str:
+    """Where the group's simplest case lies."""
+    first = group.simplest
+    modules = summary.distinct(result.module for result in (first, *group.results))
+    places = [f"in module {listed(modules, 3)}"] if modules else []
+    places += [f"at {first.source}"] if first.source else []
+    places += [f"on rank {first.rank}" + (f" ({first.host})" if first.host else "")] if first.rank is not None else []
+    return " ".join(places + ([f"with {', '.join(first.conditions)}"] if first.conditions else []))
+
+
+def _at_worst(group: Group) -> str:
+    """The simplest case may be among the mildest."""
+    simplest, worst = group.simplest.worst_comparison, group.worst.worst_comparison
+    if simplest and worst and (worst.error or 0) > 2 * (simplest.error or inf):
+        return f"The error reaches {error(worst.error)}."
+    return ""
+
+
+def sentence(group: Group) -> str:
+    """What was found, when, whose fault it is and what cures it."""
+    first, text = group.simplest, headline(group)
+    if group.judged > 1:
+        text += f", in {len(group.results):,} of {count(group.judged, 'case')}"
+    found = ": ".join(filter(None, (_place(group), first.message.strip())))
+    parts = [text, stated(found), _at_worst(group), onset(first), blame(first), cure(first)]
+    parts += summary.distinct(map(known, (first, *group.results)))[:2]
+    return " ".join(stopped(part) for part in parts if part)
+
+
+def brief(report: Report) -> str:
+    reasons = [sentence(group) for group in summary.groups(report.results)] or list(summary.skips(report.results))
+    return printable(f"<Report: {' '.join([verdict(report), *reasons[:1]])}>")
+
+
+def command(result: Result) -> str:
+    """What to run next."""
+    if result.probe == "check" or (result.op and not result.call):
+        # There is no case to run again: the function is the user's own.
+        return shell("explain", result.cause) if result.cause else ""
+    if result.probe == "worker":
+        # A crash that its case did not repeat.
+        return shell("explain", "crashed")
+    if not result.dtype:
+        # A broken probe.
+        return shell("list")
+    return shell("explain", result.probe) if result.fault else shell("repro", result.id)
