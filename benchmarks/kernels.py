@@ -187,8 +187,9 @@ def main() -> None:
     print(f"{'':70}{'torch ms':>9}{'fixed ms':>9}{'floor ms':>9}{'speed-up':>9}{'torch err':>10}{'fixed err':>10}")
 
     speedups: dict[str, list[float]] = {size: [] for size in options.sizes.split(",")}
-    chosen = [(make, size) for make in SHAPES if make.__name__ in options.select.split(",") for size in speedups]
-    for make, size, shape in ((make, size, shape) for make, size in chosen for shape in SHAPES[make][size]):
+    makers = [make for make in SHAPES if make.__name__ in options.select.split(",")]
+    chosen = [(make, size, shape) for make in makers for size in speedups for shape in SHAPES[make][size]]
+    for make, size, shape in chosen:
         with options.device:
             pair = make(*shape)
         for dtype in DTYPES:

@@ -102,9 +102,13 @@ class SyncBatchNorm(BatchNormBase):
         process_group: Any = None,
         device: torch.device | str | None = None,
         dtype: torch.dtype | None = None,
+        *,
+        bias: bool = True,
     ) -> None:
         super().__init__(num_features, eps, momentum, affine, track_running_stats, device, dtype)
         self.process_group = process_group
+        if not bias:
+            self.register_parameter("bias", None)
 
     def _check_input_dim(self, input: Tensor) -> None:
         if input.dim() < 2:
