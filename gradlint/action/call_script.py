@@ -12,7 +12,10 @@ from gradlint.errors import InputError
 from gradlint.results import Call, Environment, Result, Sketch
 from gradlint.workload import tensors
 
-_OPS = re.compile(r"torch\.(ops\.(aten|torchvision)\.[a-z_]\w*\.\w+|nn\.functional\.[a-z]\w*)", re.ASCII)
+_HOMES = r"(Tensor|nn\.functional|linalg|special|fft|ops\.(aten|torchvision)\.\w+|ops\.torchvision)"
+_OPS = re.compile(rf"torch\.({_HOMES}\.)?\w+(\.__get__)?", re.ASCII)
+# What torch has, in the same places, for reading and writing files and code.
+_NOT_OPS = re.compile(r"load|save|file|import|compile|package|__(reduce|class|[gs]etattr|setstate)")
 _CONSTANT = re.compile(r"b?float\d+\w*|u?int\d+|bool|strided|\w+_format|channels_last(_3d)?", re.ASCII)
 
 
@@ -33,6 +36,12 @@ class _CallScript(Script):
                 return "'cpu' if wide else DEVICE"
             case {"torch": str(name)}:
                 return f"torch.float64 if wide else {_constant(name)}" if "float" in name else _constant(name)
+            case {"tuple": list(parts)}:
+                return f"({', '.join(map(self._argument, parts))}{',' * (len(parts) == 1)})"
+            case {"slice": list(parts)}:
+                return f"slice({', '.join(map(self._argument, parts))})"
+            case {"ellipsis": _}:
+                return "..."
             case list():
                 return f"[{', '.join(map(self._argument, value))}]"
         return self.source(value)
@@ -53,7 +62,7 @@ class _CallScript(Script):
         )
 
     def written(self, call: Call, saved: str | None) -> str:
-        if not _OPS.fullmatch(call.function) or "__" in call.function:
+        if not _OPS.fullmatch(call.function) or _NOT_OPS.search(call.function):
             raise InputError(f"{call.function!r} is not one of torch's own ops")
         if "torchvision" in call.function:
             self.listing.imports.add("import torchvision")
@@ -86,7 +95,7 @@ class _CallScript(Script):
                 "call(inputs, wide)",
                 # An in-place op may not write to a leaf.
                 "inputs = {name: x.clone() if x.requires_grad else x for name, x in inputs.items()}"
-                * call.function.rpartition(".")[0].endswith("_"),
+                * bool(re.search(r"_(\.|$)", call.function) or call.kwargs.get("inplace")),
                 f"return {call.function}({', '.join(arguments)})",
             ),
             function("draw()", draw),

@@ -41,7 +41,12 @@ def _encoded(value: Any, names: Mapping[int, str], tensors: dict[str, Tensor]) -
         tensors[name] = value
         return {"tensor": name}
     if isinstance(value, list | tuple):
-        return [_encoded(part, names, tensors) for part in value]
+        parts = [_encoded(part, names, tensors) for part in value]
+        return parts if isinstance(value, list) else {"tuple": parts}
+    if isinstance(value, slice):
+        return {"slice": _encoded([value.start, value.stop, value.step], names, tensors)}
+    if value is Ellipsis:
+        return {"ellipsis": None}
     if isinstance(value, torch.dtype | torch.memory_format | torch.layout):
         return {"torch": str(value).removeprefix("torch.")}
     if isinstance(value, torch.device):

@@ -46,6 +46,11 @@ def row(difference: Tensor, expected: Tensor) -> float:
     return float((errors * (errors > expected.norm(dim=-1) / 2)).max())
 
 
+def zero(difference: Tensor, expected: Tensor) -> float:
+    """The largest expected value that came out as exactly zero."""
+    return float((expected.abs() * (difference == -expected)).max())
+
+
 def slope(difference: Tensor, expected: Tensor) -> float:
     """How far the least-squares factor between the two is from 1."""
     return abs(float((difference * expected).sum() / expected.square().sum()))

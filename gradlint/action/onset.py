@@ -34,8 +34,9 @@ class Search:
         self._probe = type(probe_of(finding))
         self._defaults = {name: self._probe.model_fields[name].default for name in self._probe.param_names()}
         self._every_size, self._done = every_size, False
-        # The params and axes without which the finding went away, and what was learned of each size.
-        self._needed: list[str] = []
+        # The params and axes without which the finding went away, with the result that showed it; and what
+        # was learned of each size.
+        self._needed: dict[str, Result | None] = {}
         self._sizes: dict[str, str] = {}
 
     def _trial(self, base: Result, params: Mapping[str, Any], without: str = "") -> Trials:
@@ -57,32 +58,39 @@ class Search:
         self.smallest = result
         self.clear = result if self._is_clear(result) else self.clear
 
-    def _simplify(self) -> Trials:
-        """Drops each axis, and puts each param back to its default, where the finding stays."""
-        for name in [*self.finding.axes, *(n for n, v in self.finding.params.items() if v != self._defaults[n])]:
+    def _simplify(self, names: Iterable[str]) -> Trials:
+        """Drops each of these axes, and puts each param back to its default, where the finding stays."""
+        for name in names:
             params = {} if name in self.finding.axes else {name: self._defaults[name]}
             result = yield from self._trial(self.smallest, params, without=name)
             if not self._is_alike(result):
-                self._needed.append(name)
+                self._needed[name] = result
             elif name not in self._probe.size_names() or self._defaults[name] < _size(self.smallest, name):
                 self._adopt(result)
 
+    def _is_as_bad(self, result: Result | None) -> bool:
+        """The cause is left out: near its onset a fault is too faint for that to be told."""
+        return result is not None and result.status in (self.finding.status, "fail")
+
     def _find_onset(self, name: str) -> Trials:
-        """Only the status counts here: near its onset a fault is too faint for its cause to be told."""
-        start, low, below = _size(self.smallest, name), 0, None
-        while middle := _between(low, _size(self.smallest, name)):
+        start, below = _size(self.smallest, name), self._needed.get(name)
+        if below is not None and (self._is_as_bad(below) or _size(below, name) > start):
+            below = None
+        low = 0 if below is None else _size(below, name)
+        while True:
+            size = _size(self.smallest, name)
+            if below is not None:
+                self._sizes[name] = f"from {name}={size} ({low} {'passes' if below.status == 'pass' else 'only warns'})"
+            elif size < start:
+                self._sizes[name] = f"even at {name}={size}"
+            if not (middle := _between(low, size)):
+                break
             result = yield from self._trial(self.smallest, {name: middle})
-            if result is not None and result.status == self.finding.status:
+            if self._is_as_bad(result):
                 self._adopt(result)
             else:
                 low, below = middle, result
-            size = _size(self.smallest, name)
-            if below is not None:
-                seen = "passes" if below.status == "pass" else f"{below.status}s"
-                self._sizes[name] = f"from {name}={size} ({low} {seen})"
-            elif size < start:
-                self._sizes[name] = f"even at {name}={size}"
-        if below is not None and _size(self.smallest, name) == start:
+        if below is not None and size == start:
             above = yield from self._trial(self.smallest, {name: start + 1})
             if above is not None and above.status == below.status == "pass":
                 self._sizes[name] = f"at {name}={start} ({low} and {start + 1} pass)"
@@ -97,12 +105,16 @@ class Search:
                 low = middle
 
     def trials(self) -> Trials:
-        yield from self._simplify()
         sizes = self._probe.size_names()
+        changed = [name for name, value in self.finding.params.items() if value != self._defaults[name]]
+        small = [name for name in changed if name in sizes and _size(self.finding, name) < self._defaults[name]]
+        yield from self._simplify([*self.finding.axes, *(name for name in changed if name not in small)])
         # The sizes that the finding was seen to need large, or else the one that names the probe's cases.
-        large = [name for name in sizes if name in self._needed and _size(self.smallest, name) > self._defaults[name]]
+        large = [name for name in sizes if name in self._needed]
         for name in large or [name for name in list(self._defaults)[:1] if name in sizes]:
             yield from self._find_onset(name)
+        # Sizes go back up only now that the large ones have come down.
+        yield from self._simplify(name for name in small if name not in self._sizes)
         self._done = True
         for name in sizes if self._every_size else ():
             yield from self._reduce(name)
@@ -111,7 +123,8 @@ class Search:
         if name.endswith(".layout"):
             layout = self.smallest.axes[name].replace("_", "-")
             return f"{'an' if layout[0] in 'aeiou' else 'a'} {layout} {name.removesuffix('.layout')}"
-        return next(label for label in self.finding.conditions if label.startswith(f"{name}="))
+        label = next(label for label in self.finding.conditions if label.startswith(f"{name}="))
+        return f"{label} rather than {self._defaults[name]}" if name in self._probe.size_names() else label
 
     def onset(self) -> Onset:
         needed = [self._phrase(name) for name in self._needed if name not in self._sizes]

@@ -40,7 +40,7 @@ def train(vector: Tensor, matrix: Tensor, gradients: Tensor, **settings: Any) ->
     """Steps of float32 parameters, whose loss is computed in the dtype of `gradients`."""
     import torch
 
-    parameters = [vector.clone().requires_grad_(), matrix.clone().requires_grad_()]
+    parameters = [vector.clone().requires_grad_(), matrix.mT.clone().requires_grad_()]
     path = {"plain": {"foreach": False}, "foreach": {"foreach": True}, "fused": {"fused": True}}[settings["path"]]
     adam = settings["optimizer"] == "adam"
     build: Any = torch.optim.Adam if adam else torch.optim.SGD
@@ -92,7 +92,7 @@ def by_hand(
     """The same steps, with the scaler and the optimizers written out."""
     import torch
 
-    parameters = torch.cat([vector, matrix.flatten()])
+    parameters = torch.cat([vector, matrix.mT.flatten()])
     first, second, taken, scales = torch.zeros_like(parameters), torch.zeros_like(parameters), 0, []
     scale = torch.full((), settings["scale"], device=vector.device)
     tracker = torch.zeros((), dtype=torch.int32, device=vector.device)
@@ -198,7 +198,7 @@ class GradScaler(Probe):
             )
         inputs = {
             "vector": Input((self.elements,), dtype="float32", grad=False),
-            "matrix": Input((5, 7), dtype="float32", grad=False, layout="transposed"),
+            "matrix": Input((5, 7), dtype="float32", grad=False),
             "gradients": Input((STEPS, self.elements + 35), grad=False),
         }
         options = self.model_dump(exclude={"elements", "huge_growth"})
