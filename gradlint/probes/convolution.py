@@ -8,7 +8,7 @@ from typing import TYPE_CHECKING, Any, ClassVar
 from pydantic import Field, model_validator
 
 from gradlint.probes import Input, Workload, size
-from gradlint.probes.shapes import AnyRank, Images, Maps, Signals, Volumes
+from gradlint.probes.shapes import AnyRank, Images, Signals, Volumes, Windows
 
 if TYPE_CHECKING:
     from torch import Tensor
@@ -20,7 +20,7 @@ def convolve(input: Tensor, weight: Tensor, bias: Tensor | None = None, *, funct
     return getattr(F, function)(input, weight, bias, **options)
 
 
-class Convolution(Maps):
+class Convolution(Windows):
     kernel_size: int = Field(3, ge=1, description="Side of the kernel.")
     stride: int = Field(1, ge=1, description="Stride.")
     padding: int = Field(1, ge=0, description="Zeros added to each side.")
@@ -28,12 +28,16 @@ class Convolution(Maps):
     bias: bool = Field(True, description="Add a bias.")
 
     @property
-    def reach(self) -> int:
-        return self.dilation * (self.kernel_size - 1) + 1
+    def window(self) -> tuple[tuple[int, ...], ...]:
+        """The kernel, stride and padding along each dimension."""
+        return self.each(self.kernel_size, 2), self.each(self.stride, 1), self.each(self.padding, 1)
 
     @property
     def output(self) -> list[int]:
-        return [(extent + 2 * self.padding - self.reach) // self.stride + 1 for extent in self.spatial]
+        sides = zip(self.spatial, *self.window, strict=True)
+        return [
+            (n + 2 * padding - self.dilation * (kernel - 1) - 1) // stride + 1 for n, kernel, stride, padding in sides
+        ]
 
     @model_validator(mode="after")
     def _has_an_output(self) -> Convolution:
@@ -41,10 +45,10 @@ class Convolution(Maps):
             raise ValueError("the kernel, padding and input size leave no output")
         return self
 
-    def convolution(self, filters: int, groups: int = 1, transposed: bool = False, **options: int) -> Workload:
+    def convolution(self, filters: int, groups: int = 1, transposed: bool = False, **options: Any) -> Workload:
         """`self.channels` and `filters` count the channels of one group."""
         dims = len(self.spatial)
-        kernel = (self.kernel_size,) * dims
+        kernel, stride, padding = self.window
         mixing = (groups * self.channels, filters) if transposed else (groups * filters, self.channels)
         inputs = {
             "input": Input((self.batch, groups * self.channels, *self.spatial)),
@@ -53,7 +57,7 @@ class Convolution(Maps):
         if self.bias:
             inputs["bias"] = Input((groups * filters,), weight=True)
         function = f"conv_transpose{dims}d" if transposed else f"conv{dims}d"
-        options |= {"stride": self.stride, "padding": self.padding, "dilation": self.dilation, "groups": groups}
+        options |= {"stride": stride, "padding": padding, "dilation": self.dilation, "groups": groups}
         scratch = self.batch * groups * filters * prod(self.output)
         return Workload(convolve, inputs, {"function": function, **options}, scratch=scratch)
 
@@ -63,6 +67,7 @@ class Dense(Convolution):
         {"stride": 2, "bias": False},
         {"kernel_size": 1, "padding": 0},
         {"kernel_size": 5, "stride": 3},
+        {"uneven": True},
         {"dilation": 2, "padding": 2},
         {"kernel_size": 2, "stride": 2, "padding": 0},
     )
@@ -86,7 +91,13 @@ class Conv2d(Dense, Images):
     """
 
     name = "conv2d"
-    variants = (*Dense.variants, {"kernel_size": 7, "stride": 2, "padding": 3}, {"channels": 32, "out_channels": 16})
+    variants = (
+        *Dense.variants,
+        {"kernel_size": 7, "stride": 2, "padding": 3},
+        # Some of the kernel's taps meet nothing but padding.
+        {"kernel_size": 7, "stride": 2, "padding": 3, "channels": 16, "width": 1},
+        {"channels": 32, "out_channels": 16},
+    )
 
 
 class Conv3d(Dense, Volumes):
@@ -103,6 +114,7 @@ class GroupedConv(Convolution, AnyRank):
         {"stride": 2, "bias": False},
         {"dilation": 2, "padding": 2},
         {"kernel_size": 1, "padding": 0},
+        {"uneven": True},
         {"dims": 1},
         {"dims": 3, "stride": 2},
     )
@@ -126,7 +138,7 @@ class DepthwiseConv(Convolution, AnyRank):
         {"stride": 2, "groups": 24, "bias": False},
         {"kernel_size": 7, "padding": 3},
         {"dilation": 2, "padding": 2},
-        {"multiplier": 2},
+        {"multiplier": 2, "uneven": True},
         {"dims": 1, "kernel_size": 4, "padding": 3},
         {"dims": 3},
     )
@@ -147,7 +159,7 @@ class ConvTranspose(Convolution, AnyRank):
         {"stride": 2, "output_padding": 1},
         {"kernel_size": 4, "stride": 2, "bias": False},
         {"dilation": 2},
-        {"groups": 2},
+        {"groups": 2, "uneven": True},
         {"dims": 1, "stride": 3},
         {"dims": 3, "kernel_size": 2, "stride": 2, "padding": 0},
     )
@@ -158,7 +170,10 @@ class ConvTranspose(Convolution, AnyRank):
 
     @property
     def output(self) -> list[int]:
-        return [(n - 1) * self.stride - 2 * self.padding + self.reach + self.output_padding for n in self.spatial]
+        return [
+            (n - 1) * stride - 2 * padding + self.dilation * (kernel - 1) + self.output_padding + 1
+            for n, kernel, stride, padding in zip(self.spatial, *self.window, strict=True)
+        ]
 
     @model_validator(mode="after")
     def _output_padding_fits(self) -> ConvTranspose:

@@ -125,7 +125,7 @@ class InstanceNorm(Normalization):
     """Instance norm."""
 
     name = "instance_norm"
-    variants = ({"affine": False}, {"dims": 1}, {"dims": 3})
+    variants = ({"affine": False}, {"batch": 1}, {"dims": 1}, {"dims": 3})
 
     def workload(self) -> Workload:
         return Workload(instance_norm, self.inputs(self.channels))

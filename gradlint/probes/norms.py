@@ -110,9 +110,11 @@ class Cdist(Probe):
     p: float = Field(2.0, gt=0, description="The order of the distance.")
 
     def workload(self) -> Workload:
-        # Below p = 2 there is a kink wherever two coordinates are equal, so the sets lie on lattices that interleave.
+        # Below p = 2 there is a kink wherever two coordinates are equal, and in few dimensions points nearly meet.
+        # There the sets lie on lattices that interleave.
         first, second = (
-            partial(kinks.off_integers, shift=shift) if self.p < 2 else draws.normal for shift in (1 / 16, 0.0)
+            partial(kinks.off_integers, shift=shift) if self.p < 2 or self.features < 4 else draws.normal
+            for shift in (1 / 16, 0.0)
         )
         inputs = {"x1": Input((self.points, self.features), first), "x2": Input((self.others, self.features), second)}
         return Workload(cdist, inputs, {"p": self.p}, scratch=self.points * self.others)

@@ -3,12 +3,13 @@
 from __future__ import annotations
 
 from functools import partial
+from math import prod
 from typing import TYPE_CHECKING, Any
 
 from pydantic import Field, model_validator
 
 from gradlint.probes import Input, Workload, draws, kinks
-from gradlint.probes.shapes import AnyRank
+from gradlint.probes.shapes import AnyRank, Windows
 
 if TYPE_CHECKING:
     from torch import Tensor
@@ -20,7 +21,7 @@ def pool(input: Tensor, function: str, **options: Any) -> Tensor:
     return getattr(F, function)(input, **options)
 
 
-class Pool(AnyRank):
+class Pool(AnyRank, Windows):
     def pooled(self, scratch: int = 0, **options: Any) -> Workload:
         draw: Any = draws.normal
         if "max" in self.name:
@@ -44,13 +45,14 @@ class Sliding(Pool):
         if 2 * self.padding > self.kernel_size:
             raise ValueError("the padding is at most half the kernel")
         # 3-d average pooling does not count the padding towards this.
-        if min(self.spatial) + (2 * self.padding if self.dims < 3 else 0) < self.kernel_size:
+        if min(self.spatial) + (2 * self.padding if self.dims < 3 else 0) < self.kernel_size + self.uneven:
             raise ValueError("the window is larger than the input")
         return self
 
     @property
     def window(self) -> dict[str, Any]:
-        return self.model_dump(include={"kernel_size", "stride", "padding", "ceil_mode"})
+        sides = {"kernel_size": self.each(self.kernel_size, 1), "stride": self.each(self.stride, 1)}
+        return {**sides, "padding": self.padding, "ceil_mode": self.ceil_mode}
 
 
 class MaxPool(Sliding):
@@ -62,6 +64,7 @@ class MaxPool(Sliding):
         {"stride": 1},
         {"stride": 3, "padding": 0, "ceil_mode": True},
         {"dilation": 2},
+        {"uneven": True},
         {"dims": 1},
         {"dims": 3},
     )
@@ -70,7 +73,7 @@ class MaxPool(Sliding):
 
     @model_validator(mode="after")
     def _dilated_window_fits(self) -> MaxPool:
-        reach = self.dilation * (self.kernel_size - 1) + 1
+        reach = self.dilation * (self.kernel_size + self.uneven - 1) + 1
         self.refuse_ties(reach)
         if min(self.spatial) + 2 * self.padding < reach:
             raise ValueError("the dilated window is larger than the input")
@@ -90,6 +93,7 @@ class AvgPool(Sliding):
         {"ceil_mode": True},
         {"stride": 1, "count_include_pad": False},
         {"divisor_override": 5},
+        {"uneven": True},
         {"dims": 1, "ceil_mode": True},
         {"dims": 3, "ceil_mode": True, "count_include_pad": False},
     )
@@ -109,13 +113,13 @@ class AvgPool(Sliding):
 
 
 class Adaptive(Pool):
-    variants = ({"output_size": 1}, {"output_size": 12}, {"dims": 1}, {"dims": 3})
+    variants = ({"output_size": 1}, {"output_size": 12}, {"uneven": True}, {"dims": 1}, {"dims": 3})
 
     output_size: int = Field(3, ge=1, description="Each side of the output.")
 
     def workload(self) -> Workload:
-        outputs = self.batch * self.channels * self.output_size**self.dims
-        return self.pooled(outputs, output_size=(self.output_size,) * self.dims)
+        output = self.each(self.output_size, 1)
+        return self.pooled(self.batch * self.channels * prod(output), output_size=output)
 
 
 class AdaptiveAvgPool(Adaptive):

@@ -9,7 +9,7 @@ from typing import TYPE_CHECKING, Any, Literal
 from pydantic import Field, model_validator
 
 from gradlint.probes import Input, Workload, size
-from gradlint.probes.shapes import AnyRank, Images
+from gradlint.probes.shapes import AnyRank, Images, Windows
 
 if TYPE_CHECKING:
     from torch import Generator, Tensor
@@ -60,7 +60,7 @@ def pad(input: Tensor, **options: Any) -> Tensor:
 LONGEST_INEXACT = 160
 
 
-class Interpolate(AnyRank):
+class Interpolate(AnyRank, Windows):
     """Interpolation, in each mode, up and down.
 
     The forward and the backward each work out which pixels an output reads, and at a fractional scale they can differ.
@@ -69,13 +69,14 @@ class Interpolate(AnyRank):
     name = "interpolate"
     variants = (
         {"scale": 2.01, "batch": 1, "height": 70, "width": 90},
-        {"scale": 0.617},
+        {"scale": 0.617, "uneven": True},
         {"mode": "nearest-exact", "scale": 1.713},
         {"mode": "linear"},
         {"mode": "linear", "scale": 1.713, "align_corners": True},
-        {"mode": "linear", "scale": 0.617, "by_size": True},
+        {"mode": "linear", "scale": 0.617, "by_size": True, "uneven": True},
         {"mode": "linear", "scale": 0.5, "antialias": True},
-        {"mode": "bicubic"},
+        {"mode": "linear", "scale": 0.5, "antialias": True, "width": 2},
+        {"mode": "bicubic", "uneven": True},
         {"mode": "bicubic", "scale": 1.713, "align_corners": True},
         {"mode": "bicubic", "scale": 0.617, "antialias": True},
         {"mode": "area", "scale": 0.617},
@@ -94,8 +95,12 @@ class Interpolate(AnyRank):
     antialias: bool = Field(False, description="Filter before sampling, for linear and bicubic in 2-d.")
 
     @property
+    def scales(self) -> tuple[float, ...]:
+        return self.each(self.scale, self.scale)
+
+    @property
     def output(self) -> tuple[int, ...]:
-        return tuple(int(extent * self.scale) for extent in self.spatial)
+        return tuple(int(extent * scale) for extent, scale in zip(self.spatial, self.scales, strict=True))
 
     @model_validator(mode="after")
     def _options_agree(self) -> Interpolate:
@@ -112,7 +117,7 @@ class Interpolate(AnyRank):
 
     def workload(self) -> Workload:
         mode = ("linear", "bilinear", "trilinear")[self.dims - 1] if self.mode == "linear" else self.mode
-        options: dict[str, Any] = {"size": self.output} if self.by_size else {"scale_factor": self.scale}
+        options: dict[str, Any] = {"size": self.output} if self.by_size else {"scale_factor": self.scales}
         if self.mode in ("linear", "bicubic"):
             options |= {"align_corners": self.align_corners, "antialias": self.antialias}
         return Workload(

@@ -2,9 +2,13 @@
 
 from __future__ import annotations
 
+from typing import TypeVar
+
 from pydantic import Field
 
 from gradlint.probes import Probe, size
+
+T = TypeVar("T", int, float)
 
 
 class Rows(Probe):
@@ -29,6 +33,16 @@ class Maps(Probe):
     @property
     def shape(self) -> tuple[int, ...]:
         return self.batch, self.channels, *self.spatial
+
+
+class Windows(Maps):
+    """For an op whose options have a value for each spatial dimension, which a kernel may mix up."""
+
+    uneven: bool = Field(False, description="Give the last dimension a larger window, stride or output than the rest.")
+
+    def each(self, value: T, extra: T) -> tuple[T, ...]:
+        """An option for each dimension, where `uneven` adds `extra` to the last."""
+        return (*(value,) * (len(self.spatial) - 1), value + extra if self.uneven else value)
 
 
 class Signals(Maps):

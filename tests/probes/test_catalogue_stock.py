@@ -1,0 +1,393 @@
+"""Faults of released torch versions, each measured by a formula that uses neither gradlint nor the op's backward.
+
+gradlint must fail a case exactly where the formula finds the installed torch wrong, so these hold on any version.
+"""
+
+from functools import partial
+
+import pytest
+import torch
+import torch.nn.functional as F
+
+from gradlint.axes import EAGER
+from gradlint.cases import configured, make_case
+from gradlint.examine import examine
+from gradlint.plan import plan
+from gradlint.probes.registry import installed
+
+CPU = torch.device("cpu")
+HALF, BF16 = torch.float16, torch.bfloat16
+WRONG = 0.02
+
+
+def normal(*shape, dtype=torch.float32):
+    return torch.randn(shape).to(dtype)
+
+
+def positive(*shape, dtype=torch.float32):
+    return (torch.rand(shape) + 0.5).to(dtype)
+
+
+def distance(got, want):
+    return ((got.double() - want).norm() / want.norm()).nan_to_num(torch.inf).item()
+
+
+def error(op, formula, *inputs, draw=normal):
+    """The worst relative error of the output and the gradients, against autograd through `formula` in float64."""
+    real, wide = [t.detach().requires_grad_() for t in inputs], [t.double().requires_grad_() for t in inputs]
+    got, want = op(*real), formula(*wide)
+    seed = draw(*got.shape, dtype=got.dtype)
+    # Memory that a kernel leaves unwritten must not hold zeros by luck.
+    [torch.full_like(t, torch.nan) for t in inputs for _ in range(8)]
+    gradients = torch.autograd.grad(got, real, seed), torch.autograd.grad(want, wide, seed.double())
+    return max(map(distance, (got, *gradients[0]), (want, *gradients[1])))
+
+
+def convolution(x, w, draw=normal, stride=1, padding=0, groups=1):
+    dims, side = x.dim() - 2, w.shape[-1]
+
+    def formula(x, w):
+        x = F.pad(x, (padding,) * 2 * dims)
+        for dim in range(2, 2 + dims):
+            x = x.unfold(dim, side, stride)
+        patches = x.flatten(-dims).flatten(2, -2).unflatten(1, (groups, -1))
+        sums = torch.einsum("ngcpk,gock->ngop", patches, w.flatten(2).unflatten(0, (groups, -1)))
+        return sums.reshape(len(x), len(w), *x.shape[2 : 2 + dims])
+
+    op = partial(getattr(F, f"conv{dims}d"), stride=stride, padding=padding, groups=groups)
+    return error(op, formula, x, w, draw=draw)
+
+
+def long_convolution(dims, dtype):
+    return convolution(positive(4611, 2, *(2,) * dims, dtype=dtype), normal(2, 2, *(1,) * dims, dtype=dtype), positive)
+
+
+def long_transposed_convolution():
+    x, w = positive(4611, 2, 2, 2, dtype=HALF), normal(2, 2, 1, 1, dtype=HALF)
+    return error(F.conv_transpose2d, partial(torch.einsum, "nchw,coij->nohw"), x, w, draw=positive)
+
+
+def attention(mask, dtype=torch.float32, draw=normal):
+    def formula(q, k, v):
+        scores = q @ k.mT / 8**0.5 + mask.double()
+        weights = (scores - scores.detach().amax(-1, keepdim=True).clamp(min=-1e300)).exp()
+        total = weights.sum(-1, keepdim=True)
+        return weights / (total + (total == 0)) @ v
+
+    tensors = [normal(1, 2, length, 8, dtype=dtype) for length in (len(mask), *mask.shape[1:] * 2)]
+    return error(partial(F.scaled_dot_product_attention, attn_mask=mask.to(dtype)), formula, *tensors, draw=draw)
+
+
+def masked_row(fill):
+    return attention(torch.zeros(12, 14).index_fill(0, torch.tensor(5), fill))
+
+
+def sliding_window():
+    return attention(torch.ones(640, 640).tril().triu(-16).log())
+
+
+def normalised(op, over, x, draw=positive):
+    def formula(x, weight):
+        centred = x - x.mean(over, keepdim=True)
+        return centred / (centred.square().mean(over, keepdim=True) + 1e-5).sqrt() * weight[:, None, None]
+
+    return error(op, formula, x, normal(x.shape[1], dtype=x.dtype), draw=draw)
+
+
+def batch_norm(x, weight):
+    return F.batch_norm(x, None, None, weight, training=True)
+
+
+def instance_norm(x, weight):
+    return F.instance_norm(x, weight=weight)
+
+
+def group_norm(x, weight):
+    return F.group_norm(x, 1, weight)
+
+
+def channels_last(*shape, dtype):
+    return normal(*shape, dtype=dtype).contiguous(memory_format=torch.channels_last)
+
+
+def small_rms_norm():
+    op = partial(F.rms_norm, normalized_shape=(21,), eps=1e-6)
+    return error(op, lambda x: x / (x.square().mean(1, True) + 1e-6).sqrt(), normal(6, 21, dtype=HALF) / 256)
+
+
+def nearest():
+    op, x = partial(F.interpolate, scale_factor=2.01), normal(1, 3, 70, 90)
+    source = op(torch.arange(x.numel(), dtype=x.dtype).view_as(x)).long()
+    return error(op, lambda x: x.flatten()[source], x)
+
+
+def antialias_to_one_column():
+    # A triangle filter of radius 2 around each output's centre, normalised.
+    rows = (1 - ((torch.arange(8) + 0.5) / 2 - (torch.arange(4)[:, None] + 0.5)).abs()).clamp(min=0).double()
+    op = partial(F.interpolate, scale_factor=0.5, mode="bilinear", antialias=True)
+    return error(op, lambda x: rows / rows.sum(1, True) @ x.mean(-1, True), normal(2, 3, 8, 2))
+
+
+def wide_grid_sample():
+    x, grid = normal(1, 2, 1, 4611, dtype=HALF), torch.zeros(1, 1, 20, 2, dtype=HALF)
+    grid[..., 0] = torch.rand(20) * 1.8 - 0.9
+    pixel = ((grid[0, 0, :, 0].double() + 1) * 4611 - 1) / 2
+    weights = (1 - (torch.arange(4611)[:, None] - pixel).abs()).clamp(min=0)
+    return error(partial(F.grid_sample, grid=grid, align_corners=False), lambda x: x @ weights, x)
+
+
+def long_adaptive_average():
+    op = partial(F.adaptive_avg_pool3d, output_size=(1, 1, 2))
+    return error(op, lambda x: x.mean((2, 3), True), positive(2, 2, 5, 1537, 2, dtype=BF16))
+
+
+def wide_adaptive_maximum():
+    x = torch.stack([torch.randperm(6 * 42) for _ in range(6)]).view(2, 3, 6, 42).repeat(1, 1, 3, 3).to(BF16)
+    op = partial(F.adaptive_max_pool2d, output_size=3)
+    return error(op, lambda x: x.view(2, 3, 3, 6, 3, 42).amax((3, 5)), x)
+
+
+def repeated_index():
+    index = torch.randint(3, (24000,))
+    return error(lambda x: x[index], lambda x: F.one_hot(index).double() @ x, normal(3, 2, dtype=HALF), draw=positive)
+
+
+def repeated_index_add():
+    index = torch.randint(3, (4611,))
+    op = partial(torch.zeros(3, 2, dtype=BF16).index_add, 0, index, alpha=0.5)
+    return error(op, lambda x: F.one_hot(index).double().T @ x / 2, positive(4611, 2, dtype=BF16))
+
+
+def short_index():
+    index = torch.randint(6, (1, 5))
+    hit = torch.arange(6)[:, None] == index
+    op, formula = lambda x, src: x.scatter_reduce(0, index, src, "prod"), lambda x, src: x * src[:1].where(hit, 1)
+    return error(op, formula, positive(6, 5), positive(14, 5))
+
+
+def many_regions(name):
+    op = getattr(pytest.importorskip("torchvision").ops, name)
+    boxes = torch.tensor([0, 0, 0, 1, 1], dtype=HALF).repeat(8192, 1)
+    # Every region covers the only pixel, so each output is that pixel.
+    x = torch.ones(1, 1, 1, 1, dtype=HALF)
+    return error(lambda x: op(x, boxes, 1), lambda x: x.expand(8192, 1, 1, 1), x, draw=positive)
+
+
+def long_deformable_convolution():
+    op = pytest.importorskip("torchvision").ops.deform_conv2d
+    x, weight = torch.zeros(1, 4611, 1, 2, dtype=HALF), positive(1, 4611, 1, 1, dtype=HALF)
+    x[..., 1] = 1
+    offset = torch.tensor([0, 0.25], dtype=HALF).view(1, 2, 1, 1).requires_grad_()
+    op(x, offset, weight, stride=2).backward()
+    # The image rises by 1 from one column to the next, in every channel.
+    return distance(offset.grad[0, 1], weight.double().sum())
+
+
+def first_step(optimizer, dtype=torch.float32, transposed=False):
+    param, grad = torch.zeros(6, 21, dtype=dtype), normal(6, 21, dtype=dtype)
+    param.grad = grad.T.contiguous().T if transposed else grad
+    getattr(torch.optim, optimizer)([param], lr=0.5, fused=True).step()
+    return distance(param, -0.5 * (grad if optimizer == "SGD" else grad.sign()).double())
+
+
+def overhanging_window():
+    rows, columns = (F.one_hot(torch.arange(length) // 3).double() for length in (7, 10))
+    op = torch.compile(lambda x: F.avg_pool2d(x, 3, 3, ceil_mode=True))
+    return error(op, lambda x: (rows / rows.sum(0)).T @ x @ (columns / columns.sum(0)), normal(2, 3, 7, 10))
+
+
+class Difference(torch.autograd.Function):
+    @staticmethod
+    def forward(ctx, left, right):
+        return 4 * left - right
+
+    @staticmethod
+    def backward(ctx, grad):
+        return 4 * grad, -grad
+
+
+def shared_input():
+    return error(torch.compile(lambda x: Difference.apply(x, x)), lambda x: 3 * x, normal(6, 21))
+
+
+POSITIVE, DIRTY = {"values": "positive"}, {"history": "dirty"}
+TRANSPOSED_GRAD = {"grad.layout": "transposed"}
+NARROW = {"kernel_size": 7, "stride": 2, "padding": 3, "channels": 16, "width": 1, "dtype": "bfloat16"}
+LONG_BATCH = {"batch": 4611, "channels": 2, "height": 2, "width": 2, "kernel_size": 1, "padding": 0, "dtype": "float16"}
+LONG_ROWS = {"height": 4611, "width": 2, "dtype": "bfloat16"}
+EMPTY_ROWS = {"mask": "empty-rows", "target": "flash"}
+REGIONS = {"rois": 8192, "batch": 1, "channels": 1, "height": 2, "width": 2, "dtype": "float16"}
+
+# name: (probe, settings, axes, the independent measure). A default scan must hold each of these cases.
+SCANNED = {
+    "nearest": ("interpolate", {"scale": 2.01, "batch": 1, "height": 70, "width": 90}, {}, nearest),
+    "antialias": (
+        "interpolate",
+        {"mode": "linear", "scale": 0.5, "antialias": True, "width": 2},
+        {},
+        antialias_to_one_column,
+    ),
+    "short-index": ("scatter_reduce", {"reduce": "prod", "short_index": True}, {}, short_index),
+    "least-finite-row": ("masked_attention", EMPTY_ROWS | {"fill": "min"}, {}, lambda: masked_row(torch.finfo().min)),
+    "infinite-row": ("masked_attention", EMPTY_ROWS | {"fill": "inf"}, {}, lambda: masked_row(-torch.inf)),
+    "sliding-window": (
+        "masked_attention",
+        {"mask": "window", "fill": "inf", "queries": 640, "keys": 640, "batch": 1, "heads": 1},
+        {},
+        sliding_window,
+    ),
+    "depthwise-24": (
+        "depthwise_conv",
+        {"stride": 2, "groups": 24, "bias": False},
+        {},
+        lambda: convolution(normal(2, 24, 7, 10), normal(24, 1, 3, 3), stride=2, padding=1, groups=24),
+    ),
+    "repeated-index": ("index", {"indices": 24000, "rows": 3, "columns": 2, "dtype": "float16"}, {}, repeated_index),
+    "fused-sgd-bfloat16": ("sgd", {"target": "fused", "dtype": "bfloat16"}, {}, lambda: first_step("SGD", BF16)),
+}
+FURTHER = {
+    "fused-sgd-strides": ("sgd", {"target": "fused"}, TRANSPOSED_GRAD, lambda: first_step("SGD", transposed=True)),
+    "fused-adam-strides": ("adam", {"target": "fused"}, TRANSPOSED_GRAD, lambda: first_step("Adam", transposed=True)),
+    "fused-adamw-strides": (
+        "adamw",
+        {"target": "fused"},
+        TRANSPOSED_GRAD,
+        lambda: first_step("AdamW", transposed=True),
+    ),
+    "taps-on-padding": (
+        "conv2d",
+        NARROW,
+        DIRTY,
+        lambda: convolution(normal(2, 16, 7, 1, dtype=BF16), normal(4, 16, 7, 7, dtype=BF16), stride=2, padding=3),
+    ),
+    "conv2d-batch": ("conv2d", LONG_BATCH, POSITIVE, lambda: long_convolution(2, HALF)),
+    "conv3d-batch": (
+        "conv3d",
+        LONG_BATCH | {"depth": 2, "out_channels": 2},
+        POSITIVE,
+        lambda: long_convolution(3, HALF),
+    ),
+    "conv3d-shallow": (
+        "conv3d",
+        {"channels": 64, "depth": 2, "height": 4, "width": 4, "out_channels": 2, "dtype": "bfloat16"},
+        DIRTY,
+        lambda: convolution(normal(2, 64, 2, 4, 4, dtype=BF16), normal(2, 64, 3, 3, 3, dtype=BF16), padding=1),
+    ),
+    "conv-transpose-batch": ("conv_transpose", LONG_BATCH, POSITIVE, long_transposed_convolution),
+    "attention-queries": (
+        "attention",
+        {"queries": 200_000, "keys": 2, "batch": 1, "heads": 1, "head_dim": 2, "dtype": "bfloat16"},
+        {"values": "one-signed"},
+        lambda: attention(torch.zeros(200_000, 2), BF16, positive),
+    ),
+    "batch-norm-mean": (
+        "batch_norm",
+        LONG_ROWS,
+        POSITIVE,
+        lambda: normalised(batch_norm, (0, 2, 3), positive(2, 3, 4611, 2, dtype=BF16)),
+    ),
+    "group-norm-mean": (
+        "group_norm",
+        LONG_ROWS,
+        POSITIVE,
+        lambda: normalised(group_norm, (1, 2, 3), positive(2, 3, 4611, 2, dtype=BF16)),
+    ),
+    "instance-norm-mean": (
+        "instance_norm",
+        LONG_ROWS,
+        POSITIVE,
+        lambda: normalised(instance_norm, (2, 3), positive(2, 3, 4611, 2, dtype=BF16)),
+    ),
+    "instance-norm-strides": (
+        "instance_norm",
+        {"batch": 1},
+        {"grad_output.layout": "channels_last"},
+        lambda: normalised(instance_norm, (2, 3), normal(1, 3, 7, 10), channels_last),
+    ),
+    "batch-norm-overflow": (
+        "batch_norm",
+        {"dtype": "float16"},
+        {"values": "large"},
+        lambda: normalised(batch_norm, (0, 2, 3), 32 * normal(2, 3, 7, 10, dtype=HALF), normal),
+    ),
+    "rms-norm-overflow": ("rms_norm", {"dtype": "float16", "affine": False}, {"values": "small"}, small_rms_norm),
+    "grid-coordinates": ("grid_sample", {"width": 4611, "dtype": "float16"}, {}, wide_grid_sample),
+    "adaptive-average": ("adaptive_avg_pool", LONG_ROWS | {"dims": 3}, POSITIVE, long_adaptive_average),
+    "adaptive-maximum": ("adaptive_max_pool", {"width": 129, "dtype": "bfloat16"}, {}, wide_adaptive_maximum),
+    "index-add": (
+        "index_add",
+        {"indices": 4611, "rows": 3, "columns": 2, "dtype": "bfloat16"},
+        POSITIVE,
+        repeated_index_add,
+    ),
+    **{
+        name: (name, REGIONS, {"values": "one-signed"}, partial(many_regions, name))
+        for name in ("roi_pool", "ps_roi_pool", "ps_roi_align")
+    },
+    "deform-channels": (
+        "deform_conv2d",
+        {"channels": 4611, "batch": 1, "height": 2, "width": 2, "dtype": "float16"},
+        {"values": "one-signed"},
+        long_deformable_convolution,
+    ),
+    "compiled-shared-input": ("custom_function", {"shared": True}, {"compile": "on"}, shared_input),
+    "compiled-overhang": (
+        "avg_pool",
+        {"stride": 3, "padding": 0, "ceil_mode": True},
+        {"compile": "on"},
+        overhanging_window,
+    ),
+}
+KINDS = SCANNED | FURTHER
+
+
+def case_of(kind):
+    probe, settings, axes, _ = KINDS[kind]
+    return make_case(configured(installed().find(probe), settings), axes)
+
+
+def measured(kind):
+    with torch.random.fork_rng(devices=[]):
+        torch.manual_seed(0)
+        return KINDS[kind][3]()
+
+
+@pytest.mark.parametrize("kind", KINDS)
+def test_a_case_is_a_finding_exactly_where_a_formula_shows_torch_wrong(kind):
+    result = examine(case_of(kind), CPU)
+    if result.status == "skip" and "not implemented" in result.message:
+        pytest.skip(result.message)
+    found = measured(kind)
+    assert result.status in (("fail", "warn") if found > WRONG else ("pass",)), (found, result.message)
+
+
+@pytest.mark.parametrize("kind", SCANNED)
+def test_the_default_scan_holds_the_case(kind):
+    case = case_of(kind)
+    assert case in plan(installed().find(case.probe), {}, axes=EAGER)
+
+
+@pytest.mark.parametrize("kind", ["fused-sgd-strides", "fused-adam-strides", "instance-norm-strides"])
+def test_the_default_scan_meets_a_fault_that_needs_two_conditions(kind):
+    wanted = case_of(kind)
+    cases = plan(installed().find(wanted.probe), {"target": [wanted.target]}, axes=EAGER)
+    meeting = [case for case in cases if wanted.axes.items() <= case.axes.items()]
+    assert any(examine(case, CPU).status == "fail" for case in meeting) == (measured(kind) > WRONG)
+
+
+def test_a_backward_that_raises_is_an_error():
+    x = normal(10, 13, 5, 3).mT.requires_grad_()
+    try:
+        F.nll_loss(x, torch.zeros(10, 3, 5, dtype=torch.int64)).backward()
+        expected = "pass"
+    except RuntimeError:
+        expected = "error"
+    case = make_case(configured(installed().find("nll_loss"), {"pixels": 5}), {"input.layout": "transposed"})
+    assert examine(case, CPU).status == expected
+
+
+def test_the_tail_of_tanh_is_no_finding():
+    """Its slope comes from the rounded output, as in any kernel."""
+    for dtype in ("float32", "float16", "bfloat16"):
+        case = make_case(configured(installed().find("tanh"), {"dtype": dtype}), {"values": "large"})
+        assert examine(case, CPU).status == "pass"
