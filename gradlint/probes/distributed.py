@@ -18,7 +18,8 @@ if TYPE_CHECKING:
 def network(first: Tensor, bias: Tensor, second: Tensor) -> Module:
     from torch import nn
 
-    hidden, output = nn.Linear(*first.mT.shape, device="meta"), nn.Linear(*second.mT.shape, bias=False, device="meta")
+    hidden = nn.Linear(first.shape[1], len(first), device="meta")
+    output = nn.Linear(second.shape[1], len(second), bias=False, device="meta")
     hidden.weight, hidden.bias, output.weight = (nn.Parameter(t.contiguous()) for t in (first, bias, second))
     return nn.Sequential(hidden, nn.Tanh(), output)
 
@@ -57,6 +58,7 @@ def sharder(like: Tensor) -> Callable[..., Any]:
 
     if not hasattr(fsdp, "fully_shard"):
         raise Unsupported("this torch has no torch.distributed.fsdp.fully_shard")
+    assert dist.group.WORLD
     return partial(fsdp.fully_shard, mesh=DeviceMesh.from_group(dist.group.WORLD, like.device.type))
 
 

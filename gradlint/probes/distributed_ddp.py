@@ -21,7 +21,7 @@ def ddp_gradients(
 
     module = network(**weights)
     model = torch.nn.parallel.DistributedDataParallel(module, gradient_as_bucket_view=bucket_view)
-    parameters = dict(zip(("first", "bias", "second"), module.parameters(), strict=True))
+    parameters: dict[str, Any] = dict(zip(("first", "bias", "second"), module.parameters(), strict=True))
     steps = 1 if schedule == "single" or (schedule == "join" and dist.get_rank() == 0) else 2
     batches = list(zip(*(my_rows(t, shares).tensor_split(steps) for t in (input, grad_output)), strict=True))
     totals = {name: torch.zeros_like(parameter) for name, parameter in parameters.items()}

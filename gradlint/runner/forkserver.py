@@ -65,7 +65,8 @@ def main() -> None:
     del os.environ["PYTORCH_NVML_BASED_CUDA_CHECK"]
     gc.freeze()
     gc.enable()
-    control, workers = socket.socket(fileno=0), set()
+    control = socket.socket(fileno=0)
+    workers: set[int] = set()
     with suppress(OSError):
         while not _driver_is_open():
             request, descriptors, _, _ = socket.recv_fds(control, 64, 3)

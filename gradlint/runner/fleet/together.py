@@ -14,13 +14,16 @@ from gradlint.runner.fleet.exchange import Abandoned, Exchange
 from gradlint.runner.messages import Group
 from gradlint.runner.ranks import run_together
 
+# Every rank draws the inputs of the whole fleet, so a case that would grow past this keeps its local ranks.
+_MOST_ELEMENTS = 1 << 22
+
 
 def spread(cases: Sequence[Case], size: int) -> tuple[list[Case], list[Case]]:
     """The cases that each device runs by itself, and those that all `size` of them run together."""
     alone, together = [], {}
     for case in cases:
         probe = probe_of(case).at_ranks(size) if case.ranks > 1 else None
-        if probe and probe.ranks == size:
+        if probe and probe.ranks == size and (case.ranks == size or probe.workload().elements <= _MOST_ELEMENTS):
             wide = make_case(probe, case.axes, case.seed, case.fault)
             together[wide.id, wide.seed] = wide
         else:

@@ -15,6 +15,12 @@ def test_cases_with_ranks_are_spread_over_the_fleet_once():
     assert [case.ranks for case in together] == [5] * 4
 
 
+def test_a_case_too_large_for_the_whole_fleet_keeps_its_local_ranks():
+    cases = plan(installed().find("ddp"), {"batch": [5, 4097], "dtype": ["float32"]})
+    alone, together = spread(cases, 512)
+    assert [(case.params["batch"], case.ranks) for case in (*alone, *together)] == [(4097, 2), (5, 512)]
+
+
 def test_devices_run_side_by_side_until_interrupted(case, misbehaving_folder, monkeypatch):
     monkeypatch.syspath_prepend(misbehaving_folder)
     with Runner("cpu", workers=1) as first:

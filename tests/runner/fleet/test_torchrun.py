@@ -79,3 +79,55 @@ def test_a_killed_rank_leaves_a_partial_report(torchrun, tmp_path, wait_until):
     assert report.partial and not report.fleet[1].finished
     assert [result.params["how"] for result in report.results if result.rank == 1] == ["mark"]
     assert list(tmp_path.glob(".gradlint/**/*.json*"))
+
+
+TRAIN = """
+import torch, torch.distributed as dist
+
+dist.init_process_group("gloo")
+calls = 0
+
+
+class Double(torch.autograd.Function):
+    @staticmethod
+    def forward(ctx, x):
+        return 2 * x
+
+    @staticmethod
+    def backward(ctx, grad):
+        return (2 + dist.get_rank()) * grad
+
+
+class Summed(torch.autograd.Function):
+    @staticmethod
+    def forward(ctx, x):
+        global calls
+        total = x.clone()
+        dist.all_reduce(total)
+        calls += 1
+        return total
+
+    @staticmethod
+    def backward(ctx, grad):
+        return grad
+
+
+model = torch.nn.parallel.DistributedDataParallel(torch.nn.Linear(8, 8))
+optimizer = torch.optim.SGD(model.parameters(), lr=0.1)
+for _ in range(3):
+    optimizer.zero_grad()
+    Summed.apply(Double.apply(model(torch.randn(16, 8)))).square().mean().backward()
+    optimizer.step()
+assert calls == 3, "a collective was replayed"
+dist.destroy_process_group()
+"""
+
+
+def test_an_audit_gives_one_report_and_replays_no_collective(torchrun, tmp_path):
+    (tmp_path / "train.py").write_text(TRAIN)
+    first, second = torchrun((1, 1), "run", "-o", "report.json", "train.py")
+    assert (second.wait(300), first.wait(300)) == (0, 1)
+    report = json.parse((tmp_path / "report.json").read_bytes(), "report.json")
+    assert {(result.rank, "Double" in result.op) for result in report.findings} == {(1, True)}
+    assert {result.rank for result in report.results if result.status == "pass"} == {0, 1}
+    assert not report.partial
