@@ -14,7 +14,7 @@ from gradlint.environment import describe
 from gradlint.errors import InputError, Unsupported
 from gradlint.oracle import Experiments, Reference, Run, Verdict, judge, run_once
 from gradlint.oracle.randomness import record
-from gradlint.oracle.run import strided_copy
+from gradlint.oracle.run import scattered, strided_copy
 from gradlint.results import Report, Result
 from gradlint.subject import Subject
 from gradlint.torch_private import uncompiled
@@ -40,8 +40,8 @@ class _Seeds:
 
     def _draw(self, output: Tensor) -> Tensor:
         # Away from zero, so that every output counts. The mean makes long sums one-signed, and shows any that stall.
-        values = torch.rand(output.shape, generator=self.generator).sub_(0.25)
-        return values.add_(values.sign(), alpha=0.5).to(output.device, output.dtype)
+        values = scattered(output.shape, self.generator, lambda u: (u - 0.25 + (u - 0.25).sign() / 2).to(output.dtype))
+        return values.to(output.device)
 
     def _pick(self, given: Named, name: str, output: Tensor) -> Tensor | None:
         found = given.get(name)

@@ -81,7 +81,7 @@ def set_function_modes(modes: list[Any]) -> None:
 
 def is_default_device_mode(mode: Any) -> bool:
     """The mode behind `torch.set_default_device`, which insists on being the outermost."""
-    return type(mode).__name__ == "DeviceContext"
+    return mode is getattr(torch._GLOBAL_DEVICE_CONTEXT, "device_context", None)
 
 
 @contextmanager
@@ -130,8 +130,6 @@ def version(tensor: torch.Tensor) -> int:
     return 0 if tensor.is_inference() else tensor._version
 
 
-# `Function.apply` ends in `super().apply`, which finds an `apply` that is set on this class.
-FunctionBase = torch.autograd.function._SingleLevelFunction
 # The code of the frame that runs a module's forward, with the module as `self`.
 MODULE_CALL = torch.nn.Module._call_impl.__code__
 

@@ -24,3 +24,50 @@ def test_assert_on_device_stops_only_a_false_condition():
     torch_private.assert_on_device(torch.tensor(True))
     with pytest.raises(RuntimeError):
         torch_private.assert_on_device(torch.tensor(False))
+
+
+def test_an_op_tells_its_name_its_arguments_and_what_it_writes():
+    add = torch.ops.aten.add_.Tensor
+    assert torch_private.op_name(add) == "add_"
+    assert torch_private.argument_names(add) == ("self", "other", "alpha")
+    assert torch_private.written_arguments(add) == ("self",)
+
+
+def test_a_dispatch_mode_sees_backward_ops_and_their_node():
+    seen = {}
+
+    class Mode(torch_private.TorchDispatchMode):
+        def __torch_dispatch__(self, op, types, args=(), kwargs=None):
+            node = torch_private.current_node()
+            seen[torch_private.op_name(op)] = node and node.name()
+            return op(*args, **(kwargs or {}))
+
+    with Mode():
+        torch.ones((), requires_grad=True).tanh().backward()
+    assert (seen["tanh"], seen["tanh_backward"]) == (None, "TanhBackward0")
+
+
+def test_trees_come_apart_and_back_together():
+    leaves, spec = torch_private.tree_flatten({"a": [1, (2,)]})
+    assert torch_private.tree_unflatten([-leaf for leaf in leaves], spec) == {"a": [-1, (-2,)]}
+
+
+def test_a_module_runs_on_what_is_put_in_its_slots():
+    layer = torch.nn.Linear(1, 1, bias=False)
+    torch_private.tensor_slots(layer)[0]["weight"] = torch.full((1, 1), 3.0)
+    assert layer(torch.ones(1)) == 3
+
+
+def test_compiled_code_gives_back_its_original_and_compiles_again_after_a_reset():
+    graphs, layer = [], torch.nn.Tanh()
+
+    def fn(x):
+        return x + 1
+
+    compiled = torch.compile(fn, backend=lambda graph, _: graphs.append(graph) or graph)
+    assert torch_private.uncompiled(compiled) is fn
+    assert torch_private.uncompiled(torch.compile(layer)) is layer
+    compiled(torch.ones(1))
+    torch_private.reset_compiler()
+    compiled(torch.ones(1))
+    assert len(graphs) == 2

@@ -61,12 +61,12 @@ class _Chooser:
         return by_dtype.get(self.dtypes[dtype % len(self.dtypes)]) or list(by_dtype.values())[dtype % len(by_dtype)]
 
     def alone(self) -> Iterator[Row]:
-        """Each level with nothing else changed, which names a trigger exactly. These share one reference."""
+        """Each level with nothing else changed, which names a trigger exactly. Most share a reference."""
         turn = 0
         for axis, levels in self.levels.items():
             for level in levels:
                 turn += 1
-                for dtype in range(len(self.dtypes)) if axis == "autocast" else [turn]:
+                for dtype in range(len(self.dtypes)) if axis in ("autocast", "values") else [turn]:
                     yield self.probe(0, dtype), {axis: level}
 
     def paired(self, levels: Mapping[str, list[str]]) -> Iterator[Row]:
@@ -124,9 +124,10 @@ def choose(
     """The rows for one target. Each variant maps its dtypes to the probe; the first is the plain one."""
     chooser = _Chooser(variants, movable, axes)
     rows = [*chooser.alone(), *chooser.long()]
-    if chooser.levels or chooser.tiled:
+    # Several ranks take every core, and each rank's own kernels have probes of their own.
+    if chooser.levels and chooser.probe(0, 0).ranks == 1:
         rows += chooser.paired(chooser.levels)
-    if chooser.levels and chooser.tiled:
+    if chooser.tiled:
         # Any odd layout sends a kernel down its slow path, so sizes meet the fast one in rows of their own.
         rows += chooser.paired({})
     if "compile" in axes and chooser.probe(0, 0).workload().differentiated:

@@ -17,7 +17,7 @@ from torch.linalg import vector_norm
 
 from gradlint.oracle import limits
 from gradlint.oracle.reference import Reference
-from gradlint.oracle.run import Run
+from gradlint.oracle.run import Run, scattered
 from gradlint.workload.execute import Named
 
 _ROUNDOFF = 2.0**-50
@@ -43,13 +43,9 @@ class Differences:
     unsure: dict[str, str] = field(default_factory=dict)
 
 
-def _finite(tensor: Tensor) -> Tensor:
-    return tensor.nan_to_num(0.0, 0.0, 0.0)
-
-
 def _dot(left: Tensor, right: Tensor) -> float:
     total = float(left.flatten() @ right.flatten())
-    return total if math.isfinite(total) else float(_finite(left * right).sum())
+    return total if math.isfinite(total) else float((left * right).nan_to_num_(0.0, 0.0, 0.0).sum())
 
 
 def _scale(values: Tensor) -> Tensor:
@@ -72,9 +68,9 @@ class _Point:
         self.generator = torch.Generator().manual_seed(1)
         self.seeds = {name: seed for name, seed in reference.wide_grad_outputs.items() if name in run.outputs}
         # The gradient per unit of relative movement, and its norm: what a random direction would find.
-        self.slopes = {name: _finite(run.gradients[name] * scale) for name, scale in scales.items()}
+        self.slopes = {name: (run.gradients[name] * scale).nan_to_num_(0.0, 0.0, 0.0) for name, scale in scales.items()}
         self.sizes = {name: float(vector_norm(slope)) for name, slope in self.slopes.items()}
-        terms = [_finite(run.outputs[name] * seed) for name, seed in self.seeds.items()]
+        terms = [(run.outputs[name] * seed).nan_to_num_(0.0, 0.0, 0.0) for name, seed in self.seeds.items()]
         self.roundoff = _ROUNDOFF * math.hypot(*(float(vector_norm(t)) for t in terms), *self.sizes.values())
 
     def change(self, directions: Named, step: float) -> float:
@@ -84,7 +80,7 @@ class _Point:
 
     def _lengths(self, name: str) -> Tensor:
         """Never near zero, so that no element goes unexamined."""
-        return torch.rand(self.inputs[name].shape, generator=self.generator).add_(0.5).double()
+        return scattered(self.inputs[name].shape, self.generator, lambda u: u.double() + 0.5)
 
     def agrees(self, names: list[str]) -> bool:
         """A one-sided difference, uphill in every element, so that a small error in scale adds up."""

@@ -17,7 +17,7 @@ from gradlint.errors import Unsupported, first_line
 from gradlint.oracle import limits
 from gradlint.oracle.float64 import Float64, NeedsDraws
 from gradlint.oracle.ideal import AutocastWatcher, Ideal, Noise
-from gradlint.oracle.run import Run, Scratch, run_once, widen
+from gradlint.oracle.run import Run, Scratch, run_once, scattered, widen
 from gradlint.workload.execute import Named, named_tensors
 
 
@@ -34,7 +34,7 @@ def _plain_host() -> Iterator[None]:
 
 
 def _flipped(tensor: Tensor, generator: torch.Generator) -> Tensor:
-    return torch.randint(2, tensor.shape, generator=generator, dtype=torch.float64).mul_(2).sub_(1).mul_(tensor)
+    return scattered(tensor.shape, generator, lambda u: (u < 0.5).double() * 2 - 1).mul_(tensor)
 
 
 @dataclass(eq=False)

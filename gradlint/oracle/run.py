@@ -44,6 +44,13 @@ def widen(tensor: Tensor) -> Tensor:
     return tensor.cdouble() if tensor.is_complex() else tensor
 
 
+def scattered(shape: torch.Size, generator: torch.Generator, change: Callable[[Tensor], Tensor]) -> Tensor:
+    """`change` of uniform numbers. They repeat after a prime count, since a large draw costs more than most kernels."""
+    count = shape.numel()
+    block = change(torch.rand(min(count, 65_521), generator=generator))
+    return (block if len(block) == count else block.repeat(count // len(block) + 1)[:count]).view(shape)
+
+
 def strided_copy(values: Tensor, like: Tensor) -> Tensor:
     """A copy of `values` with the strides of `like`, overlapping ones included, and NaN in any gap."""
     if not like.numel() or (like.is_contiguous() and not like.storage_offset() and values.stride() == like.stride()):

@@ -77,7 +77,13 @@ def _grade(name: str, part: Part, run: Run, reference: Reference) -> _Graded:
 def _with_differences(graded: _Graded, reference: Reference) -> _Graded:
     """A gradient that matches the float64 one is only as right as that is."""
     found, name = differences(reference), graded.budget.measure.name
-    if graded.budget.measure.part != "gradients" or graded.grade.status == "fail":
+    if graded.budget.measure.part != "gradients":
+        return graded
+    if graded.grade.status == "fail":
+        ours, theirs = graded.budget.measure.ratio, found.wrong[name].ratio if name in found.wrong else None
+        if ours and theirs and abs(ours * theirs - 1) < abs(theirs - 1) / 4:
+            reason = "the float64 reference disagrees with its own forward, by as much as this differs from it"
+            return _Graded(graded.budget, Grade("skip", None, reason=reason))
         return graded
     if name in found.wrong:
         error = found.wrong[name].error
