@@ -37,9 +37,15 @@ class Detector(nn.Module):
         self.net = FasterRCNN(backbone, num_classes=5, min_size=96, max_size=96, box_batch_size_per_image=32)
 
     def forward(self, images: Tensor, boxes: Tensor, labels: Tensor) -> Batch:
-        dtype = self.net.rpn.head.cls_logits.weight.dtype
-        targets = [{"boxes": b.to(dtype), "labels": label} for b, label in zip(boxes, labels, strict=True)]
-        return {"loss": sum(self.net(list(images.to(dtype)), targets).values())}
+        targets = [{"boxes": b, "labels": label} for b, label in zip(boxes, labels, strict=True)]
+        return {"loss": sum(self.net(list(images), targets).values())}
+
+    def bfloat16(self) -> Detector:
+        """Only the backbone, since torchvision's nms and roi_align have no bfloat16 kernels."""
+        backbone = self.net.backbone.bfloat16()
+        backbone.register_forward_pre_hook(lambda _, inputs: inputs[0].bfloat16())
+        backbone.register_forward_hook(lambda _, inputs, maps: {name: map.float() for name, map in maps.items()})
+        return self
 
 
 class Lstm(nn.Module):
@@ -94,7 +100,7 @@ MODELS: dict[str, tuple[Callable[[], nn.Module], Callable[[], Batch]]] = {
 def build(name: str, precision: str) -> tuple[nn.Module, Batch]:
     torch.manual_seed(0)
     make, draw = MODELS[name]
-    return make().to(torch.bfloat16 if precision == "bfloat16" else torch.float32).train(), draw()
+    return (make().bfloat16() if precision == "bfloat16" else make()).train(), draw()
 
 
 def stepper(model: nn.Module, batch: Batch, precision: str) -> Callable[[], None]:

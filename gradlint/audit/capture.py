@@ -67,7 +67,9 @@ class Piece:
     def _along(self, tensor: Tensor, dim: int | None) -> Tensor:
         if dim is None or self.indices is None:
             return to_host(tensor)
-        return tensor.detach().to_dense().index_select(dim, self.indices.to(tensor.device)).cpu()
+        dense = tensor.detach().to_dense()
+        dense = dense.reshape(-1) if self.cut and self.cut.flat else dense
+        return dense.index_select(dim, self.indices.to(tensor.device)).cpu()
 
     def of_input(self, name: str, tensor: Tensor) -> Tensor:
         return self._along(tensor, self.cut.inputs.get(name) if self.cut else None)
@@ -85,7 +87,8 @@ def _indices(call: Invocation, cut: Cut, largest: int, energy: Tensor | None) ->
     that carry most of it come first, since a slice of zeros would prove nothing."""
     length = cut.length(call)
     count = min(length, max(1, round(length * SLICE_ELEMENTS / max(largest, 1))))
-    spread = torch.linspace(length - 1, 0, count if energy is None else count // 2, device="cpu").round().long()
+    points = count if energy is None else count // 2
+    spread = length - 1 - torch.arange(points, device="cpu") * (length - 1) // max(points - 1, 1)
     return spread if energy is None else torch.cat([spread, energy.topk(count - len(spread)).indices]).unique()
 
 
@@ -95,7 +98,7 @@ def slices(call: Invocation, inputs: Named, outputs: Named, gradients: Named) ->
     for cut in cuts(call):
         known = [(gradients[name], dim) for name, dim in cut.inputs.items() if name in gradients]
         energy = None
-        if known:
+        if known and not cut.flat:
             gradient, dim = max(known, key=lambda pair: pair[0].numel())
             others = [other for other in range(gradient.dim()) if other != dim % gradient.dim()]
             energy = (gradient.abs().amax(others) if others else gradient.abs()).float()

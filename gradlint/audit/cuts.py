@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from functools import cache
 from math import prod
 
@@ -12,6 +12,7 @@ from gradlint.audit.invocation import Invocation, Slot, aten_overloads
 
 _ELEMENTWISE = {"relu", "relu6", "leaky_relu", "elu", "gelu", "silu", "mish", "hardswish", "hardsigmoid", "hardtanh"}
 _ELEMENTWISE |= {"softplus", "masked_fill", "float", "half", "bfloat16", "contiguous", "clone", "rsub", "rdiv", "to"}
+_RESHAPING = {"view", "reshape", "flatten", "unflatten", "squeeze", "unsqueeze", "ravel"}
 _BY_PLANE = ("max_pool", "avg_pool", "adaptive_avg_pool", "adaptive_max_pool", "interpolate")
 
 
@@ -22,10 +23,12 @@ class Cut:
     inputs: dict[str, int]
     # None for a loss that is reduced over the cut: only its gradient can be judged.
     output: int | None
+    # The op only reshapes: on flattened tensors it is the identity.
+    flat: bool = False
 
     def length(self, call: Invocation) -> int:
         name, dim = next(iter(self.inputs.items()))
-        return call.shapes[name][dim]
+        return prod(call.shapes[name]) if self.flat else call.shapes[name][dim]
 
 
 @cache
@@ -59,6 +62,8 @@ def _rules(call: Invocation) -> list[Cut]:
 
     if _is_elementwise(name) and (name != "to" or len(shapes) == 1):
         return _longest(shapes, range(-max(map(len, shapes.values())), 0))
+    if name in _RESHAPING and len(shapes) == 1 and not any(type(value) is torch.dtype for value in given.values()):
+        return [Cut({first: 0}, 0, flat=True)]
     if name in ("conv1d", "conv2d", "conv3d") and rank == len(shapes["weight"]):
         return [Cut({"input": 0}, 0)] + [Cut(by_channel, 1)] * (argument(6, "groups", 1) == 1)
     if name == "linear" and len(shapes["weight"]) == 2 and len(shapes.get("bias", "1")) == 1:
@@ -101,4 +106,4 @@ def cuts(call: Invocation) -> list[Cut]:
     slots = [value for value in call.given.values() if type(value) is Slot]
     if len(set(slots)) < len(slots) and not _is_elementwise(call.name) and "attention" not in call.name:
         return []
-    return [Cut({name: dim for name, dim in cut.inputs.items() if name in call.shapes}, cut.output) for cut in found]
+    return [replace(cut, inputs={n: dim for n, dim in cut.inputs.items() if n in call.shapes}) for cut in found]

@@ -48,10 +48,10 @@ def public_name(fn: Any) -> str:
 @lru_cache(maxsize=4096)
 def _positional_names(fn: Any, name: str, count: int) -> list[str]:
     found: list[str] = []
-    if inspect.isfunction(fn):
+    if inspect.isfunction(inspect.unwrap(fn)):
         parameters = inspect.signature(fn).parameters.values()
         found = [p.name for p in parameters if p.kind in (p.POSITIONAL_ONLY, p.POSITIONAL_OR_KEYWORD)]
-        found = found[1:] if found[:1] == ["ctx"] else found
+        found = found[1:] if found and found[0].endswith("ctx") else found
     else:
         with suppress(AttributeError, RuntimeError):  # not every function has a schema
             own = getattr(fn, "default", fn)
@@ -110,7 +110,7 @@ class Invocation:
         if kind is slice:
             return slice(*self._template((value.start, value.stop, value.step), label))
         if not isinstance(value, _PLAIN):
-            self.obstacle = f"it takes a {kind.__name__}, which a second call could change"
+            self.obstacle = f"it takes an object ({kind.__name__}), which a second call could change"
             return None
         # A loop over x[t] is one call, and so is a call with a NaN argument, which equals nothing.
         alike = (kind is int and self.name in ("getitem", "setitem")) or value != value

@@ -122,8 +122,14 @@ def _experiments(capture: Capture, piece: Piece, run: Run) -> Experiments:
 
 def reference_of(capture: Capture, piece: Piece) -> Reference:
     call, repeatable = capture.call, piece.cut is None and capture.generators is not None
+
+    def formula(**tensors: Tensor) -> Any:
+        if piece.cut and piece.cut.flat:
+            return next(iter(tensors.values()))
+        return call(**tensors) if piece.weight == 1 else call(**tensors) * piece.weight
+
     return Reference(
-        call if piece.weight == 1 else lambda **tensors: call(**tensors) * piece.weight,
+        formula,
         {name: tensor.detach().requires_grad_(name in piece.gradients) for name, tensor in piece.inputs.items()},
         piece.seeds,
         record=partial(record, partial(_rerun, capture, piece), Run(piece.outputs, {})) if repeatable else None,
@@ -177,9 +183,19 @@ def _screened(capture: Capture, whole: Piece) -> Verdict | None:
             verdicts.append(_judged(capture, piece))
         except Unsupported:  # random draws can be replayed only whole
             return None
-        if verdicts[-1].status != "pass":
+        if verdicts[-1].status != "pass" or (piece.seeds and not any(seed.any() for seed in piece.seeds.values())):
             return None
     return _merged(verdicts, "")
+
+
+def with_drawn_seeds(capture: Capture) -> Capture:
+    """The same call on the same inputs, made again on its device with a gradient that is not zero."""
+    whole, generator = capture.pieces[0], torch.Generator().manual_seed(0)
+    draws = {name: torch.randn(seed.shape, generator=generator) for name, seed in whole.seeds.items()}
+    whole.seeds = {name: draws[name].to(seed.dtype) for name, seed in whole.seeds.items()}
+    gradients = _rerun(capture, whole).gradients
+    whole.gradients = {name: gradients[name].to("cpu", real.dtype) for name, real in whole.gradients.items()}
+    return capture
 
 
 def verdict_on(capture: Capture, memory: int, *, screen: bool = True) -> Verdict:

@@ -148,7 +148,7 @@ class Ledger:
 
     @property
     def has_retries(self) -> bool:
-        return any(entry.due and not entry.taken for entry in self.entries.values())
+        return any(entry.due and not (entry.taken or entry.covered) for entry in self.entries.values())
 
     def work(self, seconds: float) -> None:
         """Does at least one job. Backward calls go first, and one of each op before a second of any."""

@@ -21,6 +21,7 @@ from gradlint.audit.wiring import reachable
 from gradlint.torch_private import is_transforming, next_sequence_number, sequence_number, unobserved
 
 T = TypeVar("T")
+Begun = tuple[Trace, dict[str, Tensor]]
 
 # Inputs stay where they are until the backward pass has been, and that may be on an accelerator.
 HELD_BYTES = 256 << 20
@@ -74,7 +75,7 @@ class Observer:
 
         return shield
 
-    def _before(self, describe: Callable[[], Invocation]) -> tuple[Trace, dict[str, Tensor]] | None:
+    def _before(self, describe: Callable[[], Invocation]) -> Begun | None:
         call = describe()
         tensors = call.take_tensors()
         if not any(tensor.is_floating_point() or tensor.is_complex() for tensor in tensors.values()):
@@ -87,17 +88,24 @@ class Observer:
             call.obstacle = "it was ignored on request"
         return Trace(self, call, tensors), tensors
 
+    def begin(self, describe: Callable[[], Invocation]) -> Begun | None:
+        if self.tired or is_transforming():
+            return None
+        self.calls += 1
+        return self.shielded(self._before)(describe)
+
+    def finish(self, begun: Begun | None, result: Any, node: Any = None) -> None:
+        """`node` is that of a custom Function, whose outputs do not have it yet."""
+        if begun:
+            self.shielded(begun[0].returned)(begun[1], result, node)
+
     def call(self, describe: Callable[[], Invocation], run: Callable[[], T]) -> T:
         """`run()`, which is the call that `describe()` gives."""
-        if self.tired or is_transforming():
-            return run()
-        self.calls += 1
-        first = next_sequence_number()
-        before = self.shielded(self._before)(describe)
+        first, begun = next_sequence_number(), self.begin(describe)
         result = run()
-        if before:
-            self.shielded(before[0].returned)(before[1], result)
-        self._claimed.update(range(first, next_sequence_number()))
+        self.finish(begun, result)
+        if begun:
+            self._claimed.update(range(first, next_sequence_number()))
         return result
 
     def claim(self, node: Any) -> None:

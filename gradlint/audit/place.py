@@ -12,7 +12,7 @@ from typing import NamedTuple
 import torch
 from torch.utils.weak import WeakIdKeyDictionary
 
-from gradlint.torch_private import MODULE_CALL
+from gradlint.torch_private import MODULE_CALL, uncompiled
 
 _PLUMBING = (
     f"{Path(torch.__file__).parent}{os.sep}",
@@ -53,13 +53,15 @@ class Places:
             elif source is None and (name := _shown(frame.f_code.co_filename)):
                 source = f"{name}:{frame.f_lineno}"
             frame = frame.f_back
-        return Place(self._path(modules[0], modules[-1]) if modules else None, source)
+        return Place(self._path(modules) if modules else None, source)
 
-    def _path(self, module: torch.nn.Module, root: torch.nn.Module) -> str:
+    def _path(self, modules: list[torch.nn.Module]) -> str:
+        """Of the innermost module that the outermost one holds. The outermost itself goes by its class."""
+        root = modules[-1]
         if root not in self._paths:
             for path, part in (*root.named_modules(), *root.named_parameters()):
                 self._paths[part] = path.replace("_orig_mod.", "").removesuffix("_orig_mod")
-        return self.name_of(module) or type(module).__name__
+        return next(filter(None, map(self.name_of, modules)), type(uncompiled(root)).__name__)
 
     def name_of(self, part: object) -> str | None:
         return self._paths.get(part)

@@ -15,11 +15,10 @@ import torch
 from torch import Tensor, nn
 from torch.overrides import TorchFunctionMode
 
+from gradlint.audit.functions import FunctionTap
 from gradlint.audit.invocation import Invocation, public_name
-from gradlint.audit.judging import COLLECTIVE
 from gradlint.audit.observer import Observer
 from gradlint.torch_private import (
-    FunctionBase,
     compiler_classes,
     function_modes,
     is_default_device_mode,
@@ -36,7 +35,6 @@ _UNWATCHED = frozenset(
     full_like new new_zeros new_ones new_full new_tensor rand_like randn_like randint_like uniform_ normal_ bernoulli_
     exponential_ random_ module_load tensor data_ptr element_size untyped_storage storage_offset""".split()  # noqa: SIM905
 )
-_PLUMBING = ("torch.nn.modules", "torch.nn.parallel", "torch.distributed", "torch.utils.checkpoint")
 _ABSENT = object()
 
 
@@ -98,6 +96,11 @@ class Taps:
     def at_home(self) -> bool:
         return threading.get_ident() == self._thread
 
+    @property
+    def listening(self) -> bool:
+        """Whether a call made now, on this thread, would be seen."""
+        return self.on and self._mode in function_modes()
+
     def switch(self, on: bool) -> None:
         """In a backward pass the mode is out of reach, so until a later switch it only passes calls on."""
         self.on = on
@@ -109,7 +112,7 @@ class Taps:
             self._installed.close()
             self._installed = None
 
-    def _place_mode(self, present: bool) -> None:
+    def place_mode(self, present: bool) -> None:
         """Outside the program's own modes, whose blocks may end at any time."""
         modes = [mode for mode in function_modes() if mode is not self._mode]
         if present:
@@ -117,13 +120,13 @@ class Taps:
         set_function_modes(modes)
 
     @contextmanager
-    def _aside(self) -> Iterator[None]:
+    def aside(self) -> Iterator[None]:
         present = self._mode in function_modes()
-        self._place_mode(False)
+        self.place_mode(False)
         try:
             yield
         finally:
-            self._place_mode(present)
+            self.place_mode(present)
 
     def _install(self) -> ExitStack:
         def hooks_of(context: Any) -> _CompiledCallHooks:
@@ -132,12 +135,12 @@ class Taps:
         hooks = property(hooks_of, lambda context, hooks: vars(context).update(enter_exit_hooks=hooks))
         stack = ExitStack()
         stack.enter_context(replaced(compiler_classes()[0], "enter_exit_hooks", hooks))
-        stack.enter_context(replaced(FunctionBase, "apply", classmethod(partial(Taps._apply, self))))
+        stack.enter_context(replaced(type(torch.autograd.Function), "__getattribute__", FunctionTap(self).lookup()))
         stack.enter_context(replaced(torch.amp.GradScaler, "scale", self._noting_scale(torch.amp.GradScaler.scale)))
         for kind in (nn.MultiheadAttention, nn.TransformerEncoderLayer, nn.TransformerEncoder):
             stack.enter_context(replaced(kind, "forward", self._with_fast_path(kind.forward)))
-        self._place_mode(True)
-        stack.callback(self._place_mode, False)
+        self.place_mode(True)
+        stack.callback(self.place_mode, False)
         return stack
 
     def _enter_compiled(self) -> Callable[[], None]:
@@ -145,8 +148,8 @@ class Taps:
         if not self.at_home or self._mode not in function_modes():
             return lambda: None
         if self.in_backward:  # a checkpoint's second forward
-            self._place_mode(False)
-            return partial(self._place_mode, True)
+            self.place_mode(False)
+            return partial(self.place_mode, True)
 
         def move(depth: int) -> None:
             self.in_compiled += depth
@@ -171,36 +174,10 @@ class Taps:
             if module.training or (torch.is_grad_enabled() and any(p.requires_grad for p in module.parameters())):
                 return forward(module, *args, **kwargs)
             self.observer.ledger.unchecked(type(module).__name__, "watching it in inference would change its kernels")
-            with self._aside():
+            with self.aside():
                 return forward(module, *args, **kwargs)
 
         return unwatched
-
-    def _apply(self, function: Any, /, *args: Any, **kwargs: Any) -> Any:
-        apply = super(FunctionBase, function).apply  # type: ignore[misc]
-        if not self.on or self._mode not in function_modes():
-            return apply(*args, **kwargs)
-        if function.__module__.startswith(_PLUMBING) or any(callable(argument) for argument in args[:1]):
-            return self._seen_through(function, apply(*args, **kwargs))
-
-        def describe() -> Invocation:
-            call = Invocation("function", function.__name__, apply, args, kwargs, function.forward)
-            call.obstacle = COLLECTIVE if "ProcessGroup" in call.obstacle else call.obstacle
-            return call
-
-        with self._aside():
-            return self.observer.call(describe, partial(apply, *args, **kwargs))
-
-    def _seen_through(self, function: Any, result: Any) -> Any:
-        """A reentrant checkpoint makes its calls again inside its backward, so the mode follows it there."""
-        with self._aside():
-            outputs = [output for output in tree_flatten(result)[0] if isinstance(output, Tensor)]
-            for node in {output.grad_fn for output in outputs if output.grad_fn is not None}:
-                self.observer.claim(node)
-                if "checkpoint" in function.__name__.lower():
-                    # The engine gives each node its own copy of the thread's modes.
-                    node.register_prehook(lambda _: self._place_mode(self.on))
-        return result
 
     def backward(self, fn: Any, args: Any, kwargs: Any) -> Any:
         if self.in_backward:

@@ -5,6 +5,7 @@ from __future__ import annotations
 import math
 from collections import Counter
 from contextlib import suppress
+from dataclasses import replace
 from typing import TYPE_CHECKING, Any
 
 import torch
@@ -13,7 +14,7 @@ from torch import Tensor
 from gradlint.audit.advice import advice
 from gradlint.audit.capture import Capture, Full, generator_states
 from gradlint.audit.invocation import Invocation, is_plain
-from gradlint.audit.judging import apart, verdict_on
+from gradlint.audit.judging import apart, verdict_on, with_drawn_seeds
 from gradlint.audit.ledger import Entry, Job, new_entry
 from gradlint.audit.nonfinite import FINITE, INF, NAN, Origin, address, level
 from gradlint.audit.settings import Settings
@@ -27,9 +28,20 @@ if TYPE_CHECKING:
     from gradlint.audit.observer import Observer
 
 
+_DRAWN = "only zeros reached it in the backward pass, so it was also run with a drawn gradient"
+
+
+def _is_idle(capture: Capture) -> bool:
+    seeds = [seed for piece in capture.pieces for seed in piece.seeds.values() if seed.numel()]
+    return bool(capture.differentiated and seeds) and not any(seed.any() for seed in seeds)
+
+
 def _check(capture: Capture, settings: Settings) -> dict[str, Any]:
     with apart(capture.call.device):
         verdict = verdict_on(capture, settings.half_memory)
+        if verdict.status == "pass" and _is_idle(capture):
+            # Zeros in and zeros out say nothing of the kernel's arithmetic.
+            verdict = replace(verdict_on(with_drawn_seeds(capture), settings.half_memory), note=_DRAWN)
         return verdict.fields() | (advice(capture, settings.save_tensors) if verdict.status in FINDINGS else {})
 
 
@@ -51,7 +63,9 @@ class Trace:
         self.missing: set[str] = set()
         self.open = False
         self.wiring = None
-        if torch.is_grad_enabled() and any(tensor.requires_grad for tensor in tensors.values()):
+        # Inside a Function's forward autograd is off, and only its node can say whether it was on outside.
+        recording = torch.is_grad_enabled() or call.kind == "function"
+        if recording and any(tensor.requires_grad for tensor in tensors.values()):
             self.wiring = Wiring(tensors, call.target, call.autocast is not None)
         self.target_level = level(tensors[call.target]) if call.target and not call.obstacle else FINITE
         if call.target or call.kind != "torch":  # it may change its inputs
@@ -77,18 +91,20 @@ class Trace:
             kept = {n: t.detach().clone() if n == self.call.target else t.detach() for n, t in tensors.items()}
             self.held = {name: (tensor, version(tensor)) for name, tensor in kept.items()}
 
-    def returned(self, tensors: Named, result: Any) -> None:
+    def returned(self, tensors: Named, result: Any, node: Any) -> None:
         call, observer = self.call, self.observer
         result = tensors[call.target] if call.target else result
         made = [
             t for t in tree_flatten(result)[0] if isinstance(t, Tensor) and (t.is_floating_point() or t.is_complex())
         ]
-        if not call.target and all(any(output is tensor for tensor in tensors.values()) for output in made):
+        unchanged = all(any(output is tensor for tensor in tensors.values()) for output in made)
+        if not made or (unchanged and not call.target and node is None):
             return
         if not all(map(is_plain, made)):
             self.refusal = self.refusal or "it returns a sparse, nested, complex or subclassed tensor"
         self.place = observer.places.here()
-        differentiable = any(output.requires_grad for output in made) and self.wiring is not None
+        recorded = any(output.requires_grad for output in made) if node is None else bool(node.next_functions)
+        differentiable = recorded and self.wiring is not None
         if not (differentiable or observer.started or self.place.module):
             return  # building the model, or loading data
         self.entry = observer.ledger.meet(call.key, lambda: new_entry(call.name, tensors.values(), made, self.place))
@@ -99,7 +115,7 @@ class Trace:
         if differentiable and self.wiring:
             observer.start()
             try:
-                self.wiring.listen(outputs, observer.shielded(self._entering), observer.shielded(self._leaving))
+                self.wiring.listen(outputs, node, observer.shielded(self._entering), observer.shielded(self._leaving))
                 self.open = True
             except Unsupported as error:
                 self.refusal, self.entry.backward = str(error), True
@@ -206,7 +222,8 @@ class Trace:
             return "its inputs held NaN"
         if any(map(level, seeds)) or (self.observer.trail.scaled and any(map(level, gradients))):
             return "the gradient that reached it was not finite"
-        if gradients and not any(tensor.any() for tensor in (*seeds, *gradients)):
+        repeatable = self.call.kind == "torch" and not capture.pieces[0].cut
+        if not repeatable and _is_idle(capture) and not any(gradient.any() for gradient in gradients):
             return "the gradient that reached it was all zeros"
         return ""
 

@@ -5,6 +5,7 @@ The hooks see what this call alone produced, before the engine adds other calls'
 
 from __future__ import annotations
 
+import re
 from collections import Counter, defaultdict
 from collections.abc import Callable, Iterable, Iterator
 from functools import partial
@@ -87,7 +88,14 @@ class Wiring:
             return self._candidates.get(_edge(*source)) if is_leaf(source[0]) else None
         return port
 
-    def _roots(self, outputs: Named) -> dict[Any, list[Port]]:
+    def _roots(self, outputs: Named, custom: Any) -> dict[Any, list[Port]]:
+        if custom is not None:
+            # Its slots are the places in the tuple that it returns.
+            slots = {name: re.fullmatch(r"output(?:\[(\d+)\])?", name) for name in outputs}
+            self.outputs = {
+                n: Port(n, (sequence_number(custom), int(slot[1] or 0))) for n, slot in slots.items() if slot
+            }
+            return {custom: list(self.outputs.values())}
         roots = defaultdict(list)
         for name, output in outputs.items():
             base = view_base(output)
@@ -104,11 +112,12 @@ class Wiring:
     def listen(
         self,
         outputs: Named,
+        custom: Any,
         entering: Callable[[dict[str, Tensor | None]], None],
         leaving: Callable[[list[tuple[str, Tensor | None]]], None],
     ) -> None:
         """`entering` gets gradients of outputs, and `leaving`, once for each exit, parts of gradients of inputs."""
-        roots = self._roots(outputs)
+        roots = self._roots(outputs, custom)
         entrances = {port.edge for port in self.outputs.values()}
         entangled = len(entrances) < len(self.outputs)
         exits: dict[Any, list[tuple[int, Port]]] = defaultdict(list)

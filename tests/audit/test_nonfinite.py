@@ -1,0 +1,85 @@
+import pytest
+import torch
+from torch import nn
+
+aten = torch.ops.aten
+
+
+def vector(*values, dtype=torch.float32):
+    return torch.tensor(values, dtype=dtype, requires_grad=True)
+
+
+@pytest.mark.parametrize(
+    ("program", "op", "cause", "words"),
+    [
+        (lambda: (vector(1, -1) * 2).log().tanh().sum(), "log", "non-finite maths", "NaN in its result"),
+        (lambda: (vector(1, 0) * 2).sqrt().sum(), "sqrt", "non-finite maths", "Inf in the gradient of input"),
+        (lambda: (vector(1, 0) * 2).sqrt_().sum(), "sqrt_", "non-finite maths", "Inf in the gradient of input"),
+        (lambda: vector(1, 12, dtype=torch.float16).exp().sin().sum(), "exp", "out of range", "1.63e+05"),
+        (lambda: (vector(1, 2) - torch.inf).softmax(0).sum(), "softmax", "non-finite maths", "inputs that hold Inf"),
+        (lambda: (vector(1, 2) * torch.tensor([1, torch.nan])).sum(), "mul", "non-finite input", "came with the data"),
+        (lambda: (lambda x: x.sqrt().where(x > 0, 0).sum())(vector(1, -1)), "sqrt", "non-finite maths", "NaN"),
+    ],
+)
+def test_the_first_op_is_named_and_the_kernel_is_cleared(audit, program, op, cause, words):
+    [finding] = audit(lambda: program().backward()).findings
+    assert (finding.status, finding.op, finding.cause) == ("fail", op, cause)
+    assert words in finding.message and __file__ in finding.source
+
+
+def test_a_kernel_that_makes_nan_is_blamed_in_a_layer_whose_turn_it_is_not(audit, planted):
+    model = nn.Sequential(nn.Linear(8, 8), nn.GELU(), nn.Linear(8, 8), nn.GELU())
+    with planted(aten.gelu_backward.default, False, factor=torch.nan):
+        [finding] = audit(lambda: model(torch.randn(4, 8)).sum().backward()).findings
+    assert (finding.op, finding.module, finding.gradients[0].nan) == ("gelu", "3", 32)
+    assert "the kernel is at fault" in finding.message
+
+
+def test_masks_are_no_finding_and_take_no_blame(audit):
+    def masked():
+        keep = torch.tensor([1.0, 0.0, 1.0])
+        scores = vector(1, 2, 3)
+        return scores.masked_fill(keep == 0, -torch.inf).softmax(0)[0] + (scores + keep.log()).softmax(0)[0]
+
+    assert not audit(lambda: masked().backward()).findings
+    assert [finding.op for finding in audit(lambda: (masked() + 5).acos().backward()).findings] == ["acos"]
+
+
+def test_a_nan_between_checks_is_noticed_and_named_on_request(audit):
+    def program():
+        weight = nn.Parameter(torch.ones(4))
+        optimizer = torch.optim.SGD([weight], 0.01)
+        for step in range(1, 20):
+            optimizer.zero_grad()
+            (weight * (-1 if step == 15 else 1)).sqrt().sum().backward()
+            optimizer.step()
+
+    [finding] = audit(program, every=18).findings
+    assert "--at 15" in finding.message
+    [finding] = audit(program, every=18, at=[15]).findings
+    assert (finding.op, finding.params["step"]) == ("sqrt", 15)
+
+
+@pytest.mark.parametrize("fused", [False, True])
+@pytest.mark.parametrize("breaks_at", [None, 0, 20])
+def test_a_scaler_may_find_its_scale_but_not_collapse(audit, fused, breaks_at):
+    layer = nn.Linear(8, 8)
+    optimizer = torch.optim.SGD(layer.parameters(), 0.01, fused=fused)
+    scaler = torch.amp.GradScaler("cpu", init_scale=2.0**22, growth_interval=4)
+
+    def program():
+        for step in range(45):
+            optimizer.zero_grad()
+            output = layer(torch.randn(4, 8)).half()
+            loss = output.square().mean()
+            if breaks_at is not None and step >= breaks_at:
+                loss = loss + (output * 0).sqrt().mean()
+            scaler.scale(loss.float()).backward()
+            scaler.step(optimizer)
+            scaler.update()
+
+    report = audit(program)
+    assert scaler.get_scale() < 2.0**22
+    expected = [] if breaks_at is None else [("sqrt", "loss scale collapsed")]
+    assert [(finding.op, finding.cause) for finding in report.findings] == expected
+    assert breaks_at == 0 or report.coverage.backward_checked >= 4

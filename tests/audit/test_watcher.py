@@ -1,0 +1,205 @@
+import gc
+import random
+from pathlib import Path
+
+import pytest
+import torch
+from torch import nn
+from torch.utils.checkpoint import checkpoint
+
+import gradlint
+from gradlint.audit import ledger, trace
+from gradlint.errors import InputError
+from gradlint.report import store
+from gradlint.torch_private import function_modes
+
+aten = torch.ops.aten
+
+
+def line_of(result):
+    path, _, number = result.source.rpartition(":")
+    return Path(path).read_text().splitlines()[int(number) - 1]
+
+
+@pytest.mark.parametrize("autocast", [False, True])
+def test_a_sound_run_is_fully_checked_and_keeps_its_bits(net, train, audit, autocast):
+    def outcome():
+        torch.manual_seed(1)
+        random.seed(1)
+        model = train(net(), 4, autocast=autocast)
+        found.append([*model.state_dict().values(), torch.rand(3), torch.tensor(random.random())])
+
+    found = []
+    outcome()
+    report = audit(outcome, every=3)
+    assert all(map(torch.equal, *found))
+    assert report.ok and not report.findings
+    assert report.coverage.backward_checked == report.coverage.backward_calls > 12
+    assert (report.coverage.steps, report.coverage.checked_steps) == (4, 3)
+    assert {"conv2d", "dropout", "scaled_dot_product_attention", "AdamW.step"} <= {r.op for r in report.results}
+
+
+@pytest.mark.parametrize("in_float64", [False, True])
+@pytest.mark.parametrize(
+    ("kernel", "op", "module", "text"),
+    [
+        ("convolution_backward", "conv2d", "conv", "self.conv("),
+        ("threshold_backward", "relu", "act", "self.act("),
+        ("silu_backward", "silu", "gate", "self.gate("),
+        ("native_layer_norm_backward", "layer_norm", "ln", "self.ln("),
+        ("_scaled_dot_product_flash_attention_for_cpu_backward", "scaled_dot_product_attention", "Net", "attention("),
+        ("nll_loss_backward", "cross_entropy", None, "cross_entropy("),
+    ],
+)
+def test_a_planted_fault_is_the_only_finding(net, train, audit, planted, kernel, op, module, text, in_float64):
+    with planted(getattr(aten, kernel).default, in_float64):
+        [finding] = audit(lambda: train(net(), 1)).findings
+    assert (finding.status, finding.op, finding.module) == ("fail", op, module)
+    assert text in line_of(finding)
+    assert finding.worst_comparison.ratio == pytest.approx(1.05, abs=1e-3)
+    assert finding.call.function.endswith(op)
+
+
+def test_a_fault_in_the_reference_alone_convicts_no_sound_kernel(net, train, audit, planted):
+    with planted(aten._softmax_backward_data.default, in_float64=True):
+        report = audit(lambda: train(net(), 1))
+    assert not report.findings
+    assert [r.status for r in report.results if r.op == "scaled_dot_product_attention"] == ["skip"]
+
+
+def test_a_weight_that_autocast_shares_is_judged_for_each_use(audit):
+    layer, x = nn.Linear(32, 32), torch.randn(8, 32)
+
+    def program():
+        with torch.autocast("cpu", torch.bfloat16):
+            loss = layer(layer(x).tanh()[:5]).float().square().sum()
+        loss.backward()
+
+    results = [result for result in audit(program).results if result.op == "linear"]
+    assert [result.status for result in results] == ["pass", "pass"]
+    assert all({"weight", "bias"} <= {c.name for c in result.gradients} for result in results)
+
+
+@pytest.mark.parametrize("reentrant", [False, True])
+def test_checkpointed_calls_are_checked(audit, planted, reentrant):
+    class Model(nn.Module):
+        def __init__(self):
+            super().__init__()
+            self.block = nn.Sequential(nn.Linear(16, 16), nn.GELU(), nn.Dropout())
+
+        def forward(self, x):
+            return checkpoint(self.block, x, use_reentrant=reentrant)
+
+    with planted(aten.gelu_backward.default, False):
+        report = audit(lambda: Model()(torch.randn(8, 16, requires_grad=True)).square().sum().backward())
+    assert [(finding.op, finding.module) for finding in report.findings] == [("gelu", "block.1")]
+    assert report.coverage.backward_checked == report.coverage.backward_calls
+
+
+def test_partial_and_double_backward_raise_no_alarm(audit):
+    model = nn.Sequential(nn.Linear(8, 16), nn.Tanh(), nn.LayerNorm(16), nn.Linear(16, 1))
+
+    def program():
+        x = torch.randn(8, 8, requires_grad=True)
+        [slope] = torch.autograd.grad(model(x).sum(), x, create_graph=True)
+        slope.square().sum().backward()
+
+    report = audit(program)
+    assert report.ok and not report.findings
+
+
+def test_calls_that_differ_only_in_an_option_are_distinct(audit):
+    x = torch.randn(40, requires_grad=True)
+    report = audit(lambda: sum(nn.functional.gelu(x, approximate=way) for way in ("none", "tanh")).sum().backward())
+    assert len({result.id for result in report.results if result.op == "gelu"}) == 2
+
+
+def test_layers_that_share_a_call_take_turns(audit):
+    model = nn.Sequential(nn.Linear(16, 16), nn.Linear(16, 16), nn.Linear(16, 16))
+    optimizer, seen = torch.optim.SGD(model.parameters(), 0.01), []
+
+    def program():
+        for _ in range(3):
+            model(torch.randn(4, 16, requires_grad=True)).sum().backward()
+            optimizer.step()
+
+    original = ledger.Entry.record
+    with pytest.MonkeyPatch.context() as patch:
+        patch.setattr(ledger.Entry, "record", lambda *args: seen.append((args[0].op, args[2])) or original(*args))
+        audit(program, every=1, budget=1e6)
+    assert [place.module for op, place in seen if op == "linear"] == ["0", "1", "2"]
+
+
+def test_it_is_switched_off_between_checks_and_finds_a_later_fault(net, train, audit, planted):
+    model, modes = net(), []
+    optimizer = torch.optim.SGD(model.parameters(), 0.01)
+    model.register_forward_hook(lambda *_: modes.append(len(function_modes())))
+
+    def program():
+        train(model, 4, optimizer)
+        with planted(aten.silu_backward.default, False):
+            train(model, 3, optimizer)
+
+    [finding] = audit(program, every=6, budget=1e6).findings
+    assert modes == [1, 1, 0, 0, 0, 1, 0]
+    assert (finding.op, finding.params["step"]) == ("silu", 6)
+
+
+def test_work_that_does_not_fit_the_budget_waits(net, train):
+    with gradlint.watch(budget=1e-9, save=False) as watcher:
+        train(net(), 3)
+        assert sum(entry.checked for entry in watcher.ledger.entries.values()) == 3
+    assert watcher.report.coverage.checked == watcher.report.coverage.calls
+
+
+def test_memory_does_not_grow_with_new_shapes(monkeypatch):
+    monkeypatch.setattr(ledger, "MOST_ENTRIES", 10)
+    layer = nn.Linear(4, 4)
+    optimizer = torch.optim.SGD(layer.parameters(), 0.01)
+    with gradlint.watch(every=1, budget=1e6, save=False) as watcher:
+        for rows in range(1, 30):
+            layer(torch.randn(rows, 4)).sum().backward()
+            optimizer.step()
+        gc.collect()
+        assert (len(watcher.ledger.entries), watcher.observer.copies.used, watcher.observer.held.used) == (10, 0, 0)
+    assert watcher.report.coverage.backward_checked == 2 * 29
+
+
+def test_inference_keeps_its_fused_path(audit):
+    encoder, x = nn.TransformerEncoderLayer(16, 2, 32, batch_first=True).eval(), torch.randn(3, 7, 16)
+    found = []
+    with torch.no_grad():
+        report = audit(lambda: found.append(encoder(x)))
+        assert torch.equal(found[0], encoder(x))
+    assert not report.ok
+
+
+def test_a_failure_of_its_own_leaves_training_alone(net, train, monkeypatch):
+    monkeypatch.setattr(trace, "verdict_on", lambda *_: 1 / 0)
+    monkeypatch.setattr(trace.Trace, "_entering", lambda *_: [][0])
+    with gradlint.watch(save=False) as watcher:
+        train(net(), 3)
+    assert watcher.report.coverage.steps == 3
+    messages = " ".join(result.message for result in watcher.report.results if result.status == "skip")
+    assert "ZeroDivisionError" in messages and "IndexError" in messages
+
+
+def test_the_report_is_saved_when_the_block_raises_and_nothing_is_left_behind(net, train):
+    before = nn.MultiheadAttention.forward, torch.amp.GradScaler.update
+    with pytest.raises(KeyError), gradlint.watch() as watcher, torch.device("cpu"):
+        train(net(), 1)
+        raise KeyError
+    assert store.load(store.saved()[0]) == watcher.report
+    assert "distinct calls" in str(watcher.report)
+    assert not function_modes() and before == (nn.MultiheadAttention.forward, torch.amp.GradScaler.update)
+
+
+def test_misuse_is_named():
+    with pytest.raises(InputError, match="budget must be more than 0"):
+        gradlint.watch(budget=float("nan"))
+    with gradlint.watch(save=False) as watcher:
+        with pytest.raises(InputError, match="cannot be nested"), gradlint.watch():
+            pass
+        with pytest.raises(InputError, match="once the"):
+            _ = watcher.report
+    assert not watcher.report.ok
