@@ -93,6 +93,7 @@ class Sketch(Record):
     requires_grad: bool = False
     mean: float = 0.0
     std: float = 0.0
+    column_std: float = Field(0.0, description="The spread of the means of the columns along its last axis.")
     low: float = 0.0
     high: float = 0.0
     commonest: float = Field(0.0, description="For indices, the share of them that have the commonest value.")

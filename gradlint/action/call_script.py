@@ -48,9 +48,8 @@ class _CallScript(Script):
 
     def _stand_in(self, name: str, sketch: Sketch) -> str:
         if "float" in sketch.dtype:
-            draw = partial(
-                harness.alike, **{k: float(f"{v:.6g}") for k, v in sketch if k in ("mean", "std", "low", "high")}
-            )
+            figures = sketch.model_dump(include={"mean", "std", "column_std", "low", "high"})
+            draw = partial(harness.alike, **{key: float(f"{value:.6g}") for key, value in figures.items()})
         else:
             share = round(sketch.commonest, 4)
             limits = {"low": round(sketch.low), "high": round(sketch.high)}

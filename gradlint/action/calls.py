@@ -20,6 +20,8 @@ def sketch(tensor: Tensor) -> Sketch:
     figures: dict[str, Any] = {}
     if finite.numel():
         figures = {"mean": finite.mean(), "std": finite.std(correction=0), "low": finite.min(), "high": finite.max()}
+        if tensor.is_floating_point() and tensor.dim() > 1 and finite.numel() == values.numel():
+            figures["column_std"] = finite.view(-1, tensor.shape[-1]).mean(0).std(correction=0)
         if not tensor.is_floating_point():
             figures["commonest"] = finite.unique(return_counts=True)[1].max() / finite.numel()
             figures["ascending"] = (finite.diff() >= 0).all()

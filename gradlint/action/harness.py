@@ -155,10 +155,13 @@ def on_ranks(main: Callable[[int], int], ranks: int, device: str) -> None:
             raise SystemExit(str(error)) from None
 
 
-def alike(shape: tuple[int, ...], generator: Generator, mean: float, std: float, low: float, high: float) -> Tensor:
+def alike(
+    shape: tuple[int, ...], generator: Generator, mean: float, std: float, column_std: float, low: float, high: float
+) -> Tensor:
     import torch
 
-    return (torch.randn(shape, generator=generator, dtype=torch.float64) * std + mean).clamp(low, high)
+    noise, columns = (torch.randn(size, generator=generator, dtype=torch.float64) for size in (shape, shape[-1:]))
+    return (mean + columns * column_std + noise * max(std**2 - column_std**2, 0) ** 0.5).clamp(low, high)
 
 
 def indices_alike(
@@ -167,7 +170,8 @@ def indices_alike(
     import torch
 
     values = torch.randint(low, high + 1, shape, generator=generator)
-    values = values.masked_fill(torch.rand(shape, generator=generator) < commonest, high).flatten()
+    beyond_chance = (commonest * (high - low + 1) - 1) / max(high - low, 1)
+    values = values.masked_fill(torch.rand(shape, generator=generator) < beyond_chance, high).flatten()
     if ascending:
         values = values.sort().values
         values[-1:], values[:1] = high, low
