@@ -17,7 +17,7 @@ from gradlint.report.changes import Changes, compare
 from gradlint.results import Report
 
 
-def measure(config: Config, args: Sequence[str]) -> Report:
+def measure(config: Config, args: Sequence[str], baseline: Report | None = None) -> Report:
     """Runs the config's cases, and saves the report unless it is simulated or empty."""
     config.validate()
     from gradlint.runner import DEFAULT_TIMEOUT, Runner
@@ -33,6 +33,11 @@ def measure(config: Config, args: Sequence[str]) -> Report:
             # Under torchrun, rank 0 speaks for all.
             raise typer.Exit(ExitStatus.OK)
         if isinstance(runner, Runner):  # the ranks of a fleet run their cases in step
+            if baseline and not report.partial and (doubtful := compare(baseline, report).to_confirm()):
+                # Some faults show only on some seeds. On the baseline's own seed, only a change can show.
+                again = runner.report(doubtful)
+                both = {"results": (*report.results, *again.results), "partial": again.partial}
+                report = report.model_copy(update=both)
             report = with_onsets(report, runner.run)
         report = with_known_issues(report.model_copy(update={"results": (*report.results, *unplanned)}))
         if report.results and not config.fault:

@@ -20,12 +20,14 @@ SECONDS = 20
 
 
 def _find(result_id: str, file: Path | None) -> tuple[Result, Report]:
-    """The worst result with this id, in the newest run that has one."""
+    """The worst result with this id, or the first finding of this probe, in the newest run that has one."""
     known: list[str] = []
     for path in [file] if file else store.saved():
         report = store.load(path)
         if found := [result for result in report.results if result.id == result_id]:
             return min(found, key=summary.severity), report
+        if groups := summary.groups([result for result in report.findings if summary.subject(result) == result_id]):
+            return groups[0].simplest, report
         known = known or [result.id for result in report.findings or report.results]
     if not known:
         raise InputError(
@@ -78,7 +80,7 @@ def _tensors_beside(result: Result, path: Path | None) -> str | None:
 
 
 def repro(
-    result_id: Annotated[str, Argument(metavar="RESULT_ID", help="An id from `gradlint report`.")],
+    result_id: Annotated[str, Argument(metavar="RESULT_ID", help="An id from `gradlint report`, or a probe.")],
     path: Annotated[Path | None, Option("--output", "-o", metavar="FILE", help="[default: stdout]")] = None,
     report: Annotated[Path | None, Option(metavar="FILE", help="A report to look in. [default: saved runs]")] = None,
     shrink: Annotated[bool, Option(help="Look for the smallest case that still fails.")] = True,

@@ -45,4 +45,4 @@ def scan(
     for name in installed().broken.keys() - {*chosen.probes, *ignored}:
         output.say(f"warning: the probe {name!r} could not be loaded: {installed().broken[name]}")
     accepted = measuring.load_baseline(baseline)
-    measuring.finish(measuring.measure(chosen, context.obj), fail_on, as_json, verbose, accepted)
+    measuring.finish(measuring.measure(chosen, context.obj, accepted), fail_on, as_json, verbose, accepted)

@@ -27,7 +27,8 @@ def _state(result: Result | None) -> str:
 
 def _sentence(change: Change) -> str:
     group, (before, after) = change.group, change.before_and_after
-    trigger = sentences.trigger(group.simplest)
+    # A regression's command names its case.
+    trigger = "" if change.is_regression else sentences.trigger(group.simplest)
     return (
         f"{sentences.headline(group)}, in {wording.count(len(group.results), 'case')}"
         f"{f', such as {trigger}' if trigger else ''}: was {_state(before)}, now {_state(after)}."

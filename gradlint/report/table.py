@@ -12,8 +12,8 @@ from gradlint.results import Report, Result
 
 # Past either of these, rows and sentences give way to the overview.
 MAX_ROWS, MAX_SENTENCES = 36, 12
-MAX_REASONS = 3
-MAX_NAMES = 8
+MAX_REASONS = 2
+MAX_NAMES = 4
 
 
 def _rows(result: Result, cells: Sequence[str], every_tensor: bool) -> list[list[str]]:

@@ -63,6 +63,26 @@ def test_on_other_values_a_known_fault_may_move_between_cases_and_causes(report,
     assert kinds(old, moved) == kinds(old, renamed) == []
 
 
+def test_garbage_is_no_change_whatever_its_size_or_cause(report, result):
+    def wrong(error, cause, **fields):
+        return result(status="fail", excess=error * 1e3, cause=cause, **fields)
+
+    first, second = report(wrong(2e28, "garbage values"), result(conditions=("rows=2",))), report(wrong(1.8, "scaled"))
+    moved = report(wrong(1e9, "layout-dependent"), result(status="fail", conditions=("rows=2",), tensor={"nan": 4}))
+    assert kinds(first, second) == kinds(second, first) == []
+    assert compare(first, moved).regressions == []
+    assert compare(report(wrong(0.02, "low-precision sum")), first).regressions
+    assert compare(first, report(wrong(0.1, "scaled", conditions=("rows=2",)))).regressions
+
+
+@pytest.mark.parametrize(("again", "expected"), [("pass", []), ("fail", ["new"])])
+def test_a_finding_on_another_seed_is_confirmed_on_the_baselines(report, result, again, expected):
+    old, finding = report(result(seed=3)), result(status="fail", seed=7)
+    assert [(case.id, case.seed) for case in compare(old, report(finding)).to_confirm()] == [(finding.id, 3)]
+    confirmed = report(finding, result(status=again, seed=3))
+    assert kinds(old, confirmed) == expected and compare(old, confirmed).to_confirm() == []
+
+
 def test_a_fault_in_one_target_does_not_excuse_another(report, result):
     old = report(result(status="fail", target="fused"), result(target="loop"))
     new = report(result(status="fail", target="fused", seed=1), result(status="fail", target="loop", seed=1))

@@ -66,19 +66,27 @@ def test_a_long_command_stays_on_one_line_and_survives_a_shell(report, result):
     assert [shlex.split(line) for line in commands] == [["gradlint", "repro", finding.id]]
 
 
-def test_a_default_scan_is_about_one_screen(report, result):
+@pytest.mark.parametrize(("failing", "commands"), [(15, 15), (36, 0)])
+def test_a_default_scan_is_about_one_screen(report, result, failing, commands):
     def case(probe, dtype, size):
-        status = "pass" if probe >= 30 or size < 40 or dtype == "float32" else "fail" if probe < 15 else "warn"
+        status = "pass" if probe >= 45 or size < 40 or dtype == "float32" else "fail" if probe < failing else "warn"
         status = "skip" if size == 0 else status
         return result(f"probe_{probe}", status, dtype, (f"rows={size}",), message=f"reason {probe}.")
 
     scan = report(*(case(probe, dtype, size) for probe in range(60) for dtype in DTYPES for size in range(45)))
     lines = text(scan).splitlines()
-    assert len(lines) <= 65 and max(map(len, lines)) <= 80
-    assert [line.split()[-1] for line in lines if line.startswith(("fail", "warn"))] == ["rows=40"] * 30
-    assert sum("gradlint repro" in line for line in lines) == 15
-    assert "30 probes: probe_30" in prose(scan) and "57 more" in prose(scan)
+    assert len(lines) <= 60 and max(map(len, lines)) <= 80
+    assert [line.split()[-1] for line in lines if line.startswith("fail")] == ["rows=40"] * failing
+    assert sum("gradlint repro probe_" in line and "/" in line for line in lines) == commands
+    assert all(f"probe_{probe}" in prose(scan) for probe in range(45))
+    assert "15 probes: probe_45" in prose(scan) and "58 more" in prose(scan)
     assert text(scan, 1).count("reason 59.") == 1
+
+
+def test_a_long_trigger_keeps_what_matters(report, result):
+    case = {"params": {"channels": 2, "batch": 4611}, "axes": {"values": "one-signed"}}
+    finding = result("conv", "fail", conditions=("channels=2", "batch=4611", "values=one-signed"), **case)
+    assert "batch=4611,one-signed,+" in text(report(finding, *(result(f"probe_{n}") for n in range(40))))
 
 
 def test_long_names_do_not_widen_the_table(report, result):
