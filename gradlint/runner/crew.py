@@ -96,6 +96,9 @@ class Crew:
                 return worker, Reply.model_validate_json(line)
             self._welcome(worker, Ready.model_validate_json(line))
             return None
+        if line and not worker.ready:
+            # A spawned worker's imports printed this, before it took over its streams.
+            return None
         return self._lost(worker, Loss(self.remove(worker)))
 
     def _welcome(self, worker: Supervised, ready: Ready) -> None:

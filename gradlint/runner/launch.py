@@ -65,6 +65,14 @@ def _kill_tree(process: subprocess.Popen[bytes]) -> int:
     return process.wait()
 
 
+def _new_log() -> IO[bytes]:
+    try:
+        return tempfile.TemporaryFile()
+    except OSError:
+        # A full or read-only disk costs only the last words of a crashed worker.
+        return open(os.devnull, "r+b")
+
+
 def _spawn(log: IO[bytes]) -> Process:
     child = _python("gradlint.runner.worker", stdin=subprocess.PIPE, stdout=subprocess.PIPE, stderr=log)
     assert child.stdin and child.stdout
@@ -88,7 +96,7 @@ class Launcher:
         return self._server is not None
 
     def start(self) -> Process:
-        log = tempfile.TemporaryFile()  # noqa: SIM115 (it lives as long as the process)
+        log = _new_log()
         if self._server:
             # The server leaves when forking is unsafe or torch does not import. A spawned worker can say why.
             with suppress(OSError):

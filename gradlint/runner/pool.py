@@ -7,8 +7,6 @@ import os
 import time
 from collections.abc import Callable, Iterable, Iterator, Sequence
 from datetime import datetime, timezone
-from functools import cached_property
-from tempfile import TemporaryDirectory
 
 import psutil
 
@@ -62,13 +60,6 @@ class Runner:
 
     def __exit__(self, *exception: object) -> None:
         self.crew.close()
-        if "_folder" in vars(self):
-            self._folder.cleanup()
-
-    @cached_property
-    def _folder(self) -> TemporaryDirectory[str]:
-        """Where ranks meet."""
-        return TemporaryDirectory(prefix="gradlint-", ignore_cleanup_errors=True)
 
     @property
     def environment(self) -> Environment:
@@ -86,7 +77,7 @@ class Runner:
         try:
             yield from Singles(self.crew, self.limits, self._width(), (case for case in cases if case.ranks == 1))
             if ranked := [case for case in cases if case.ranks > 1]:
-                yield from run_on_local_ranks(self.crew, self.limits, ranked, self._folder.name)
+                yield from run_on_local_ranks(self.crew, self.limits, ranked)
         except BaseException:
             # Workers may be in the middle of a case. The next run starts new ones.
             self.crew.close()

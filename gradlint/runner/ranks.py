@@ -3,9 +3,10 @@
 from __future__ import annotations
 
 import os
-from collections.abc import Iterable, Iterator, Sequence
+from collections.abc import Iterator, Sequence
 from itertools import groupby
 from operator import attrgetter
+from tempfile import TemporaryDirectory
 from typing import NamedTuple
 from uuid import uuid4
 
@@ -64,9 +65,11 @@ def run_together(crew: Crew, limits: Limits, case: Case, groups: Sequence[Group]
     return Outcome(result, intact, lost is not None and lost.cause == "crashed")
 
 
-def run_on_local_ranks(crew: Crew, limits: Limits, cases: Iterable[Case], folder: str) -> Iterator[Result]:
+def _run_by_size(crew: Crew, limits: Limits, cases: Sequence[Case], folder: str) -> Iterator[Result]:
     """Cases with as many ranks share a group while it lasts, since NCCL takes seconds to form one."""
     for size, alike in groupby(sorted(cases, key=attrgetter("ranks")), attrgetter("ranks")):
+        # Fresh workers have joined no group, and no other case has touched their memory.
+        crew.dismiss()
         nccl, name = crew.ready.nccl and crew.ready.devices >= size, uuid4().hex
         for case in alike:
             groups = [Group(name=os.path.join(folder, name), rank=rank, size=size, nccl=nccl) for rank in range(size)]
@@ -76,4 +79,15 @@ def run_on_local_ranks(crew: Crew, limits: Limits, cases: Iterable[Case], folder
             result, intact, _ = run_together(crew, limits, case, groups)
             name = name if intact else uuid4().hex
             yield result
-        crew.dismiss()
+    crew.dismiss()
+
+
+def run_on_local_ranks(crew: Crew, limits: Limits, cases: Sequence[Case]) -> Iterator[Result]:
+    try:
+        meeting_place = TemporaryDirectory(prefix="gradlint-", ignore_cleanup_errors=True)
+    except OSError:
+        reason = "Ranks meet through a file, and no temporary folder can be written."
+        yield from (Result(**dict(case), status="skip", message=reason) for case in cases)
+        return
+    with meeting_place as folder:
+        yield from _run_by_size(crew, limits, cases, folder)

@@ -6,6 +6,7 @@ import ctypes
 import os
 import signal
 import sys
+import tempfile
 import threading
 from contextlib import suppress
 from importlib import import_module
@@ -27,6 +28,11 @@ _PR_SET_PDEATHSIG = 1
 
 def preload() -> None:
     """Imports what cases need, so that no case's time limit pays for it."""
+    try:
+        tempfile.gettempdir()
+    except OSError:
+        # Optimizers import torch's compiler, which does not import without a cache folder. It need only exist.
+        os.environ.setdefault("TORCHINDUCTOR_CACHE_DIR", os.getcwd())
     import_module("gradlint.examine")
     installed()
     for name in ("torch._dynamo", "torchvision"):
@@ -67,6 +73,8 @@ def _take_streams() -> tuple[IO[bytes], IO[bytes]]:
     requests, replies = os.fdopen(os.dup(0), "rb"), os.fdopen(os.dup(1), "wb")
     os.dup2(os.open(os.devnull, os.O_RDONLY), 0)
     os.dup2(2, 1)
+    # Ends any line that an import has begun.
+    replies.write(b"\n")
     return requests, replies
 
 

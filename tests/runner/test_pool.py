@@ -87,7 +87,11 @@ def test_a_worker_killed_while_idle_costs_no_case(runner, case, wait_until):
     assert runner.report([case()]).results[0].status == "pass"
 
 
-def test_spawned_workers_are_quiet_survive_crashes_and_stop_on_sigterm(case, misbehaving_folder, monkeypatch, capfd):
+def test_spawned_workers_are_quiet_survive_crashes_and_stop_on_sigterm(
+    case, misbehaving_folder, monkeypatch, capfd, tmp_path
+):
+    (tmp_path / "sitecustomize.py").write_text("print('a banner', end='', flush=True)")
+    monkeypatch.setenv("PYTHONPATH", str(tmp_path))
     monkeypatch.syspath_prepend(misbehaving_folder)
     monkeypatch.setattr(launch, "CAN_FORK", False)
     cases = [case("segfault"), case("print"), case("sleep")]

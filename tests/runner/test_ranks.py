@@ -34,3 +34,9 @@ def test_a_rank_that_hangs_is_an_error(runner, case):
     runner.limits = Limits(1)
     (hung,) = runner.run([case("sleep", rank=1, world=2)])
     assert (hung.status, hung.cause, runner.crew.workers) == ("error", "hung", [])
+
+
+def test_with_no_temporary_folder_only_cases_with_ranks_are_skipped(runner, case, monkeypatch, tmp_path):
+    monkeypatch.setattr("tempfile.tempdir", str(tmp_path / "absent"))
+    results = runner.run([case("segfault"), case(), case(world=2)])
+    assert [result.status for result in results] == ["error", "pass", "skip"]

@@ -50,6 +50,7 @@ def _in_step(runner: Runner, exchange: Exchange, waiting: deque[Case]) -> Iterat
     if exchange.vote(exchange.store.compare_set("plan", "", plan).decode() != plan):
         yield from (_skipped(case, "the ranks were not given the same cases") for case in waiting)
         return
+    crew.dismiss()
     nccl = not exchange.vote(not (_has_worker(runner) and crew.ready.nccl and crew.ready.devices >= world.local_size))
     generation = 0
     while waiting:
