@@ -14,10 +14,10 @@ from gradlint.environment import describe
 from gradlint.errors import InputError, Unsupported
 from gradlint.oracle import Experiments, Reference, Run, Verdict, judge, run_once
 from gradlint.oracle.randomness import record
-from gradlint.oracle.run import scattered, strided_copy
+from gradlint.oracle.run import scattered, stream, strided_copy
 from gradlint.results import Report, Result
 from gradlint.subject import Subject
-from gradlint.torch_private import uncompiled
+from gradlint.torch_private import eagerly
 from gradlint.workload.execute import Named, named_tensors
 
 
@@ -29,7 +29,7 @@ class _Seeds:
         self.given: Named | None = None if given is None else named_tensors(given)
         self.single = given if single else None
         self.drawn: Named = {}
-        self.generator = torch.Generator().manual_seed(0)
+        self.generator = stream("grad_output")
 
     def __call__(self, name: str, output: Tensor) -> Tensor | None:
         if name not in self.drawn and output.requires_grad:
@@ -52,11 +52,9 @@ class _Seeds:
         return None if found is None else found.detach().to(output.device, output.dtype)
 
 
-def _experiments(subject: Subject, real: Callable[..., Run], run: Run) -> Experiments:
+def _experiments(subject: Subject, real: Callable[..., Run], eager: Callable[[], Run], run: Run) -> Experiments:
     tensors = [*subject.tensors.values(), *run.grad_outputs.values()]
-    found: dict[str, Callable[[], Run]] = {"again": real}
-    if uncompiled(subject.fn) is not subject.fn:
-        found["eager"] = partial(real, fn=uncompiled(subject.fn))
+    found: dict[str, Callable[[], Run]] = {"again": real, "eager": eager}
     if not all(tensor.is_contiguous() for tensor in tensors):
         found["dense"] = partial(real, change=Tensor.contiguous)
     if any(tensor.dtype in (torch.float16, torch.bfloat16) for tensor in subject.tensors.values()):
@@ -70,14 +68,18 @@ def _verdict(subject: Subject, seeds: _Seeds, formula: Callable[..., Any] | None
     if not any(tensor.requires_grad for tensor in subject.tensors.values()):
         raise Unsupported("no input or parameter requires a gradient")
 
-    def real(fn: Any = subject.fn, change: Callable[[Tensor], Tensor] = lambda tensor: tensor) -> Run:
+    def real(change: Callable[[Tensor], Tensor] = lambda tensor: tensor) -> Run:
         inputs = {n: change(t.detach()).requires_grad_(t.requires_grad) for n, t in subject.tensors.items()}
 
         def grad_output(name: str, output: Tensor) -> Tensor | None:
             seed = seeds(name, output)
             return None if seed is None else strided_copy(change(seed), change(seed))
 
-        return run_once(partial(subject.call_on_copies, fn), inputs, grad_output)
+        return run_once(partial(subject.call_on_copies, subject.fn), inputs, grad_output)
+
+    def eager() -> Run:
+        with eagerly():
+            return real()
 
     run = real()
     if not any(tensor.numel() for tensor in run.gradients.values()):
@@ -86,18 +88,17 @@ def _verdict(subject: Subject, seeds: _Seeds, formula: Callable[..., Any] | None
         if seeds.given is not None and run.outputs:
             raise InputError(f"grad_output names {list(seeds.given)}, but the outputs are {list(run.outputs)}")
         raise Unsupported("no output depends on a tensor that requires a gradient")
-    eager = uncompiled(subject.fn)
     reference = Reference(
-        partial(subject.call, formula or eager),
+        partial(subject.call, formula or subject.fn),
         subject.tensors,
         seeds.drawn,
         independent=formula is not None,
         derivative=derivative,
-        record=partial(record, partial(real, fn=eager), run),
+        record=partial(record, eager, run),
         device=subject.device,
     )
     try:
-        return judge(run, reference, _experiments(subject, real, run))
+        return judge(run, reference, _experiments(subject, real, eager, run))
     except Unsupported as error:
         raise Unsupported(f"{error}{'' if formula else '; pass a plain-torch formula as reference='}") from error
 

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import re
 import time
+from collections.abc import Callable
 from dataclasses import dataclass, replace
 from typing import Any
 
@@ -92,13 +93,13 @@ def _judged(case: Case, device: torch.device) -> dict[str, Any]:
     return fields
 
 
-def _control(plain: Workload, workload: Workload, trial: Trial, verdict_on: Any) -> Verdict:
+def _control(plain: Workload, workload: Workload, trial: Trial, verdict_on: Callable[[Run], Verdict]) -> Verdict:
     """The fixed kernel on the same values, dtype and device. If it cannot run, the verdict on torch stands."""
     inputs = {name: replace(declared, grad=plain.inputs[name].grad) for name, declared in workload.inputs.items()}
     same = {"inputs": inputs, "grad_output": workload.grad_output, "summed": workload.summed}
     control = replace(plain, fn=plain.fixed, prepare=None, **same)  # type: ignore[arg-type]
     try:
-        return verdict_on(trial.run(control))  # type: ignore[no-any-return]
+        return verdict_on(trial.run(control))
     except Exception as error:
         return Verdict("skip", message=first_line(error))
 
@@ -111,7 +112,7 @@ def _beside(verdict: Verdict, control: Verdict) -> dict[str, Any]:
     return fields
 
 
-def _cure(name: str, workload: Workload, trial: Trial, verdict_on: Any) -> str | None:
+def _cure(name: str, workload: Workload, trial: Trial, verdict_on: Callable[[Run], Verdict]) -> str | None:
     """`name`, if the same case passes under that patch."""
     from gradlint.fixes.patch import patch
 

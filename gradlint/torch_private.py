@@ -5,8 +5,9 @@ from __future__ import annotations
 import sys
 import traceback
 from collections.abc import Iterator
-from contextlib import contextmanager, nullcontext
+from contextlib import AbstractContextManager, contextmanager, nullcontext
 from functools import cache
+from importlib import import_module
 from typing import Any
 
 import torch
@@ -48,6 +49,17 @@ def uncompiled(fn: Any) -> Any:
     if isinstance(fn, torch.nn.Module):
         return getattr(fn, "_orig_mod", fn)
     return getattr(fn, "_torchdynamo_orig_callable", fn)
+
+
+def eagerly() -> AbstractContextManager[Any]:
+    """Compiled functions run as they were written, and are still compiled afterwards."""
+    if hasattr(torch.compiler, "set_stance"):
+        return torch.compiler.set_stance("force_eager")  # type: ignore[return-value]
+    from unittest.mock import patch
+
+    frames = import_module("torch._dynamo.eval_frame")
+    switch = "_maybe_set_eval_frame" if hasattr(frames, "_maybe_set_eval_frame") else "set_eval_frame"
+    return patch.object(frames, switch, lambda callback: None)
 
 
 def reset_compiler() -> None:

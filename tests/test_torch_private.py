@@ -71,3 +71,11 @@ def test_compiled_code_gives_back_its_original_and_compiles_again_after_a_reset(
     torch_private.reset_compiler()
     compiled(torch.ones(1))
     assert len(graphs) == 2
+
+
+def test_compiled_code_runs_eagerly_for_a_while():
+    compiled = torch.compile(lambda x: x + 1, backend=lambda graph, _: lambda x: (x + 2,), fullgraph=True)
+    assert compiled(torch.zeros(1)) == 2
+    with torch_private.eagerly():
+        assert compiled(torch.zeros(1)) == compiled(torch.zeros(1, dtype=torch.float64)) == 1
+    assert compiled(torch.zeros(1)) == 2

@@ -21,7 +21,7 @@ _ONE_SIGNED = partial(draws.uniform, low=0.5, high=1.5)
 def _value_draws(level: str, dtype: str) -> tuple[Draw, Draw]:
     """The draws for the first input and for grad_output."""
     half = dtype == "float16"
-    return {
+    levels: dict[str, tuple[Draw, Draw]] = {
         "one-signed": (draws.normal, _ONE_SIGNED),
         "positive": (_ONE_SIGNED, _ONE_SIGNED),
         "offset": (partial(draws.normal, mean=16.0), draws.normal),
@@ -31,7 +31,8 @@ def _value_draws(level: str, dtype: str) -> tuple[Draw, Draw]:
         "loss-scaled": (draws.normal, partial(draws.normal, std=2.0**7 if half else 2.0**40)),
         # Subnormal in float16. Hardware may flush the subnormals of the other dtypes, so those stay normal.
         "tiny": (draws.normal, partial(draws.normal, std=2.0**-16 if half else 2.0**-60)),
-    }[level]
+    }
+    return levels[level]
 
 
 VALUES = ("one-signed", "positive", "offset", "large", "small", "zeros", "loss-scaled", "tiny")

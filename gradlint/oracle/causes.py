@@ -9,7 +9,8 @@ import torch
 from torch.linalg import vector_norm
 
 from gradlint.oracle import limits
-from gradlint.oracle.budget import Budget, Grade
+from gradlint.oracle.budget import Budget
+from gradlint.oracle.grading import Grade, grade
 from gradlint.oracle.measure import Measure
 from gradlint.oracle.run import Run
 from gradlint.results import FINDINGS
@@ -51,10 +52,11 @@ class _Evidence:
         before = self.measure.size.norm if self.broken else self.measure.error.norm
         if repeated.nan or repeated.inf:
             return False if self.broken else None  # another fault hides the answer
-        if not self.broken and repeated.error.norm > before / 2:
+        # Garbage that is merely smaller this time is no cure.
+        if repeated.error.norm > min(before, max(self.measure.size.norm, self.budget.terms) or before) / 2:
             return False
         return (
-            repeated.error.norm < before / 10 or Budget(repeated, self.budget.reference).grade().status not in FINDINGS
+            repeated.error.norm < before / 10 or grade(Budget(repeated, self.budget.reference)).status not in FINDINGS
         )
 
     @cached_property
@@ -110,8 +112,8 @@ class _Evidence:
         return "low-precision sum" if error < limits.FAIL_ERROR / 10 or self.cured_by("float32") else None
 
 
-def cause_of(budget: Budget, grade: Grade, experiments: Experiments, *, step: bool, forward: bool) -> str:
-    if grade.ill_conditioned:
+def cause_of(budget: Budget, found: Grade, experiments: Experiments, *, step: bool, forward: bool) -> str:
+    if found.ill_conditioned:
         return "ill-conditioned"
     evidence = _Evidence(budget, experiments)
     if not step and evidence.varies():
@@ -121,6 +123,6 @@ def cause_of(budget: Budget, grade: Grade, experiments: Experiments, *, step: bo
             return cause
     if step:
         return "wrong step"
-    if grade.test == "zero":
+    if found.test == "zero":
         return "zeroed or dropped"
     return evidence.pattern() or ("wrong forward" if forward else "disagrees with its forward")

@@ -17,7 +17,7 @@ from torch.linalg import vector_norm
 
 from gradlint.oracle import limits
 from gradlint.oracle.reference import Reference
-from gradlint.oracle.run import Run, scattered
+from gradlint.oracle.run import Run, scattered, stream
 from gradlint.workload.execute import Named
 
 _ROUNDOFF = 2.0**-50
@@ -65,7 +65,7 @@ class _Point:
 
     def __init__(self, reference: Reference, inputs: Named, run: Run, scales: Named) -> None:
         self.reference, self.inputs, self.run, self.scales = reference, inputs, run, scales
-        self.generator = torch.Generator().manual_seed(1)
+        self.generator = stream("directions")
         self.seeds = {name: seed for name, seed in reference.wide_grad_outputs.items() if name in run.outputs}
         # The gradient per unit of relative movement, and its norm: what a random direction would find.
         self.slopes = {name: (run.gradients[name] * scale).nan_to_num_(0.0, 0.0, 0.0) for name, scale in scales.items()}
@@ -135,7 +135,7 @@ class _Point:
 
 def _off_the_kinks(reference: Reference, scales: Named, jittered: list[str], found: Differences) -> list[str]:
     """Examines the inputs in `jittered`, once they are. Returns those that then have no gradient left to examine."""
-    generator, inputs = torch.Generator().manual_seed(2), dict(reference.wide_inputs)
+    generator, inputs = stream("jitter"), dict(reference.wide_inputs)
     for name in jittered:
         jitter = torch.rand(scales[name].shape, generator=generator, dtype=torch.float64).mul_(2).sub_(1)
         inputs[name] = torch.addcmul(inputs[name], scales[name], jitter, value=limits.JITTER)

@@ -21,10 +21,6 @@ _NARROW = {torch.float32, torch.float16, torch.bfloat16, torch.complex64, torch.
 _ABSORBED = -1e12
 
 
-class NeedsDraws(BaseException):
-    """The function draws random numbers, and none were recorded. Not an Exception, so that it cannot catch this."""
-
-
 @cache
 def _limits_of(dtype: torch.dtype) -> dict[float, float]:
     """A function that reads finfo(x.dtype) sees float64's limits here. These are the ones that it really uses."""
@@ -45,7 +41,7 @@ class Float64(TorchDispatchMode):
         self.tape: Iterator[Tensor] | None = None if tape is None else iter(tape)
         self.derivative = derivative
         self.names: set[str] = set()
-        self.absorbed = False
+        self.absorbed = self.needs_draws = False
 
     def promote(self, value: Any) -> Any:
         if isinstance(value, Tensor):
@@ -73,9 +69,12 @@ class Float64(TorchDispatchMode):
         name = op_name(op)
         self.names.add(name)
         if randomness.draws(op, args, kwargs):
-            if self.tape is None:
-                raise NeedsDraws
-            return randomness.replay(op, args, self.tape)
+            if self.tape is not None:
+                return randomness.replay(op, args, self.tape)
+            # This run is void, but it goes on: an exception would leave a checkpoint's hooks installed.
+            self.needs_draws = True
+            with torch.random.fork_rng(devices=[]):
+                return op(*args, **(kwargs | {"generator": None} if "generator" in kwargs else kwargs))
         if name in _SPECIAL:
             return _SPECIAL[name](self, op, dict(zip(argument_names(op), args, strict=False)) | kwargs)
         if op is torch.ops.aten.view.dtype and args[1] != args[0].dtype:

@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 from collections.abc import Callable, Iterator
-from contextlib import ExitStack, contextmanager, nullcontext
+from contextlib import contextmanager, nullcontext
 from dataclasses import dataclass, field
 from functools import cached_property
 from typing import Any
@@ -15,22 +15,21 @@ from torch.nn.attention import SDPBackend, sdpa_kernel
 from gradlint.environment import tf32_enabled
 from gradlint.errors import Unsupported, first_line
 from gradlint.oracle import limits
-from gradlint.oracle.float64 import Float64, NeedsDraws
+from gradlint.oracle.float64 import Float64
 from gradlint.oracle.ideal import AutocastWatcher, Ideal, Noise
-from gradlint.oracle.run import Run, Scratch, run_once, scattered, widen
+from gradlint.oracle.run import Run, Scratch, run_once, scattered, stream, widen
+from gradlint.torch_private import eagerly
 from gradlint.workload.execute import Named, named_tensors
 
 
 @contextmanager
 def _plain_host() -> Iterator[None]:
     """Eager code, and attention as the formula that the fused kernels are meant to equal."""
-    with ExitStack() as stack:
-        stack.enter_context(sdpa_kernel(SDPBackend.MATH))
-        if hasattr(torch.compiler, "set_stance"):
-            stack.enter_context(torch.compiler.set_stance("force_eager"))
-        # Autocast would otherwise keep the float64 copy of a captured weight for the real run.
-        stack.callback(torch.clear_autocast_cache)
-        yield
+    try:
+        with sdpa_kernel(SDPBackend.MATH), eagerly():
+            yield
+    finally:
+        torch.clear_autocast_cache()  # it would keep the float64 copy of a captured weight for the real run
 
 
 def _flipped(tensor: Tensor, generator: torch.Generator) -> Tensor:
@@ -128,28 +127,29 @@ class Reference:
         """Raises Unsupported, with the reason, if `fn` cannot run in float64 on the host."""
         laid_out = any(not tensor.is_contiguous() or tensor.storage_offset() for tensor in self.inputs.values())
         while True:
-            mode = self.mode()
+            mode, may_restride = self.mode(), laid_out and not self._strides
             try:
                 run = self.run(self.wide_inputs, self.wide_grad_outputs, mode)
-                if self._strides or not laid_out or "as_strided" not in mode.names:
-                    return run
-            except NeedsDraws:
-                if self.record is None:
-                    raise Unsupported("it draws random numbers that were not recorded") from None
-                self.tape = self.record()
-                continue
             except Unsupported:
                 raise
             except Exception as error:
-                if self._strides or not laid_out:
+                if not may_restride:
                     raise Unsupported(f"there is no float64 reference on the host ({first_line(error)})") from error
-            # A function that views or restrides its input means something else on a dense copy.
-            self._strides = {name: tensor.detach() for name, tensor in self.inputs.items()}
+                run = None
+            if mode.needs_draws:
+                if self.record is None:
+                    raise Unsupported("it draws random numbers that were not recorded")
+                self.tape = self.record()
+            elif run is None or (may_restride and "as_strided" in mode.names):
+                # A function that views or restrides its input means something else on a dense copy.
+                self._strides = {name: tensor.detach() for name, tensor in self.inputs.items()}
+            else:
+                return run
 
     @cached_property
     def flipped(self) -> Run:
         """With the signs of grad_output flipped at random: the size of the terms, where the exact ones cancel."""
-        generator = torch.Generator().manual_seed(0)
+        generator = stream("flips")
         inputs = dict(self.wide_inputs)
         if not self.differentiated:
             if "grad_output" not in inputs:

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import zlib
 from collections.abc import Callable
 from dataclasses import dataclass, field
 from typing import Any
@@ -42,6 +43,11 @@ def widen(tensor: Tensor) -> Tensor:
     if tensor.is_floating_point():
         return tensor.double()
     return tensor.cdouble() if tensor.is_complex() else tensor
+
+
+def stream(purpose: str) -> torch.Generator:
+    """Repeatable, and unrelated to any other purpose and to the small seeds that users choose."""
+    return torch.Generator().manual_seed(zlib.crc32(purpose.encode()))
 
 
 def scattered(shape: torch.Size, generator: torch.Generator, change: Callable[[Tensor], Tensor]) -> Tensor:

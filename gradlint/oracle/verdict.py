@@ -9,9 +9,10 @@ from typing import Any
 
 from gradlint.errors import Unsupported
 from gradlint.oracle import limits
-from gradlint.oracle.budget import Budget, Grade, status_of
+from gradlint.oracle.budget import Budget
 from gradlint.oracle.causes import Experiments, cause_of
 from gradlint.oracle.differences import Disagreement, differences
+from gradlint.oracle.grading import Grade, grade, status_of
 from gradlint.oracle.measure import Measure, Part
 from gradlint.oracle.reference import Reference
 from gradlint.oracle.run import Run
@@ -71,7 +72,7 @@ class _Graded:
 
 def _grade(name: str, part: Part, run: Run, reference: Reference) -> _Graded:
     budget = Budget(Measure(name, part, getattr(run, part)[name], reference.exact), reference)
-    return _Graded(budget, budget.grade())
+    return _Graded(budget, grade(budget))
 
 
 def _with_differences(graded: _Graded, reference: Reference) -> _Graded:
