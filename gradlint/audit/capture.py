@@ -122,6 +122,12 @@ def cost(call: Invocation, piece: Piece, output_elements: int) -> int:
     return int(elements * BYTES_TO_JUDGE)
 
 
+def choices(result: object) -> list[Tensor]:
+    """The indices that an op such as topk returns beside its values."""
+    indices = getattr(result, "indices", None) if isinstance(result, tuple) else None
+    return [] if indices is None else [to_host(indices)]
+
+
 def generator_states(device: torch.device) -> list[Tensor]:
     others = [] if device.type == "cpu" else [torch.get_device_module(device.type).get_rng_state(device)]
     return [torch.get_rng_state(), *others]
@@ -144,6 +150,7 @@ class Capture:
         # Before the call, if it was known then that the call would be judged.
         self.generators: list[Tensor] | None = None
         self.differentiated: dict[str, None] = {}
+        self.choices: list[Tensor] = []
         self.pieces = [Piece()]
         if cost(call, self.pieces[0], self.output_elements) > allowance.limit:
             sliced = slices(call, inputs, like, {})

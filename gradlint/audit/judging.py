@@ -20,10 +20,12 @@ from gradlint.audit.capture import (
     TOO_BIG,
     Capture,
     Piece,
+    choices,
     generator_states,
     set_generator_states,
     slices,
 )
+from gradlint.audit.latitude import is_derivative
 from gradlint.errors import Unsupported
 from gradlint.oracle import Experiments, Reference, Run, Verdict, judge, run_once
 from gradlint.oracle.randomness import record
@@ -133,6 +135,7 @@ def reference_of(capture: Capture, piece: Piece) -> Reference:
         {name: tensor.detach().requires_grad_(name in piece.gradients) for name, tensor in piece.inputs.items()},
         piece.seeds,
         record=partial(record, partial(_rerun, capture, piece), Run(piece.outputs, {})) if repeatable else None,
+        derivative=is_derivative(call),
         device=call.device,
     )
 
@@ -140,6 +143,14 @@ def reference_of(capture: Capture, piece: Piece) -> Reference:
 def passes_again(capture: Capture) -> bool:
     whole = capture.pieces[0]
     return judge(_rerun(capture, whole), reference_of(capture, whole)).status == "pass"
+
+
+def _chose_otherwise(capture: Capture, reference: Reference) -> bool:
+    if not capture.choices:
+        return False
+    with reference.mode():
+        exact = choices(capture.call(**{name: tensor.clone() for name, tensor in reference.wide_inputs.items()}))
+    return not all(map(torch.equal, capture.choices, exact))
 
 
 def _judged(capture: Capture, piece: Piece) -> Verdict:
@@ -153,6 +164,8 @@ def _judged(capture: Capture, piece: Piece) -> Verdict:
     verdict = judge(run, reference)
     if verdict.status not in FINDINGS or verdict.route == "differences" or not whole:
         return verdict
+    if all(output.status == "pass" for output in verdict.outputs) and _chose_otherwise(capture, reference):
+        raise Unsupported("it broke a tie another way than the reference, so their gradients cannot be compared")
     if call.kind == "compiled":
         return judge(run, reference, {"eager": partial(_rerun, capture, piece)})
     # A user's Function may keep state, so it is not run on the device again just to name a cause.

@@ -126,7 +126,11 @@ class Ledger:
 
     def wants(self, key: Hashable) -> bool:
         entry = self.entries.get(key)
-        return entry is None or (entry.due > 0 and not entry.taken and entry.met == entry.turn % entry.layers)
+        if entry is None:
+            return True
+        # Once a layer has been tried in vain, all are copied, and the first that gets a gradient is judged.
+        its_turn = entry.met == entry.turn % entry.layers or (entry.turn > 0 and not entry.covered)
+        return entry.due > 0 and not entry.taken and its_turn
 
     def meet(self, key: Hashable, make: Callable[[], Entry]) -> Entry:
         if key not in self.entries:

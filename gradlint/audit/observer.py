@@ -12,6 +12,7 @@ from torch import Tensor
 
 from gradlint.audit.capture import Allowance
 from gradlint.audit.invocation import Invocation
+from gradlint.audit.latitude import ambiguity
 from gradlint.audit.ledger import Ledger, trouble
 from gradlint.audit.nonfinite import Trail
 from gradlint.audit.place import Places
@@ -84,6 +85,7 @@ class Observer:
             return self.ledger.unchecked(call.name, "it ran while a CUDA graph was being captured")
         if call.device.type not in ("cpu", "meta"):
             self.device = call.device
+        call.obstacle = call.obstacle or ambiguity(call)
         if call.name in self.settings.ignore:
             call.obstacle = "it was ignored on request"
         return Trace(self, call, tensors), tensors

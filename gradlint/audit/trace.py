@@ -12,7 +12,7 @@ import torch
 from torch import Tensor
 
 from gradlint.audit.advice import advice
-from gradlint.audit.capture import Capture, Full, generator_states
+from gradlint.audit.capture import Capture, Full, choices, generator_states
 from gradlint.audit.invocation import Invocation, is_plain
 from gradlint.audit.judging import apart, verdict_on, with_drawn_seeds
 from gradlint.audit.ledger import Entry, Job, new_entry
@@ -127,7 +127,7 @@ class Trace:
             self.entry.reason, self.entry.due, self.capture = self.refusal, 0, None
         if self.capture:
             self.capture.add_outputs(outputs)
-            self.entry.taken = True
+            self.capture.choices = choices(result)
             observer.captured.append(self)
         observer.traces.add(self)
         self._follow_values(tensors, outputs, differentiable)
@@ -231,7 +231,7 @@ class Trace:
         """Queues the capture. A backward pass for only some tensors leaves other gradients unfinished."""
         capture, entry = self.capture, self.entry
         self.open, self.capture, self.held, self.seeds = False, None, None, {}
-        if capture is None:
+        if capture is None or entry.taken:
             return
         if self.wiring and not whole_backward:
             capture.keep(
@@ -242,7 +242,8 @@ class Trace:
         if not flaw and entry.backward and not capture.differentiated:
             flaw = "no gradient reached the layer that was copied"
         if flaw:
-            entry.taken, entry.reason, entry.due = False, flaw, max(entry.due - (not self.observer.trail.scaled), 0)
+            entry.reason, entry.due = flaw, max(entry.due - (not self.observer.trail.scaled), 0)
         else:
             ledger, settings = self.observer.ledger, self.observer.settings
+            entry.taken = True
             ledger.jobs.append(Job(entry, self.place, ledger.step, lambda: _check(capture, settings)))

@@ -11,7 +11,7 @@ import gradlint
 from gradlint.audit import ledger, trace
 from gradlint.errors import InputError
 from gradlint.report import store
-from gradlint.torch_private import function_modes
+from gradlint.torch_private import function_modes, unregister
 
 aten = torch.ops.aten
 
@@ -203,3 +203,33 @@ def test_misuse_is_named():
         with pytest.raises(InputError, match="once the"):
             _ = watcher.report
     assert not watcher.report.ok
+
+
+def test_gradients_that_are_by_design_not_the_derivative_are_no_finding(audit):
+    def program():
+        scores = torch.randn(6, 2, 4, requires_grad=True)
+        loss = nn.functional.ctc_loss(scores.log_softmax(-1), torch.tensor([[1, 2], [3, 1]]), (6, 5), (2, 2))
+        square = scores[0].T @ scores[0] + torch.eye(4)
+        (
+            loss + torch.linalg.cholesky(square).sum() + nn.functional.gumbel_softmax(scores, hard=True)[0, 0, 1]
+        ).backward()
+
+    report = audit(program)
+    assert report.ok and not report.findings
+
+
+def test_a_tie_that_is_broken_another_way_is_no_finding(audit):
+    def last_of_equals(values, dim, keepdim=False):
+        if values.dtype == torch.float64:
+            return aten.max.dim.redispatch(on_cpu, values, dim, keepdim)
+        top, index = aten.max.dim.redispatch(on_cpu, values.flip(dim), dim, keepdim)
+        return top, values.shape[dim] - 1 - index
+
+    on_cpu = torch._C.DispatchKeySet(torch._C.DispatchKey.CPU)
+    library = torch.library.Library("aten", "IMPL")
+    library.impl("max.dim", last_of_equals, "BackendSelect")
+    try:
+        report = audit(lambda: torch.ones(40, 3, requires_grad=True).max(1).values.sum().backward())
+    finally:
+        unregister(library)
+    assert ["broke a tie" in result.message for result in report.results if result.op == "max"] == [True]
