@@ -87,7 +87,7 @@ def compare(old: Report, new: Report) -> Changes:
     for key, findings in before.findings.items():
         rerun = list(filter(after.looked_for, findings))
         gone = key not in after.findings and len(rerun) == len(findings)
-        kinds["fixed" if gone else "better"] += filter(after.exceeded_by, rerun)
+        kinds["fixed" if gone else "better"] += filter(after.has_eased, rerun)
         if not rerun and key not in after.findings:
             kinds["unchecked"] += findings
     changes = [

@@ -55,6 +55,7 @@ class Yardstick:
         ours, theirs = report.environment, other.environment
         # Seeds change the values, and threads and devices change the order of sums.
         self._same_order = (ours.threads, ours.device_name) == (theirs.threads, theirs.device_name)
+        self._same_stack = ours == theirs
         judged = [result for result in report.results if result.status != "skip"]
         self.cases = summary.grouped(judged, lambda result: result.id)
         self.findings = summary.grouped(report.findings, finding_key)
@@ -78,8 +79,10 @@ class Yardstick:
                 return self._levels[draw, cause]
         place = _kernel(finding) if finding.id in self.cases else (subject(finding), finding.dtype)
         levels = [self._levels.get((place, cause), 0) for cause in causes]
-        # Otherwise the same fault can leave other evidence, and so get another cause.
-        return max(levels if exact else [*levels, *map(_level, self._peers(finding))])
+        if exact and self._same_stack:
+            return max(levels)
+        # Elsewhere a case that is no worse may get another cause: from other values, or once a second fault is fixed.
+        return max([*levels, *map(_level, self._peers(finding))])
 
     def _peers(self, finding: Result) -> list[Result]:
         """The results of the finding's case, of which a crash is comparable only to a crash."""
@@ -95,6 +98,10 @@ class Yardstick:
     def looked_for(self, finding: Result) -> bool:
         """A finding has not gone away if its case did not run again, or crashed before it could show."""
         return finding.id in self.cases if finding.status == "error" else bool(self._peers(finding))
+
+    def has_eased(self, finding: Result) -> bool:
+        """Whether this report is clearly better. One wholly wrong answer is no better than another."""
+        return self.exceeded_by(finding) and all(_error(peer) < _WHOLLY_WRONG for peer in self._peers(finding))
 
     def exceeded_by(self, finding: Result) -> bool:
         # Where both reports ran a case on one seed, its other seeds say nothing about a change.

@@ -83,6 +83,13 @@ def test_a_finding_on_another_seed_is_confirmed_on_the_baselines(report, result,
     assert kinds(old, confirmed) == expected and compare(old, confirmed).to_confirm() == []
 
 
+def test_a_fault_that_a_fix_uncovers_is_not_new(report, result):
+    masked = result(status="fail", excess=9000, cause="wrong step", conditions=("layout=sliced",))
+    uncovered = result(status="fail", excess=900, cause="layout-dependent", conditions=("layout=sliced",))
+    old = report(result(status="fail", cause="wrong step"), masked, torch="2.11.0")
+    assert kinds(old, report(result(), uncovered)) == ["fixed"]
+
+
 def test_a_fault_in_one_target_does_not_excuse_another(report, result):
     old = report(result(status="fail", target="fused"), result(target="loop"))
     new = report(result(status="fail", target="fused", seed=1), result(status="fail", target="loop", seed=1))
