@@ -15,7 +15,7 @@ _MODES = {"sum": kernels.SUM, "mean": kernels.MEAN, "max": kernels.MAX}
 
 def _fake_bag(weight: Tensor, indices: Tensor, offsets: Tensor, *options: Any) -> tuple[Tensor, ...]:
     _, mode, _, _, include_last_offset, _ = options
-    bags, columns = offsets.shape[0] - include_last_offset, weight.shape[1]
+    bags, columns = offsets.shape[0] - int(include_last_offset), weight.shape[1]
     bag_of, sizes = (indices.new_empty(length, dtype=torch.int64) for length in (indices.numel(), bags))
     winners = indices.new_empty((bags, columns if mode == kernels.MAX else 0), dtype=torch.int32)
     return weight.new_empty((bags, columns)), bag_of, sizes, winners

@@ -1,6 +1,5 @@
 """For each name that `patch()` takes, the ops that it replaces and their kernels, in those ops' own signatures."""
 
-from collections.abc import Callable
 from functools import partial
 from typing import Any
 
@@ -53,7 +52,7 @@ def _update_scale(scale: Tensor, *arguments: Any) -> Tensor:
     return scale
 
 
-OVERRIDES: dict[str, dict[str, Callable[..., Any]]] = {
+OVERRIDES: dict[str, dict[str, Any]] = {
     "roi_align": {
         "torchvision::roi_align": roi_align.roi_align,
         "torchvision::_roi_align_backward": roi_align.roi_align_backward,

@@ -35,7 +35,7 @@ _normalize = define(
 )
 _backward_reduce = define(
     "batch_norm_backward_reduce(Tensor grad, Tensor input, Tensor mean, Tensor invstd) -> (Tensor, Tensor)",
-    lambda *arguments: kernels.batch_norm_backward_reduce(*arguments, None, True, False, False)[:2],
+    lambda dy, x, mean, invstd: kernels.batch_norm_backward_reduce(dy, x, mean, invstd, None, True, False, False)[:2],
     lambda grad, input, *_: _fake_vectors(input, 2),
 )
 _backward = define(
@@ -125,7 +125,8 @@ class SyncBatchNorm(BatchNormBase):
             group = self.process_group or dist.group.WORLD
         elif input.numel() == input.shape[1]:
             raise ValueError(f"Expected more than 1 value per channel when training, got input size {input.shape}")
-        momentum, running = self.momentum or 0.0, (None, None)
+        momentum = self.momentum or 0.0
+        running: tuple[Tensor | None, ...] = (None, None)
         if self.track_running_stats and self.num_batches_tracked is not None:
             self.num_batches_tracked.add_(1)
             if self.momentum is None:

@@ -71,7 +71,7 @@ def _tables(
     reaches = like.new_empty((count, 5), dtype=torch.int32)
     bands = like.new_empty((count, bins, 3), dtype=torch.int32)
     weights = like.new_empty((count, height + width + 2 * bins), dtype=accumulator(like.dtype))
-    tables = (reaches, bands, weights, count, *sizes)
+    tables: tuple[Argument, ...] = (reaches, bands, weights, count, *sizes)
     launch("RoiWeights", like, 64 * count * bins, *tables, boxes, float(scale), sampling_ratio, aligned)
     return tables
 

@@ -33,6 +33,8 @@ OPS = {
 
 @pytest.mark.parametrize("name", OPS)
 def test_opcheck(name):
+    if name == "non_finite_check_and_unscale_" and torch.__version__ < "2.5":
+        pytest.skip("this torch cannot trace a custom op that changes a list of tensors")
     kernel, differentiated = OPS[name]
     op = getattr(torch.ops.gradlint, name).default
     arguments = samples(kernel, torch.bfloat16)[0]

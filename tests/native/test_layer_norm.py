@@ -11,7 +11,7 @@ from gradlint.probes.layer_norm import fixed, formula
 def test_matches_the_formula(build):
     for seed in range(16):
         pick, dtype = random.Random(seed).choice, build.dtype(seed)
-        rows, columns = pick([1, 31, 33, 70]), pick([7, 64, 131, 300])
+        rows, columns = pick([1, 31, 33, 70, 513]), pick([7, 64, 131, 300])
         input = (torch.randn(columns, rows) + pick([0, 3])).to(dtype).t()
         parameters = torch.randn(2, columns).to(pick([dtype, accumulator(dtype)]))
         build.agree(fixed, formula, [input, *parameters])

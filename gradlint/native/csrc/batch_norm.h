@@ -25,11 +25,11 @@ template <class A> struct ChannelPieces {
     if (by_rows()) {
       for (Index row = first; row < last; ++row)
         for (Index c = 0, at = row * channels; c < channels; c += WIDTH<A>, at += WIDTH<A>)
-          visit(Piece{slab, c, at, at + 1, lesser<Index>(WIDTH<A>, channels - c), row > first});
+          visit(Piece{slab, c, at, at + 1, Pack<A>::clip(channels - c), row > first});
       return;
     }
     const Index channel = item / chunks % across() * (inner == 1 ? WIDTH<A> : 1);
-    const Index length = inner == 1 ? lesser<Index>(WIDTH<A>, channels - channel) : lesser(chunk, inner - slice * chunk);
+    const Index length = inner == 1 ? Pack<A>::clip(channels - channel) : lesser(chunk, inner - slice * chunk);
     const Index begin = (first * channels + channel) * inner + slice * chunk;
     visit(Piece{slab * chunks + slice, channel, begin, last * channels * inner, length, false});
   }
@@ -62,14 +62,14 @@ template <class T, class A> struct BatchNormSums : ChannelPieces<A> {
   A* partials;           // [parts, 2, channels]
 
   INLINE void operator()(Index item) const {
-    this->each_piece(item, [&](const auto& at) { this->run(at); });
+    this->each_piece(item, [&](const auto& at) INLINED { this->run(at); });
   }
 
   INLINE void run(const typename ChannelPieces<A>::Piece& at) const {
     using P = Pack<A>;
     const P centre = this->per_channel(at, centres, 0);
     P plain{}, weighted{};
-    this->each_pack(at, [&](Index i, Index count) {
+    this->each_pack(at, [&](Index i, Index count) INLINED {
       const P offset = (P::load(input + i, count) - centre).first(count);
       const P f = grad_output ? P::load(grad_output + i, count) : offset;
       plain += f;
@@ -129,7 +129,8 @@ template <class T, class A> struct BatchNormMerge {
     invstds[c] = A(1 / sqrt(squares / greater(n, 1.0) + eps));
     if (n == 0) return;
     if (running_means) running_means[c] = A((1 - momentum) * running_means[c] + momentum * mean);
-    if (running_variances) running_variances[c] = A((1 - momentum) * running_variances[c] + momentum * squares / (n - 1));
+    if (running_variances)
+      running_variances[c] = A((1 - momentum) * running_variances[c] + momentum * squares / (n - 1));
   }
 };
 
@@ -142,14 +143,14 @@ template <class T, class A> struct BatchNormForward : ChannelPieces<A> {
   T* output;
 
   INLINE void operator()(Index item) const {
-    this->each_piece(item, [&](const auto& at) { this->run(at); });
+    this->each_piece(item, [&](const auto& at) INLINED { this->run(at); });
   }
 
   INLINE void run(const typename ChannelPieces<A>::Piece& at) const {
     using P = Pack<A>;
     const P mean = this->per_channel(at, means, 0), shift = this->per_channel(at, bias, 0);
     const P gain = this->per_channel(at, invstds, 1) * this->per_channel(at, weight, 1);
-    this->each_pack(at, [&](Index i, Index count) {
+    this->each_pack(at, [&](Index i, Index count) INLINED {
       ((P::load(input + i, count) - mean) * gain + shift).store(output + i, count);
     });
   }
@@ -168,7 +169,7 @@ template <class T, class A> struct BatchNormBackward : ChannelPieces<A> {
   T* grad_input;
 
   INLINE void operator()(Index item) const {
-    this->each_piece(item, [&](const auto& at) { this->run(at); });
+    this->each_piece(item, [&](const auto& at) INLINED { this->run(at); });
   }
 
   INLINE void run(const typename ChannelPieces<A>::Piece& at) const {
@@ -177,7 +178,7 @@ template <class T, class A> struct BatchNormBackward : ChannelPieces<A> {
     const P mean = this->per_channel(at, means, 0), invstd = this->per_channel(at, invstds, 1);
     const P gain = invstd * this->per_channel(at, weight, 1), shift = this->per_channel(at, sum_dy, 0) * share;
     const P slope = this->per_channel(at, sum_dy_xmu, 0) * share * invstd * invstd;
-    this->each_pack(at, [&](Index i, Index count) {
+    this->each_pack(at, [&](Index i, Index count) INLINED {
       const P dx = (P::load(grad_output + i, count) - shift - (P::load(input + i, count) - mean) * slope) * gain;
       dx.store(grad_input + i, count);
     });

@@ -10,6 +10,13 @@
 #define INLINE inline __attribute__((always_inline))
 #endif
 
+// For lambdas, which GCC otherwise leaves as calls in the innermost loops.
+#if defined(__GNUC__) && !defined(__CUDACC_RTC__)
+#define INLINED __attribute__((always_inline))
+#else
+#define INLINED
+#endif
+
 #if defined(__CUDACC_RTC__) || defined(__clang__)
 #define UNROLLED _Pragma("unroll")
 #elif defined(__GNUC__)

@@ -61,7 +61,8 @@ EXPORT int gradlint_instruction_set() {
 }
 
 // Null if there is no such phase, or if its arguments have another size: the library is from another version.
-EXPORT const HostPhase* gradlint_find(const char* name, int storage, long long argument_bytes, int instruction_set) {
+EXPORT const HostPhase* gradlint_find(const char* name, int storage, long long argument_bytes,
+                                      [[maybe_unused]] int instruction_set) {
   auto find = baseline::find;
 #ifdef GRADLINT_X86_LEVELS
   if (instruction_set > 0) find = instruction_set == 1 ? avx2::find : avx512::find;

@@ -16,11 +16,7 @@ template <class Phase> INLINE Phase unpacked(const void* arguments) {
 
 template <class Phase> Index count_items(const void* arguments) { return unpacked<Phase>(arguments).items(); }
 
-template <class Phase>
-#ifdef __GNUC__
-__attribute__((flatten))
-#endif
-void run_items(const void* arguments, Index begin, Index end) {
+template <class Phase> void run_items(const void* arguments, Index begin, Index end) {
   const Phase phase = unpacked<Phase>(arguments);
   for (Index item = begin; item < end; ++item) phase(item);
 }

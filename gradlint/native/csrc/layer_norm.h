@@ -42,8 +42,8 @@ template <class T, class A> struct LayerNormForward {
   }
 };
 
-// Each block of rows has one item per row, for dx, and then one per pack of columns, for the block's share of
-// dweight and dbias. The second kind finds the block still in the cache.
+// Each block of rows gives one partial sum of dweight and dbias. On a CPU, one item takes the block and adds to those
+// sums while it waits for memory. Otherwise a block has an item per row, for dx, and one per pack of columns.
 template <class T, class A> struct LayerNormBackward {
   const T* grad_output;
   const T* input;
@@ -56,52 +56,61 @@ template <class T, class A> struct LayerNormBackward {
 
   using P = Pack<A>;
 
+  INLINE bool fused() const { return TEAM == 1 && grad_input && partials && rows >= 16 * block; }
   INLINE Index row_items() const { return grad_input ? block : 0; }
-  INLINE Index block_items() const { return row_items() + (partials ? tiles<A>(columns) : 0); }
+  INLINE Index block_items() const { return fused() ? 1 : row_items() + (partials ? tiles<A>(columns) : 0); }
   INLINE Index items() const { return ceil_div(rows, block) * block_items(); }
 
-  // g = dy * weight
-  INLINE P scaled(Index row, Index j) const {
-    const P dy = P::load(grad_output + row * columns + j, columns - j);
-    return weight ? dy * P::load(weight + j, columns - j) : dy;
+  INLINE P dy(Index row, Index j) const { return P::load(grad_output + row * columns + j, columns - j); }
+  INLINE P weighted(P dy, Index j) const { return weight ? dy * P::load(weight + j, columns - j) : dy; }
+  INLINE P xhat(Index row, Index j, A mean, A rstd) const {
+    return (P::load(input + row * columns + j, columns - j) - mean) * rstd;
   }
 
-  // dx = rstd * (g - mean(g) - xhat * mean(g * xhat))
-  INLINE void input_gradient(Index row) const {
-    const T* x = input + row * columns;
-    const A mean = means[row], rstd = rstds[row], n = A(columns);
+  // dx = rstd * (g - mean(g) - xhat * mean(g * xhat)), where g = dy * weight. Adds the row's terms to any sums.
+  INLINE void input_gradient(Index row, A* sums) const {
+    const A mean = means[row], rstd = rstds[row];
     P gs{}, products{};
     for (Index j = 0; j < columns; j += WIDTH<A>) {
-      const P g = scaled(row, j);
+      const P grad = dy(row, j), normalized = xhat(row, j, mean, rstd), g = weighted(grad, j);
       gs += g;
-      products += g * (P::load(x + j, columns - j) - mean);
+      products += g * normalized;
+      if (sums) {
+        (P::load(sums + j, columns - j) + grad * normalized).store(sums + j, columns - j);
+        (P::load(sums + columns + j, columns - j) + grad).store(sums + columns + j, columns - j);
+      }
     }
-    const A shift = gs.sum() / n, slope = products.sum() / n * rstd * rstd;
+    const A shift = gs.sum() / A(columns), slope = products.sum() / A(columns);
     for (Index j = 0; j < columns; j += WIDTH<A>) {
-      const P dx = (scaled(row, j) - shift - (P::load(x + j, columns - j) - mean) * slope) * rstd;
+      const P dx = (weighted(dy(row, j), j) - shift - xhat(row, j, mean, rstd) * slope) * rstd;
       dx.store(grad_input + row * columns + j, columns - j);
     }
   }
 
   // dweight = sum of dy * xhat, dbias = sum of dy
-  INLINE void parameter_partials(Index b, Index j) const {
+  INLINE void parameter_sums(Index begin, Index end, Index j, A* sums) const {
     P dweight{}, dbias{};
-    const Index end = lesser(rows, (b + 1) * block);
-    Index ahead = end * columns + j * block;  // memory is idle now, so this item fetches its share of the next block
-    for (Index row = b * block; row < end; ++row, ahead += WIDTH<A>) {
-      P::prefetch(input + ahead), P::prefetch(grad_output + ahead);
-      const P dy = P::load(grad_output + row * columns + j, columns - j);
-      dweight += dy * ((P::load(input + row * columns + j, columns - j) - means[row]) * rstds[row]);
-      dbias += dy;
+    for (Index row = begin; row < end; ++row) {
+      const P grad = dy(row, j);
+      dweight += grad * xhat(row, j, means[row], rstds[row]);
+      dbias += grad;
     }
-    dweight.store(partials + 2 * b * columns + j, columns - j);
-    dbias.store(partials + (2 * b + 1) * columns + j, columns - j);
+    dweight.store(sums + j, columns - j);
+    dbias.store(sums + columns + j, columns - j);
   }
 
   INLINE void operator()(Index item) const {
     const Index b = item / block_items(), part = item % block_items();
-    if (part >= row_items()) parameter_partials(b, (part - row_items()) * WIDTH<A>);
-    else if (b * block + part < rows) input_gradient(b * block + part);
+    const Index begin = b * block, end = lesser(rows, begin + block);
+    if (fused()) {
+      A* sums = partials + 2 * b * columns;
+      for (Index j = 0; j < 2 * columns; ++j) sums[j] = 0;
+      for (Index row = begin; row < end; ++row) input_gradient(row, sums);
+    } else if (part >= row_items()) {
+      parameter_sums(begin, end, (part - row_items()) * WIDTH<A>, partials + 2 * b * columns);
+    } else if (begin + part < end) {
+      input_gradient(begin + part, nullptr);
+    }
   }
 };
 

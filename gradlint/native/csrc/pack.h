@@ -60,10 +60,11 @@ template <class A> struct Pack {
   }
 
   // to[lane * stride + i] = packs[i][lane], for i < length.
-  template <class T> static INLINE void store_transposed(T* to, Index stride, const Pack* packs, int length, Index count) {
+  template <class T>
+  static INLINE void store_transposed(T* to, Index stride, const Pack* packs, int length, Index count) {
     for (int u = 0; u < VECS; ++u)
       store_lanes_transposed<A>(to + u * LANES<A> * stride, stride, length, clip(count) - u * LANES<A>,
-                                [&](int i) { return packs[i].vec[u]; });
+                                [&](int i) INLINED { return packs[i].vec[u]; });
   }
 
   // Zero in the lanes whose key is another.
@@ -74,7 +75,8 @@ template <class A> struct Pack {
   }
 
   template <class F> INLINE void visit(Index count, F take) const {
-    EACH_VEC visit_lanes<A>(vec[u], clip(count) - u * LANES<A>, [&](int i, A value) { take(u * LANES<A> + i, value); });
+    EACH_VEC visit_lanes<A>(vec[u], clip(count) - u * LANES<A>,
+                            [&](int i, A value) INLINED { take(u * LANES<A> + i, value); });
   }
 
   // Zero in the lanes past count.

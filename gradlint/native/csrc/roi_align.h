@@ -105,7 +105,8 @@ template <class T, class A> struct RoiForward : RoiTables<A> {
         for (int x = columns.begin; x < columns.end; ++x) {
           const A wx = table[columns.offset + x];
           if (wx == 0) continue;
-          total += Pack<A>::load(image + y * row_stride + x * column_stride, channel_stride, channels - channel) * (wy * wx);
+          const T* pixel = image + y * row_stride + x * column_stride;
+          total += Pack<A>::load(pixel, channel_stride, channels - channel) * (wy * wx);
         }
       }
       pooled[i] = total;
