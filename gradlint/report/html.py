@@ -36,12 +36,14 @@ def _case(result: Result) -> dict[str, Any]:
 
 
 def _overview(report: Report) -> list[tuple[str, dict[str, dict[str, Any]]]]:
-    """For each probe, worst first, and each of its dtypes: the worst status and the counts."""
+    """For each probe, worst first, and each of its dtypes: the worst status and the counts. Mostly skipped is skip."""
     rows = []
     for probe, results in summary.grouped(report.results, summary.subject).items():
         cells = {}
         for dtype, group in summary.grouped(results, lambda result: result.dtype).items():
             status = min(group, key=summary.severity).status
+            if status == "pass" and 2 * sum(result.status == "skip" for result in group) > len(group):
+                status = "skip"
             cells[dtype] = {"status": status, "count": sum(r.status == status for r in group), "total": len(group)}
         rows.append((probe, cells))
     return sorted(rows, key=lambda row: min(STATUSES.index(cell["status"]) for cell in row[1].values()))

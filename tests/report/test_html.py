@@ -38,6 +38,10 @@ def test_the_page_loads_nothing_else(mixed):
     assert "default-src 'none'" in page
 
 
+def test_a_cell_that_was_mostly_skipped_is_not_green(report, result):
+    assert ">skip 2/3<" in html.render(report(result(), result(status="skip"), result(status="skip")))
+
+
 def test_users_text_is_escaped(hostile):
     page = html.render(hostile)
     assert "<img" not in page and page.count("</script>") == 2
