@@ -49,11 +49,12 @@ class _CallScript(Script):
     def _stand_in(self, name: str, sketch: Sketch) -> str:
         if "float" in sketch.dtype:
             figures = sketch.model_dump(include={"mean", "std", "column_std", "low", "high"})
-            draw = partial(harness.alike, **{key: float(f"{value:.6g}") for key, value in figures.items()})
+            figures = {key: float(f"{value:.6g}") for key, value in figures.items()}
+            draw = partial(harness.alike, **figures)
         else:
             share = round(sketch.commonest, 4)
-            limits = {"low": round(sketch.low), "high": round(sketch.high)}
-            draw = partial(harness.indices_alike, **limits, commonest=share, ascending=sketch.ascending)
+            low, high = round(sketch.low), round(sketch.high)
+            draw = partial(harness.indices_alike, low=low, high=high, commonest=share, ascending=sketch.ascending)
         arguments = f"{name!r}, {sketch.shape!r}, {self.source(draw)}, {_constant(sketch.dtype)}, SEED"
         drawn = f"{self.source(tensors.draw_values)}({arguments})"
         return (

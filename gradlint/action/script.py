@@ -14,8 +14,8 @@ from gradlint.results import FINDINGS, Comparison, Environment, Result
 
 # A fault that comes and goes gets this many chances to show.
 RACE_REPEATS = 20
-_RESERVED = ("DEVICE", "SEED", "SEEDS", "SAVED", "draw", "call", "grad_output", "got", "expected", "main", "values")
-_RESERVED += ("draw_earlier", "got_earlier", "inputs", "result", "seed", "run", "actual", "exact", "wrong", "rank")
+_RESERVED = {"DEVICE", "SEED", "SEEDS", "draw", "call", "grad_output", "got", "expected", "main", "values"}
+_RESERVED |= {"draw_earlier", "got_earlier", "inputs", "result", "seed", "run", "actual", "exact", "wrong", "rank"}
 _SETTINGS = {
     "deterministic": "torch.use_deterministic_algorithms({})",
     "tf32_matmul": "torch.backends.cuda.matmul.allow_tf32 = {}",

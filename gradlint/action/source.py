@@ -121,10 +121,8 @@ class Listing:
             (self._constants if isinstance(value, int | float | str) else self._definitions).append(line)
         elif self.prints(value.__module__ or ""):
             self._definitions.append(self._definition(value, name))
-        elif getattr(sys.modules.get(value.__module__), value.__name__, None) is value:
-            self.imports.add(
-                f"from {value.__module__} import {value.__name__}" + f" as {name}" * (name != value.__name__)
-            )
+        elif value is getattr(sys.modules.get(value.__module__ or ""), own := value.__name__, ...):
+            self.imports.add(f"from {value.__module__} import {own}" + f" as {name}" * (name != own))
         else:
             raise InputError(f"its workload uses {value.__qualname__}, which a script cannot import")
         return name

@@ -123,7 +123,8 @@ class Lookup(Probe):
 
     def shared(self, **options: Any) -> dict[str, Any]:
         """The declarations that both workloads have."""
-        draw = {"normal": draws.normal, "ones": partial(draws.normal, mean=1.0, std=0.0), "cancelling": cancelling}
+        ones = partial(draws.normal, mean=1.0, std=0.0)
+        draw: dict[str, Any] = {"normal": draws.normal, "ones": ones, "cancelling": cancelling}
         padding_idx = max(self.vocabulary - 2, 0) if self.padding else None
         return {
             "options": {**options, "padding_idx": padding_idx, "scale_grad_by_freq": self.scale_grad_by_freq},

@@ -20,7 +20,7 @@ STEPS = 7
 GROWTH_INTERVAL = 2
 # Dampening makes a momentum buffer that was never set differ from one that holds zeros.
 SGD = {"lr": 0.5, "momentum": 0.875, "dampening": 0.5}
-ADAM = {"lr": 0.5, "betas": (0.75, 0.875), "eps": 2.0**-10}
+ADAM: dict[str, Any] = {"lr": 0.5, "betas": (0.75, 0.875), "eps": 2.0**-10}
 STATE = {"sgd": ("momentum_buffer",), "adam": ("exp_avg", "exp_avg_sq", "step")}
 STEPPED = ("plain", "foreach", "fused")
 
