@@ -63,6 +63,30 @@ CAUSES = {
         "The result is over a million times too large.",
         f"Suspect a read of uninitialised or out-of-bounds memory. {_REPORT}, and avoid the trigger.",
     ),
+    "lost updates": (
+        "Most of an optimizer's update is smaller than the spacing of the weight's dtype, so it is rounded away.",
+        "Keep the weights in float32, and use autocast for the half-precision arithmetic.",
+    ),
+    "non-finite input": (
+        "An op was given a NaN that no op made: it came with the data or the weights.",
+        "Check the batch of that step, and the checkpoint that was loaded.",
+    ),
+    "non-finite maths": (
+        "An op gave NaN or Inf, and so does its exact result, as with log(0) or the gradient of sqrt(0).",
+        "The kernel is not at fault. Keep the op's input inside its domain, with a clamp or an epsilon.",
+    ),
+    "out of range": (
+        "An op gave Inf because its exact result is too large for the dtype.",
+        "The kernel is not at fault. Run that part in bfloat16 or float32, or scale its input down.",
+    ),
+    "non-finite value": (
+        "A NaN or an Inf appeared, and it could not be told whether the kernel or the model's maths made it.",
+        "Pass the op and its inputs to gradlint.check, with a reference if it has no float64 form.",
+    ),
+    "loss scale collapsed": (
+        "A GradScaler met overflow after overflow, so it kept halving its scale and skipped every step.",
+        "The finding names the op where the overflows began. Run that op in bfloat16 or float32.",
+    ),
     "raised": (
         "torch raised an error that does not say that the case is unsupported.",
         "The script from `gradlint repro` gives the whole traceback.",

@@ -52,7 +52,7 @@ def load_baseline(path: Path | None) -> Report | None:
     return baseline
 
 
-def last_line(totals: str, status: ExitStatus, meaning: str) -> list[layout.Line]:
+def last_line(totals: str, status: int, meaning: str) -> list[layout.Line]:
     return layout.paragraph(f"{totals}. Exit status {int(status)}: {meaning}.", style="bold")
 
 
