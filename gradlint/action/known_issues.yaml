@@ -66,14 +66,6 @@
   versions: reported on nightly builds of July 2026
   workaround: Use gradlint.ops.layer_norm.
 
-- title: Layer norm over one feature gives a weight gradient that is not zero
-  link: https://github.com/pytorch/pytorch/issues/188372
-  probes: [layer_norm]
-  backends: [cpu]
-  when: {features: [1]}
-  versions: reported in June 2026
-  workaround: Do not normalise a single feature; the result is only the bias.
-
 - title: GradScaler raises on MPS
   link: https://github.com/pytorch/pytorch/issues/142397
   probes: [grad_scaler]

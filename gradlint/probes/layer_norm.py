@@ -42,7 +42,8 @@ class LayerNorm(Probe):
     variants = ({"rows": 127}, {"rows": 128}, {"rows": 1024, "mean": 300.0}, {"rows": 4096, "grad_mean": 1.0})
 
     rows: int = size(32, "Rows that are normalised.")
-    features: int = size(48, "Features in each row.")
+    # Over fewer features the exact gradient all but vanishes, and only roundoff is left to judge.
+    features: int = size(48, "Features in each row.", least=4)
     mean: float = Field(0.0, description="Mean of the input.")
     grad_mean: float = Field(0.0, description="Mean of the grad_output.")
 

@@ -43,7 +43,7 @@ def test_only_the_conditions_that_matter_are_named():
     [
         (lambda c: True, {}, "even at rows=1"),
         (lambda c: c["features"] == 129, {"features": 129}, "at features=129 (128 and 130 pass)"),
-        (lambda c: c["features"] == 1, {"features": 1}, "only with features=1 rather than 48, even at rows=1"),
+        (lambda c: c["features"] == 4, {"features": 4}, "only with features=4 rather than 48, even at rows=1"),
     ],
 )
 def test_a_size_is_a_threshold_only_where_it_was_seen_to_be(fails, settings, trigger):
