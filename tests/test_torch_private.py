@@ -79,3 +79,61 @@ def test_compiled_code_runs_eagerly_for_a_while():
     with torch_private.eagerly():
         assert compiled(torch.zeros(1)) == compiled(torch.zeros(1, dtype=torch.float64)) == 1
     assert compiled(torch.zeros(1)) == 2
+
+
+def test_function_modes_can_be_read_set_and_hidden():
+    from torch.overrides import TorchFunctionMode
+
+    seen = []
+
+    class Noting(TorchFunctionMode):
+        def __torch_function__(self, fn, types, args=(), kwargs=None):
+            seen.append(fn)
+            return fn(*args, **(kwargs or {}))
+
+    class Refusing(torch_private.TorchDispatchMode):
+        def __torch_dispatch__(self, *_):
+            raise AssertionError
+
+    with Noting() as mode, Refusing():
+        with torch_private.unobserved():
+            torch.ones(1)
+        assert torch_private.function_modes() == [mode] and not seen
+    torch.set_default_device("cpu")
+    try:
+        with torch.device("cpu"):
+            assert list(map(torch_private.is_default_device_mode, torch_private.function_modes())) == [True, False]
+    finally:
+        torch.set_default_device(None)
+
+
+def test_nodes_are_numbered_in_order_and_views_and_versions_are_known():
+    base = torch.ones(4, requires_grad=True) * 2
+    number, before = torch_private.next_sequence_number(), torch_private.version(base)
+    view = base[1:]
+    assert torch_private.sequence_number(view.grad_fn) == number and torch_private.view_base(view) is base
+    view.mul_(2)
+    assert torch_private.version(base) > before
+
+
+def test_transforms_steps_and_module_calls_can_be_told_from_inside():
+    import inspect
+
+    found = []
+    torch.vmap(lambda x: found.append(torch_private.is_transforming()) or x)(torch.ones(2))
+    torch.optim.SGD([torch.ones(1)]).step(lambda: found.append(torch_private.optimizer_step_depth()))
+    assert (found, torch_private.is_transforming(), torch_private.optimizer_step_depth()) == ([True, 1], False, 0)
+
+    class Caller(torch.nn.Module):
+        def forward(self):
+            return [s.frame.f_locals["self"] for s in inspect.stack(0) if s.frame.f_code is torch_private.MODULE_CALL]
+
+    module = Caller()
+    assert module() == [module]
+
+
+def test_the_compiler_has_entry_hooks_and_one_door_to_its_backend():
+    context, graph = torch_private.compiler_classes()
+    dynamo = torch.compile(torch.nn.Identity(), backend="eager").dynamo_ctx
+    assert isinstance(dynamo, context) and isinstance(vars(dynamo)["enter_exit_hooks"], list)
+    assert callable(vars(graph)["call_user_compiler"])

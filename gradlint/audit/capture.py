@@ -19,7 +19,7 @@ from gradlint.workload.execute import Named
 BYTES_TO_JUDGE = 128
 # A slice has about this many elements in its largest tensor.
 SLICE_ELEMENTS = 1 << 14
-TOO_BIG = "it is too big for the memory limit, and cannot be sliced to fit"
+TOO_BIG = "it is too big for the memory limit (--memory), and cannot be sliced to fit"
 
 
 class Full(Exception):

@@ -13,7 +13,7 @@ import torch
 from torch.fx import GraphModule
 
 from gradlint.audit.invocation import Invocation
-from gradlint.audit.judging import COLLECTIVE
+from gradlint.audit.isolation import COLLECTIVE
 from gradlint.audit.taps import Taps, replaced
 from gradlint.torch_private import compiler_classes
 

@@ -12,7 +12,7 @@ from typing import TYPE_CHECKING, Any
 from torch.autograd.function import Function, FunctionCtx
 
 from gradlint.audit.invocation import Invocation
-from gradlint.audit.judging import COLLECTIVE
+from gradlint.audit.isolation import COLLECTIVE
 
 if TYPE_CHECKING:
     from gradlint.audit.taps import Taps

@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import inspect
-from collections.abc import Callable, Hashable
+from collections.abc import Callable
 from contextlib import nullcontext, suppress
 from dataclasses import dataclass
 from functools import lru_cache
@@ -79,7 +79,7 @@ class Invocation:
         self.kind, self.name, self.fn = kind, name, fn
         self._tensors: Named = {}
         self._names: dict[int, str] = {}
-        self._traits: list[Hashable] = []
+        self._traits: list[Any] = []
         # Why it must not be made again.
         self.obstacle = ""
         labels = _positional_names(signed or fn, name, len(args))
@@ -139,6 +139,11 @@ class Invocation:
         with torch.autocast(self.device.type, self.autocast, cache_enabled=False) if self.autocast else nullcontext():
             result = self.fn(*args, **kwargs)
         return tensors[self.target] if self.target else result
+
+
+def local(tensor: Tensor) -> Tensor:
+    """This rank's shard of a DTensor, and any other tensor as it is."""
+    return tensor.detach().to_local() if hasattr(tensor, "to_local") else tensor  # type: ignore[attr-defined]
 
 
 def is_plain(tensor: Tensor) -> bool:

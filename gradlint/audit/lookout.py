@@ -2,20 +2,22 @@
 
 from __future__ import annotations
 
+import math
 from collections import Counter
 from typing import Any
+from weakref import WeakKeyDictionary
 
 import torch
 from torch import Tensor
 from torch.optim import Optimizer
 
-from gradlint.audit.invocation import is_plain
+from gradlint.audit.invocation import is_plain, local
 from gradlint.audit.ledger import Entry, Job, Ledger
 from gradlint.audit.nonfinite import Origin, Trail
 from gradlint.audit.place import Place
 
 # A NaN spreads to every earlier layer, so a few small gradients are enough to show it.
-SENTRIES, SENTRY_ELEMENTS = 8, 1 << 16
+SENTRIES, SENTRY_ELEMENTS = 4, 1 << 16
 # Reading a value makes the host wait for an accelerator.
 ACCELERATOR_LAG = 16
 # A scaler that grows its scale overflows once. One that overflows twice in a row is worth watching.
@@ -24,10 +26,18 @@ SUSPICIOUS_OVERFLOWS = 2
 COLLAPSED_SCALE = 1.0
 
 
+def _sentries(optimizer: Optimizer) -> list[Tensor]:
+    params = [param for group in optimizer.param_groups for param in group["params"]]
+    trained = [param for param in params if param.grad is not None and is_plain(local(param.grad))]
+    small = [param for param in trained if param.numel() <= SENTRY_ELEMENTS] or trained[:1]
+    return small[:: len(small) // SENTRIES + 1]
+
+
 class Lookout:
     def __init__(self, ledger: Ledger, trail: Trail) -> None:
         self.ledger, self.trail = ledger, trail
         self._sums: list[tuple[int, Tensor]] = []
+        self._sentries: WeakKeyDictionary[Optimizer, list[Tensor]] = WeakKeyDictionary()
         self._stepped = False
         self._overflows = 0
         self._culprits: Counter[tuple[Entry, Place, str]] = Counter()
@@ -41,25 +51,26 @@ class Lookout:
             self.trail.scaled = True
             self._sums.append((self.ledger.step, found_inf.masked_fill(found_inf != 0, torch.inf)))
         else:
-            params = (param for group in optimizer.param_groups for param in group["params"])
-            gradients = [g for param in params if (g := param.grad) is not None and is_plain(g)]
-            small = [g for g in gradients if g.numel() <= SENTRY_ELEMENTS] or gradients[:1]
-            chosen = [g for g in small[:: len(small) // SENTRIES + 1] if g.device == small[0].device]
-            if chosen:
-                self._sums.append(
-                    (self.ledger.step, torch.stack([g.detach().sum(dtype=torch.float32) for g in chosen]))
-                )
-        if self._sums and (self._sums[-1][1].is_cpu or len(self._sums) >= ACCELERATOR_LAG or self.alarmed):
+            if optimizer not in self._sentries:
+                self._sentries[optimizer] = _sentries(optimizer)
+            gradients = [local(param.grad) for param in self._sentries[optimizer] if param.grad is not None]
+            self._sums += [(self.ledger.step, gradient.sum(dtype=torch.float32)) for gradient in gradients]
+        if self._sums and (self._sums[-1][1].is_cpu or self._lag >= ACCELERATOR_LAG or self.alarmed):
             self.read()
 
+    @property
+    def _lag(self) -> int:
+        return self.ledger.step - self._sums[0][0] if self._sums else 0
+
     def read(self) -> None:
+        late = self._lag > 0
         sums, self._sums = self._sums, []
-        step = next((step for step, values in sums if not values.isfinite().all()), None)
+        step = next((step for step, value in sums if not math.isfinite(value.item())), None)
         if step is None:
             return
         if self.trail.scaled:
             self._stepped = False
-            self._overflows = max(self._overflows, SUSPICIOUS_OVERFLOWS * (len(sums) > 1))
+            self._overflows = max(self._overflows, SUSPICIOUS_OVERFLOWS * late)
         elif self.trail.reported_on is None:
             self.trail.reported_on = step
             message = f"the gradients stopped being finite on step {step}, where no op was seen to cause it"

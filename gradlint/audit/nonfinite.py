@@ -11,7 +11,8 @@ from torch import Tensor
 
 from gradlint.audit.advice import advice
 from gradlint.audit.capture import Capture
-from gradlint.audit.judging import apart, reference_of, verdict_on
+from gradlint.audit.isolation import apart
+from gradlint.audit.judging import reference_of, verdict_on
 from gradlint.audit.ledger import Entry, Job, Ledger
 from gradlint.audit.place import Place
 from gradlint.audit.settings import Settings

@@ -82,7 +82,8 @@ class Observer:
         if not any(tensor.is_floating_point() or tensor.is_complex() for tensor in tensors.values()):
             return None
         if call.device.type == "cuda" and torch.cuda.is_current_stream_capturing():
-            return self.ledger.unchecked(call.name, "it ran while a CUDA graph was being captured")
+            self.ledger.unchecked(call.name, "it ran while a CUDA graph was being captured")
+            return None
         if call.device.type not in ("cpu", "meta"):
             self.device = call.device
         call.obstacle = call.obstacle or ambiguity(call)

@@ -145,9 +145,9 @@ class Taps:
 
     def _enter_compiled(self) -> Callable[[], None]:
         """The compiler would trace the taps, and compile again once they were gone."""
-        if not self.at_home or self._mode not in function_modes():
+        if self._mode not in function_modes():
             return lambda: None
-        if self.in_backward:  # a checkpoint's second forward
+        if self.in_backward:  # a checkpoint's second forward, which may be on an accelerator's own thread
             self.place_mode(False)
             return partial(self.place_mode, True)
 

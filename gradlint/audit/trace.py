@@ -5,44 +5,24 @@ from __future__ import annotations
 import math
 from collections import Counter
 from contextlib import suppress
-from dataclasses import replace
+from functools import partial
 from typing import TYPE_CHECKING, Any
 
 import torch
 from torch import Tensor
 
-from gradlint.audit.advice import advice
 from gradlint.audit.capture import Capture, Full, choices, generator_states
+from gradlint.audit.checks import check, flaw_in
 from gradlint.audit.invocation import Invocation, is_plain
-from gradlint.audit.judging import apart, verdict_on, with_drawn_seeds
 from gradlint.audit.ledger import Entry, Job, new_entry
 from gradlint.audit.nonfinite import FINITE, INF, NAN, Origin, address, level
-from gradlint.audit.settings import Settings
 from gradlint.audit.wiring import Wiring
 from gradlint.errors import Unsupported
-from gradlint.results import FINDINGS
 from gradlint.torch_private import tree_flatten, version
 from gradlint.workload.execute import Named, named_tensors
 
 if TYPE_CHECKING:
     from gradlint.audit.observer import Observer
-
-
-_DRAWN = "only zeros reached it in the backward pass, so it was also run with a drawn gradient"
-
-
-def _is_idle(capture: Capture) -> bool:
-    seeds = [seed for piece in capture.pieces for seed in piece.seeds.values() if seed.numel()]
-    return bool(capture.differentiated and seeds) and not any(seed.any() for seed in seeds)
-
-
-def _check(capture: Capture, settings: Settings) -> dict[str, Any]:
-    with apart(capture.call.device):
-        verdict = verdict_on(capture, settings.half_memory)
-        if verdict.status == "pass" and _is_idle(capture):
-            # Zeros in and zeros out say nothing of the kernel's arithmetic.
-            verdict = replace(verdict_on(with_drawn_seeds(capture), settings.half_memory), note=_DRAWN)
-        return verdict.fields() | (advice(capture, settings.save_tensors) if verdict.status in FINDINGS else {})
 
 
 class Trace:
@@ -62,6 +42,8 @@ class Trace:
         self.parts: Counter[str] = Counter()
         self.missing: set[str] = set()
         self.open = False
+        # The origin of a NaN or Inf in its result.
+        self.tainted: Origin | None = None
         self.wiring = None
         # Inside a Function's forward autograd is off, and only its node can say whether it was on outside.
         recording = torch.is_grad_enabled() or call.kind == "function"
@@ -214,19 +196,6 @@ class Trace:
             if edge[0] is None:
                 trail.reached_weight(origin)
 
-    def _flaw(self, capture: Capture) -> str:
-        """Why these values can show nothing about the kernel."""
-        seeds = [seed for piece in capture.pieces for seed in piece.seeds.values()]
-        gradients = [gradient for piece in capture.pieces for gradient in piece.gradients.values()]
-        if any(level(tensor) == NAN for piece in capture.pieces for tensor in piece.inputs.values()):
-            return "its inputs held NaN"
-        if any(map(level, seeds)) or (self.observer.trail.scaled and any(map(level, gradients))):
-            return "the gradient that reached it was not finite"
-        repeatable = self.call.kind == "torch" and not capture.pieces[0].cut
-        if not repeatable and _is_idle(capture) and not any(gradient.any() for gradient in gradients):
-            return "the gradient that reached it was all zeros"
-        return ""
-
     def close(self, whole_backward: bool) -> None:
         """Queues the capture. A backward pass for only some tensors leaves other gradients unfinished."""
         capture, entry = self.capture, self.entry
@@ -238,7 +207,7 @@ class Trace:
                 {name for name, count in self.parts.items() if count == self.wiring.parts[name]} - self.missing
             )
         entry.turn += 1
-        flaw = self._flaw(capture)
+        flaw = flaw_in(capture, self.observer.trail.scaled)
         if not flaw and entry.backward and not capture.differentiated:
             flaw = "no gradient reached the layer that was copied"
         if flaw:
@@ -246,4 +215,4 @@ class Trace:
         else:
             ledger, settings = self.observer.ledger, self.observer.settings
             entry.taken = True
-            ledger.jobs.append(Job(entry, self.place, ledger.step, lambda: _check(capture, settings)))
+            ledger.jobs.append(Job(entry, self.place, ledger.step, partial(check, capture, settings)))

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+from collections import defaultdict
 from dataclasses import dataclass, field
 from functools import partial
 from typing import Any
@@ -10,14 +11,13 @@ import torch
 from torch import Tensor
 from torch.optim import Optimizer
 
-from gradlint.audit.invocation import is_plain
-from gradlint.audit.judging import apart
+from gradlint.audit.invocation import is_plain, local
+from gradlint.audit.isolation import apart
 from gradlint.audit.ledger import Entry, Job, Ledger, new_entry
 from gradlint.audit.nonfinite import level
 from gradlint.audit.place import Place, Places
 from gradlint.audit.rules import Rule, rule_of
 from gradlint.oracle import Reference, Run, judge
-from gradlint.report.summary import grouped
 from gradlint.workload.execute import Named
 
 SAMPLE = 2048
@@ -33,7 +33,7 @@ def _numbers(value: Any) -> Any:
 
 def _sample(tensor: Tensor) -> Tensor:
     """An even spread, and the last elements, which vectorised kernels treat apart."""
-    flat = tensor.detach().reshape(-1)
+    flat = local(tensor).detach().reshape(-1)
     return torch.cat([flat[: -64 : len(flat) // SAMPLE + 1], flat[-64:]]).cpu()
 
 
@@ -105,13 +105,21 @@ class Step:
         for number, group in enumerate(optimizer.param_groups):
             options = {name: _numbers(value) for name, value in group.items() if name not in ("params", "param_names")}
             for param in group["params"]:
-                if param.grad is None or not param.numel():
+                if param.grad is None or not local(param).numel():
                     continue
-                if not (is_plain(param) and is_plain(param.grad)):
+                if not (is_plain(local(param)) and is_plain(local(param.grad))):
                     ledger.unchecked(self.op, "a parameter or its gradient is sparse, complex or subclassed")
                     continue
                 state, place = optimizer.state.get(param, {}), Place(places.name_of(param), self.source)
-                key = (type(optimizer), number, param.shape, param.stride(), param.dtype, param.device, bool(state))
+                key: Any = (
+                    type(optimizer),
+                    number,
+                    param.shape,
+                    param.stride(),
+                    param.dtype,
+                    param.device,
+                    bool(state),
+                )
                 wanted = ledger.wants(key)
                 entry = ledger.meet(key, partial(new_entry, self.op, [param], [], place))
                 if wanted:
@@ -121,7 +129,7 @@ class Step:
                     self.updates[param] = _Update(entry, place, param.numel(), partial(rule, options, numbers), before)
 
     def taken(self) -> None:
-        ledger, usable = self.ledger, []
+        ledger, usable = self.ledger, defaultdict(list)
         for param, update in self.updates.items():
             update.entry.turn += 1
             if any(map(level, update.before.values())):
@@ -130,8 +138,8 @@ class Step:
             update.after = {"param": _sample(param), **_split(self.optimizer.state.get(param, {}), param)[0]}
             update.entry.taken = True
             ledger.jobs.append(Job(update.entry, update.place, ledger.step, update.check))
-            usable.append(update)
-        for dtype, updates in grouped(usable, lambda update: update.entry.dtype).items():
+            usable[update.entry.dtype].append(update)
+        for dtype, updates in usable.items():
             place = Place(None, self.source)
             entry = ledger.meet((self.op, dtype), partial(Entry, self.op, dtype, "", place))
             entry.taken = True
@@ -144,7 +152,8 @@ def name_of(optimizer: Optimizer) -> str:
 
 def rule_or_note(optimizer: Optimizer, ledger: Ledger, ignored: tuple[str, ...]) -> Rule | None:
     if name_of(optimizer) in ignored:
-        return ledger.unchecked(name_of(optimizer), "it was ignored on request")
+        ledger.unchecked(name_of(optimizer), "it was ignored on request")
+        return None
     rule = rule_of(optimizer)
     if rule is None:
         ledger.unchecked(name_of(optimizer), "gradlint has no formula for this optimizer's step")

@@ -6,7 +6,7 @@ import os
 import shlex
 import signal
 import sys
-from contextlib import ExitStack
+from contextlib import ExitStack, suppress
 from functools import partial
 from pathlib import Path
 from typing import TYPE_CHECKING, Annotated, Any
@@ -47,7 +47,7 @@ def _audited(
 ) -> tuple[Report | None, int]:
     """The report, unless the script never imported torch, and the script's own exit status."""
     watchers: list[Watcher] = []
-    process, folder, status = os.getpid(), os.getcwd(), 0
+    process, status = os.getpid(), 0
     blocks = ExitStack()
 
     def start() -> None:
@@ -77,7 +77,6 @@ def _audited(
         signal.signal(signal.SIGTERM, handler)
     if os.getpid() != process:  # a child that the script forked
         raise typer.Exit(status)
-    os.chdir(folder)
     return watchers[0].report if watchers else None, status
 
 
@@ -109,8 +108,14 @@ def run(
         raise InputError(f"{target}: {'cannot read it' if os.path.exists(target) else 'no such script'}")
     if out and (out.is_dir() or not out.parent.is_dir()):
         raise InputError(f"{out}: {'is a folder' if out.is_dir() else 'its folder does not exist'}")
-    streams: Any = sys.stdout, sys.stderr
+    folder, streams = os.getcwd(), (sys.stdout, sys.stderr)
     own, status = _audited(target, arguments or [], module, fix, settings)
+    # The report goes where the command was started, and the script's exit handlers run where it ended.
+    with suppress(OSError):
+        context.call_on_close(partial(os.chdir, os.getcwd()))
+    os.chdir(folder)
+    with suppress(AttributeError, OSError, ValueError):
+        sys.stdout.flush()
     sys.stdout, sys.stderr = streams
     if own is None:
         output.say("nothing was judged: the script did not import torch")

@@ -8,7 +8,7 @@ from torch import nn
 from torch.utils.checkpoint import checkpoint
 
 import gradlint
-from gradlint.audit import ledger, trace
+from gradlint.audit import checks, judging, ledger, trace
 from gradlint.errors import InputError
 from gradlint.report import store
 from gradlint.torch_private import function_modes, unregister
@@ -175,7 +175,7 @@ def test_inference_keeps_its_fused_path(audit):
 
 
 def test_a_failure_of_its_own_leaves_training_alone(net, train, monkeypatch):
-    monkeypatch.setattr(trace, "verdict_on", lambda *_: 1 / 0)
+    monkeypatch.setattr(checks, "verdict_on", lambda *_: 1 / 0)
     monkeypatch.setattr(trace.Trace, "_entering", lambda *_: [][0])
     with gradlint.watch(save=False) as watcher:
         train(net(), 3)
@@ -233,3 +233,24 @@ def test_a_tie_that_is_broken_another_way_is_no_finding(audit):
     finally:
         unregister(library)
     assert ["broke a tie" in result.message for result in report.results if result.op == "max"] == [True]
+
+
+def test_attention_whose_dropout_mask_is_hidden_is_judged_without_dropout(audit, monkeypatch):
+    monkeypatch.setattr(judging, "record", lambda *_: [])  # as a fused GPU kernel leaves it
+    tensors = [torch.randn(2, 2, 8, 16, requires_grad=True) for _ in range(3)]
+    report = audit(lambda: nn.functional.scaled_dot_product_attention(*tensors, dropout_p=0.5).sum().backward())
+    assert (report.results[0].status, len(report.results[0].gradients)) == ("pass", 3)
+    assert "without dropout" in report.results[0].note
+
+
+def test_a_finding_has_a_cure_and_a_reproducer_and_keeps_values_only_on_request(audit):
+    def program():
+        norm = nn.LayerNorm(32).bfloat16()
+        norm((torch.randn(4096, 32) + 300).bfloat16()).backward(torch.rand(4096, 32).bfloat16())
+
+    findings = audit(program).findings
+    if not findings:
+        pytest.skip("this torch's bfloat16 layer norm is sound")
+    assert (findings[0].cure, findings[0].call.saved) == ("layer_norm", None) and not store.FOLDER.exists()
+    saved = audit(program, save_tensors=True).findings[0].call.saved
+    assert torch.load(saved, weights_only=True)["input"].shape == (4096, 32)

@@ -1,0 +1,49 @@
+"""From a capture to the fields of a result, going on where its values alone can show nothing."""
+
+from __future__ import annotations
+
+from dataclasses import replace
+from typing import Any
+
+from gradlint.audit.advice import advice
+from gradlint.audit.capture import Capture
+from gradlint.audit.isolation import apart
+from gradlint.audit.judging import verdict_on
+from gradlint.audit.nonfinite import NAN, level
+from gradlint.audit.rerun import draw_seeds, drop_dropout
+from gradlint.audit.settings import Settings
+from gradlint.results import FINDINGS
+
+_DRAWN = "only zeros reached it in the backward pass, so it was run again with a drawn gradient"
+_NO_DROPOUT = "its dropout mask cannot be seen, so it was run again and judged without dropout"
+
+
+def _is_idle(capture: Capture) -> bool:
+    """Zeros in and zeros out say nothing of a kernel's arithmetic."""
+    seeds = [seed for piece in capture.pieces for seed in piece.seeds.values() if seed.numel()]
+    return bool(capture.differentiated and seeds) and not any(seed.any() for seed in seeds)
+
+
+def flaw_in(capture: Capture, scaled: bool) -> str:
+    """Why these values are not worth judging. Under a GradScaler, gradients are meant to overflow now and then."""
+    seeds = [seed for piece in capture.pieces for seed in piece.seeds.values()]
+    gradients = [gradient for piece in capture.pieces for gradient in piece.gradients.values()]
+    if any(level(tensor) == NAN for piece in capture.pieces for tensor in piece.inputs.values()):
+        return "its inputs held NaN"
+    if any(map(level, seeds)) or (scaled and any(map(level, gradients))):
+        return "the gradient that reached it was not finite"
+    repeatable = capture.call.kind == "torch" and not capture.pieces[0].cut
+    if not repeatable and _is_idle(capture) and not any(gradient.any() for gradient in gradients):
+        return "the gradient that reached it was all zeros"
+    return ""
+
+
+def check(capture: Capture, settings: Settings) -> dict[str, Any]:
+    with apart(capture.call.device):
+        verdict = verdict_on(capture, settings.half_memory)
+        if verdict.status == "skip" and drop_dropout(capture):
+            verdict = replace(verdict_on(capture, settings.half_memory), note=_NO_DROPOUT)
+        if verdict.status == "pass" and _is_idle(capture):
+            draw_seeds(capture)
+            verdict = replace(verdict_on(capture, settings.half_memory), note=_DRAWN)
+        return verdict.fields() | (advice(capture, settings.save_tensors) if verdict.status in FINDINGS else {})
