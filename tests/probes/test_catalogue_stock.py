@@ -9,7 +9,7 @@ import pytest
 import torch
 import torch.nn.functional as F
 
-from gradlint.axes import EAGER
+from gradlint.axes import ALL, EAGER
 from gradlint.cases import configured, make_case
 from gradlint.examine import examine
 from gradlint.plan import plan
@@ -190,6 +190,51 @@ def first_step(optimizer, dtype=torch.float32, transposed=False):
     return distance(param, -0.5 * (grad if optimizer == "SGD" else grad.sign()).double())
 
 
+def hot_token(op, dtype, draw):
+    tokens = torch.zeros(4096, 1, dtype=torch.int64)
+    return error(
+        lambda table: op(tokens, table).view(4096, 4),
+        lambda table: table.expand(4096, 4),
+        normal(1, 4, dtype=dtype),
+        draw=draw,
+    )
+
+
+def cancelling(*shape, dtype):
+    """Ten rows of 8,192 and ten of -8,192, whose sum fits float16 only at its end."""
+    values = torch.zeros(shape, dtype=dtype)
+    values[:10], values[10:20], values[20] = 8192, -8192, 1
+    return values
+
+
+def bag_frequencies():
+    tokens, table, seed = torch.randint(9, (6, 5)) // 2 * 2, normal(9, 4).requires_grad_(), normal(6, 4)
+    F.embedding_bag(tokens, table, mode="sum", scale_grad_by_freq=True).backward(seed)
+    counts = F.one_hot(tokens, 9).sum(1).double()
+    return distance(table.grad, (counts / counts.sum(0).clamp(min=1)).T @ seed.double())
+
+
+def layer_norm(x, draw):
+    def formula(x, weight, bias):
+        centred = x - x.mean(1, True)
+        return centred / (centred.square().mean(1, True) + 1e-5).sqrt() * weight + bias
+
+    return error(
+        lambda x, *affine: F.layer_norm(x, (48,), *affine), formula, x, *normal(2, 48, dtype=x.dtype), draw=draw
+    )
+
+
+def skipped_first_step():
+    param, scaler = torch.zeros(67, requires_grad=True), torch.amp.GradScaler("cpu")
+    optimizer = torch.optim.SGD([param], lr=1, momentum=0.875, dampening=0.5, fused=True)
+    for slope in (torch.inf, 1.0):
+        optimizer.zero_grad()
+        scaler.scale(param.sum() * slope).backward()
+        scaler.step(optimizer)
+        scaler.update()
+    return distance(param, -torch.ones(67).double())
+
+
 def overhanging_window():
     rows, columns = (F.one_hot(torch.arange(length) // 3).double() for length in (7, 10))
     op = torch.compile(lambda x: F.avg_pool2d(x, 3, 3, ceil_mode=True))
@@ -216,6 +261,7 @@ NARROW = {"kernel_size": 7, "stride": 2, "padding": 3, "channels": 16, "width": 
 LONG_BATCH = {"batch": 4611, "channels": 2, "height": 2, "width": 2, "kernel_size": 1, "padding": 0, "dtype": "float16"}
 LONG_ROWS = {"height": 4611, "width": 2, "dtype": "bfloat16"}
 EMPTY_ROWS = {"mask": "empty-rows", "target": "flash"}
+HOT_TOKEN = {"indices": 4096, "tokens": "hot", "gradient": "ones", "dtype": "bfloat16"}
 REGIONS = {"rois": 8192, "batch": 1, "channels": 1, "height": 2, "width": 2, "dtype": "float16"}
 
 # name: (probe, settings, axes, the independent measure). A default scan must hold each of these cases.
@@ -243,6 +289,28 @@ SCANNED = {
         lambda: convolution(normal(2, 24, 7, 10), normal(24, 1, 3, 3), stride=2, padding=1, groups=24),
     ),
     "repeated-index": ("index", {"indices": 24000, "rows": 3, "columns": 2, "dtype": "float16"}, {}, repeated_index),
+    "embedding-sum": ("embedding", HOT_TOKEN, {}, lambda: hot_token(F.embedding, BF16, positive)),
+    "embedding-overflow": (
+        "embedding",
+        {"indices": 20, "tokens": "hot", "gradient": "cancelling", "dtype": "float16"},
+        {},
+        lambda: hot_token(F.embedding, HALF, cancelling),
+    ),
+    "bag-sum": ("embedding_bag", HOT_TOKEN | {"bags": 512}, {}, lambda: hot_token(F.embedding_bag, BF16, positive)),
+    "bag-frequencies": ("embedding_bag", {"scale_grad_by_freq": True}, {}, bag_frequencies),
+    "layer-norm-rows": (
+        "layer_norm",
+        {"rows": 4096, "grad_mean": 1, "dtype": "bfloat16"},
+        {},
+        lambda: layer_norm(normal(4096, 48, dtype=BF16), positive),
+    ),
+    "layer-norm-mean": (
+        "layer_norm",
+        {"rows": 1024, "mean": 300, "dtype": "bfloat16"},
+        {},
+        lambda: layer_norm((normal(1024, 48) + 300).to(BF16), normal),
+    ),
+    "skipped-first-step": ("grad_scaler", {"target": "fused", "skip_first": True}, {}, skipped_first_step),
     "fused-sgd-bfloat16": ("sgd", {"target": "fused", "dtype": "bfloat16"}, {}, lambda: first_step("SGD", BF16)),
 }
 FURTHER = {
@@ -324,6 +392,23 @@ FURTHER = {
         name: (name, REGIONS, {"values": "one-signed"}, partial(many_regions, name))
         for name in ("roi_pool", "ps_roi_pool", "ps_roi_align")
     },
+    "roi_align": (
+        "roi_align",
+        {"rois": 8192, "dtype": "float16"},
+        {"values": "one-signed"},
+        partial(many_regions, "roi_align"),
+    ),
+    "adaptive-upward": (
+        "adaptive_max_pool",
+        {"height": 1, "width": 1, "output_size": 40, "dtype": "bfloat16"},
+        {"values": "one-signed"},
+        lambda: error(
+            partial(F.adaptive_max_pool2d, output_size=40),
+            lambda x: x.expand(2, 3, 40, 40),
+            normal(2, 3, 1, 1, dtype=BF16),
+            draw=positive,
+        ),
+    ),
     "deform-channels": (
         "deform_conv2d",
         {"channels": 4611, "batch": 1, "height": 2, "width": 2, "dtype": "float16"},
@@ -373,6 +458,12 @@ def test_the_default_scan_meets_a_fault_that_needs_two_conditions(kind):
     cases = plan(installed().find(wanted.probe), {"target": [wanted.target]}, axes=EAGER)
     meeting = [case for case in cases if wanted.axes.items() <= case.axes.items()]
     assert any(examine(case, CPU).status == "fail" for case in meeting) == (measured(kind) > WRONG)
+
+
+@pytest.mark.parametrize("kind", ["compiled-overhang", "compiled-shared-input"])
+def test_the_deep_scan_holds_the_case(kind):
+    case = case_of(kind)
+    assert case in plan(installed().find(case.probe), {}, axes=ALL)
 
 
 def test_a_backward_that_raises_is_an_error():
