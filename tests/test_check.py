@@ -258,6 +258,23 @@ def test_grad_output_may_leave_an_output_out():
         gradlint.check(torch.sin, leaf(5), grad_output=torch.ones(4))
 
 
+def test_a_slice_written_in_place_from_an_expanded_input_passes():
+    assert gradlint.check(lambda x: F.pad(x, (1, 2), "circular"), leaf(1, 3, 7).expand(4, 3, 7)).ok
+
+
+def test_zeros_that_a_rounded_intermediate_leaves_are_no_finding():
+    def rounded_sum(g):
+        return (g * 3).to(g.dtype) - (g * 3).to(g.dtype).roll(1)
+
+    class Differenced(torch.autograd.Function):
+        forward = staticmethod(lambda ctx, x: 3 * (x - x.roll(-1)))
+        backward = staticmethod(lambda ctx, g: rounded_sum(g))
+
+    x, seed = leaf(50_000, dtype=torch.bfloat16), leaf(50_000, dtype=torch.bfloat16, seed=1).detach()
+    assert ((rounded_sum(seed) == 0) & (seed != seed.roll(1))).any()
+    assert gradlint.check(Differenced.apply, x, grad_output=seed, reference=lambda x: 3 * (x - x.roll(-1))).ok
+
+
 def test_one_tensor_passed_twice_is_one_tensor():
     x = leaf(5)
     found = result(

@@ -26,7 +26,7 @@ class Budget:
         self.tilt = max(limits.FINEST, self.underflow.norm / measure.size.norm if measure.size.norm else 0)
         self.vanishes = False
         # The elements of a gradient that are exactly zero and should not be, and a budget for each.
-        least = max(limits.FINEST * measure.size.norm / root, self.step)
+        least = max(max(limits.FINEST, limits.floor(self.unit) / limits.PASS) * measure.size.norm / root, self.step)
         self.lost = measure.lost(limits.PASS * least) if measure.part == "gradients" else None
         self.lost_allowed = torch.tensor(least, dtype=torch.float64)
 

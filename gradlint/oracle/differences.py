@@ -163,7 +163,11 @@ def _off_the_kinks(reference: Reference, scales: Named, jittered: list[str], fou
 def _examine(reference: Reference) -> Differences:
     found, inputs = Differences(), reference.wide_inputs
     scales = {name: _scale(inputs[name]) for name in reference.differentiated if inputs[name].numel()}
-    point = _Point(reference, inputs, reference.exact, scales)
+    exact = reference.exact
+    for name in scales.keys() & reference.overlapping:
+        found.unsure[name] = "the function depends on its stride of 0, so differences cannot confirm it"
+        del scales[name]
+    point = _Point(reference, inputs, exact, scales)
     if scales and not point.agrees(list(scales)):
         for name in _off_the_kinks(reference, scales, list(scales), found):
             # Jitter in another input, such as a label that must be exactly 1, switched this gradient off.

@@ -13,7 +13,7 @@ from torch import Tensor
 from gradlint.errors import Unsupported
 from gradlint.oracle import randomness
 from gradlint.oracle.run import widen
-from gradlint.torch_private import TorchDispatchMode, argument_names, op_name
+from gradlint.torch_private import TorchDispatchMode, argument_names, current_node, op_name
 
 _HOST = torch.device("cpu")
 _NARROW = {torch.float32, torch.float16, torch.bfloat16, torch.complex64, torch.complex32}
@@ -40,8 +40,7 @@ class Float64(TorchDispatchMode):
         self.limits = _limits_of(dtype)
         self.tape: Iterator[Tensor] | None = None if tape is None else iter(tape)
         self.derivative = derivative
-        self.names: set[str] = set()
-        self.absorbed = self.needs_draws = False
+        self.absorbed = self.needs_draws = self.reads_strides = False
 
     def promote(self, value: Any) -> Any:
         if isinstance(value, Tensor):
@@ -67,7 +66,7 @@ class Float64(TorchDispatchMode):
 
     def compute(self, op: Any, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
         name = op_name(op)
-        self.names.add(name)
+        self.reads_strides |= name.startswith("as_strided") and name != "as_strided_" and current_node() is None
         if randomness.draws(op, args, kwargs):
             if self.tape is not None:
                 return randomness.replay(op, args, self.tape)

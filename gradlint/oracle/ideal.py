@@ -13,6 +13,7 @@ from torch.overrides import TorchFunctionMode
 
 from gradlint.oracle import limits
 from gradlint.oracle.float64 import Float64
+from gradlint.oracle.run import overlaps
 from gradlint.torch_private import argument_names, current_node, op_name, written_arguments
 
 _PRODUCTS = {"mm", "bmm", "mv", "dot", "addmm", "addbmm", "baddbmm", "addmv", "_addmm_activation", "_trilinear"}
@@ -135,7 +136,7 @@ class Ideal(Float64):
         return dtype, tuple(map(shortened, args))
 
     def _round(self, tensor: Tensor, dtype: torch.dtype, name: str) -> None:
-        if not tensor.numel() or any(s == 0 and n > 1 for n, s in zip(tensor.shape, tensor.stride(), strict=True)):
+        if not tensor.numel() or overlaps(tensor):
             return
         rounded = tensor.to(dtype)
         if self.noise is None:

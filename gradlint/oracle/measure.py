@@ -88,8 +88,12 @@ class Measure:
         """Where the real tensor is exactly zero and the reference is over `least`, if anywhere."""
         if self.error.peak <= least or self.got.count_nonzero() == self.got.numel():
             return None
-        lost = (self.got == 0) & (self.reference.abs() > least)
-        return lost if lost.any() else None
+        sizes, zero = self.reference.abs(), self.got == 0
+        largest = float(sizes.where(zero, 0.0).max())
+        # A kernel that rounds an intermediate reaches zero now and then, but is as far off in other small elements.
+        alike = ~zero & (sizes <= limits.PASS * largest)
+        noise = float(self.difference.where(alike, 0.0).abs_().max())
+        return zero & (sizes > least) if largest > max(least, limits.PASS * noise) else None
 
     def along(self, tensor: Tensor) -> float:
         """The share of the reference that `tensor` holds: its slope against it."""

@@ -17,7 +17,7 @@ from gradlint.errors import Unsupported, first_line
 from gradlint.oracle import limits
 from gradlint.oracle.float64 import Float64
 from gradlint.oracle.ideal import AutocastWatcher, Ideal, Noise
-from gradlint.oracle.run import Run, Scratch, run_once, scattered, stream, widen
+from gradlint.oracle.run import Run, Scratch, overlaps, run_once, scattered, stream, widen
 from gradlint.torch_private import eagerly
 from gradlint.workload.execute import Named, named_tensors
 
@@ -91,6 +91,11 @@ class Reference:
     def longest_dimension(self) -> int:
         return max((length for tensor in self.inputs.values() for length in tensor.shape), default=1)
 
+    @property
+    def overlapping(self) -> list[str]:
+        """The inputs that keep a stride of 0 here, so that their elements cannot move one by one."""
+        return [name for name, tensor in self._strides.items() if overlaps(tensor)]
+
     def mode(self, *, derivative: bool = False) -> Float64:
         return Float64(self.dtype, self.tape, derivative=derivative)
 
@@ -140,7 +145,7 @@ class Reference:
                 if self.record is None:
                     raise Unsupported("it draws random numbers that were not recorded")
                 self.tape = self.record()
-            elif run is None or (may_restride and "as_strided" in mode.names):
+            elif run is None or (may_restride and mode.reads_strides):
                 # A function that views or restrides its input means something else on a dense copy.
                 self._strides = {name: tensor.detach() for name, tensor in self.inputs.items()}
             else:

@@ -57,6 +57,10 @@ def scattered(shape: torch.Size, generator: torch.Generator, change: Callable[[T
     return (block if len(block) == count else block.repeat(count // len(block) + 1)[:count]).view(shape)
 
 
+def overlaps(tensor: Tensor) -> bool:
+    return any(stride == 0 and size > 1 for size, stride in zip(tensor.shape, tensor.stride(), strict=True))
+
+
 def strided_copy(values: Tensor, like: Tensor) -> Tensor:
     """A copy of `values` with the strides of `like`, overlapping ones included, and NaN in any gap."""
     if not like.numel() or (like.is_contiguous() and not like.storage_offset() and values.stride() == like.stride()):
