@@ -87,30 +87,6 @@ CAUSES = {
         "A GradScaler met overflow after overflow, so it kept halving its scale and skipped every step.",
         "The finding names the op where the overflows began. Run that op in bfloat16 or float32.",
     ),
-    "lost updates": (
-        "Much of an optimizer's update is too small for the half-precision weights to hold. No kernel is at fault.",
-        "Keep the weights in float32 and use autocast, or keep a float32 copy of them in the optimizer.",
-    ),
-    "non-finite input": (
-        "An op was given a NaN that no op made: it came with the data or the weights.",
-        "Check the batch of that step, and the checkpoint that the weights were loaded from.",
-    ),
-    "non-finite maths": (
-        "The exact result is Inf or NaN too, as for log(0) or the slope of sqrt at 0. No kernel is at fault.",
-        "Keep the op's input inside its domain, with a clamp or an epsilon, at the line that the finding names.",
-    ),
-    "out of range": (
-        "The exact result is finite, and too large for the dtype. No kernel is at fault.",
-        "Run the op in float32 or bfloat16, or find out why its inputs grew.",
-    ),
-    "non-finite value": (
-        "An Inf or NaN appeared, and whether a kernel or the model made it could not be told.",
-        "Run again with `gradlint run --at STEP`, to watch closely the step that the finding names.",
-    ),
-    "loss scale collapsed": (
-        "GradScaler kept skipping steps and lowering its scale, so the overflow does not come from the scale.",
-        "Run the op that the finding names in float32, or train in bfloat16.",
-    ),
     "broken probe": (
         "A probe from another package could not be loaded, or its cases could not be made.",
         "`gradlint list` gives the reason. Mend or uninstall that package, or leave the probe out with --ignore.",

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+from contextlib import suppress
 from functools import partial
 from textwrap import indent
 from typing import Any
@@ -82,7 +83,9 @@ class _CaseScript(Script):
         run = "\n".join(filter(None, [f"torch.manual_seed({seed})", *steps]))
         if prepare := self._prepare(workload):
             run = f"with {self.source(prepare)}(DEVICE):\n{indent(run, '    ')}"
-        earlier = "got_earlier(draw_earlier())" if workload.earlier else ""
+        earlier = (
+            f"with {self.source(suppress)}(Exception):\n    got_earlier(draw_earlier())" if workload.earlier else ""
+        )
         self.functions += [
             function(f"draw{suffix}()", table("return", drawn)),
             function(

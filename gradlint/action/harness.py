@@ -60,6 +60,10 @@ def relative(difference: Tensor, expected: Tensor) -> float:
     return float((difference.norm() / expected.norm()).nan_to_num(0.0))
 
 
+def gross(difference: Tensor, expected: Tensor) -> float:
+    return float(difference.norm() / (expected.norm() + 1))
+
+
 def is_wrong(name: str, got: Tensor, expected: Tensor, test: Callable[[Tensor, Tensor], float], limit: float) -> bool:
     """Judges the elements whose exact value fits the dtype. `limit` is what rounding can explain."""
     import torch

@@ -14,6 +14,8 @@ from gradlint.results import FINDINGS, Comparison, Environment, Result
 
 # A fault that comes and goes gets this many chances to show.
 RACE_REPEATS = 20
+# No rounding is this far off.
+GROSS = 0.25
 _RESERVED = {"DEVICE", "SEED", "SEEDS", "draw", "call", "grad_output", "got", "expected", "main", "values"}
 _RESERVED |= {"draw_earlier", "got_earlier", "inputs", "result", "seed", "run", "actual", "exact", "wrong", "rank"}
 _SETTINGS = {
@@ -69,8 +71,8 @@ class Script:
 
     def _limit(self, comparison: Comparison) -> str:
         if comparison.nan or comparison.inf:
-            # The verdict needed no budget, so the script asks only for finite values.
-            return f"{self.source(harness.norm)}, torch.inf"
+            # The verdict needed no budget. What was NaN once may be finite garbage the next time.
+            return f"{self.source(harness.gross)}, {GROSS}"
         if comparison.test is None or comparison.limit is None:
             raise InputError(f"the report does not say what limit {comparison.name} was held to")
         # Rounded towards the verdict, so that rounding cannot change it.
