@@ -70,8 +70,8 @@ class Script:
         ]
 
     def _limit(self, comparison: Comparison) -> str:
-        if comparison.nan or comparison.inf:
-            # The verdict needed no budget. What was NaN once may be finite garbage the next time.
+        # A NaN needed no budget, and may be finite garbage the next time. A limit that one row passed binds no other.
+        if comparison.nan or comparison.inf or (comparison.status == "pass" and comparison.test in ("row", "zero")):
             return f"{self.source(harness.gross)}, {GROSS}"
         if comparison.test is None or comparison.limit is None:
             raise InputError(f"the report does not say what limit {comparison.name} was held to")
