@@ -82,17 +82,17 @@ class Piece:
         return self.cut is None or name in self.cut.inputs
 
 
-def _indices(call: Invocation, cut: Cut, largest: int, energy: Tensor | None) -> Tensor:
+def _indices(call: Invocation, cut: Cut, share: float, energy: Tensor | None) -> Tensor:
     """Both ends, where kernels have their edge cases, and an even spread. Where the gradient is known, the indices
     that carry most of it come first, since a slice of zeros would prove nothing."""
     length = cut.length(call)
-    count = min(length, max(1, round(length * SLICE_ELEMENTS / max(largest, 1))))
+    count = min(length, max(1, round(length * share)))
     points = count if energy is None else count // 2
     spread = length - 1 - torch.arange(points, device="cpu") * (length - 1) // max(points - 1, 1)
     return spread if energy is None else torch.cat([spread, energy.topk(count - len(spread)).indices]).unique()
 
 
-def slices(call: Invocation, inputs: Named, outputs: Named, gradients: Named) -> list[Piece]:
+def slices(call: Invocation, inputs: Named, outputs: Named, gradients: Named, elements: int) -> list[Piece]:
     """A piece for each cut, with no tensors in it yet."""
     pieces = []
     for cut in cuts(call):
@@ -103,7 +103,7 @@ def slices(call: Invocation, inputs: Named, outputs: Named, gradients: Named) ->
             others = [other for other in range(gradient.dim()) if other != dim % gradient.dim()]
             energy = (gradient.abs().amax(others) if others else gradient.abs()).float()
         largest = max(t.numel() for t in (*(inputs[name] for name in cut.inputs), *outputs.values()))
-        piece = Piece(cut, _indices(call, cut, largest, energy))
+        piece = Piece(cut, _indices(call, cut, elements / max(largest, 1), energy))
         if cut.output is None and call.given.get("reduction", "mean") == "mean":
             counted = (inputs["target"] != call.given.get("ignore_index", -100)).cpu()
             piece.weight = float(counted[piece.indices].sum() / counted.sum())
@@ -153,7 +153,7 @@ class Capture:
         self.choices: list[Tensor] = []
         self.pieces = [Piece()]
         if cost(call, self.pieces[0], self.output_elements) > allowance.limit:
-            sliced = slices(call, inputs, like, {})
+            sliced = slices(call, inputs, like, {}, SLICE_ELEMENTS)
             self.pieces = [p for p in sliced if cost(call, p, self.output_elements) <= allowance.limit]
         if not self.pieces:
             raise Unsupported(TOO_BIG)

@@ -86,27 +86,36 @@ def _merged(verdicts: list[Verdict], note: str) -> Verdict:
     return replace(worst, gradients=tuple(gradients.values()), note=worst.note or note)
 
 
-def _screened(capture: Capture, whole: Piece) -> Verdict | None:
-    """The verdict of slices, if the call is large, they cover every gradient, and they all pass."""
-    if max(t.numel() for t in (*whole.inputs.values(), *whole.outputs.values())) <= 2 * SLICE_ELEMENTS:
+def _on_slices(capture: Capture, whole: Piece, elements: int) -> Verdict | None:
+    """None unless the call is larger than such slices, and they cover each of its gradients."""
+    if max(t.numel() for t in (*whole.inputs.values(), *whole.outputs.values())) <= 2 * elements:
         return None
-    pieces = slices(capture.call, whole.inputs, whole.outputs, whole.gradients)
+    pieces = slices(capture.call, whole.inputs, whole.outputs, whole.gradients, elements)
     pieces = [piece for piece in pieces if any(map(piece.judges, whole.gradients))] or pieces[:1]
     if not pieces or not all(any(piece.judges(name) for piece in pieces) for name in whole.gradients):
         return None
-    verdicts = []
     for piece in pieces:
         piece.inputs = {n: piece.of_input(n, t) if piece.judges(n) else t for n, t in whole.inputs.items()}
         piece.gradients = {n: piece.of_input(n, t) for n, t in whole.gradients.items() if piece.judges(n)}
         piece.outputs = {name: piece.of_output(tensor) for name, tensor in whole.outputs.items()}
         piece.seeds = {name: piece.of_output(tensor) for name, tensor in whole.seeds.items()}
-        try:
-            verdicts.append(_judged(capture, piece))
-        except Unsupported:  # random draws can be replayed only whole
+        if piece.seeds and not any(seed.any() for seed in piece.seeds.values()):
             return None
-        if verdicts[-1].status != "pass" or (piece.seeds and not any(seed.any() for seed in piece.seeds.values())):
-            return None
-    return _merged(verdicts, "")
+    try:
+        return _merged([_judged(capture, piece) for piece in pieces], "")
+    except Unsupported:  # random draws can be replayed only whole
+        return None
+
+
+def _screened(capture: Capture, whole: Piece) -> Verdict:
+    screen = _on_slices(capture, whole, SLICE_ELEMENTS)
+    if screen and screen.status == "pass":
+        return screen
+    verdict = _judged(capture, whole)
+    if verdict.status == "skip" and not (screen and screen.status in FINDINGS):
+        # Among many ties, such as a pooling's after a ReLU, differences always cross some kink. Among few they do not.
+        screen = _on_slices(capture, whole, SLICE_ELEMENTS // 16)
+    return screen if screen and verdict.status == "skip" else verdict
 
 
 def verdict_on(capture: Capture, memory: int, *, screen: bool = True) -> Verdict:
@@ -115,7 +124,7 @@ def verdict_on(capture: Capture, memory: int, *, screen: bool = True) -> Verdict
     try:
         with Fence(memory) if call.kind != "torch" or call.name in _COMPOSITES else nullcontext():
             if first.cut is None:
-                return (_screened(capture, first) if screen else None) or _judged(capture, first)
+                return _screened(capture, first) if screen else _judged(capture, first)
             pieces = [piece for piece in capture.pieces if piece.gradients] or [first]
             left = [name for name in capture.differentiated if not any(piece.judges(name) for piece in pieces)]
             note = "too big for the memory limit, so judged on slices"

@@ -72,11 +72,12 @@ class Entry:
     def result(self) -> Result:
         fields = self.fields if self.fields and (self.covered or self.is_finding) else None
         where = self.place.module or self.place.source
+        alike = f" (one of {self.layers:,} such calls)" if self.layers > 1 else ""
         return Result(
             id="/".join(filter(None, ("run", self.op, self.dtype, where, self.shapes.replace(" ", "")))),
             probe="run",
             dtype=self.dtype,
-            conditions=(f"shapes {self.shapes}",) if self.shapes else (),
+            conditions=(f"shapes {self.shapes}{alike}",) if self.shapes else (),
             op=self.op,
             **self.place._asdict(),
             **fields or {"status": "skip", "message": self.reason, "params": {"shapes": self.shapes}},

@@ -119,7 +119,7 @@ class Observer:
             number = sequence_number(node)
             if number >= self._first_node and number not in self._claimed and not node.name().startswith(_BOOKKEEPING):
                 reason = (
-                    "it was called out of sight: in TorchScript, a transform, code compiled earlier or a graph break"
+                    "it was made out of sight: in TorchScript, a backward pass, earlier compiled code or a graph break"
                 )
                 self.ledger.unchecked(node.name(), reason, backward=True)
 

@@ -65,3 +65,11 @@ def test_a_big_call_that_cannot_be_sliced_is_listed(audit):
         ("skip", TOO_BIG)
     ]
     assert report.coverage.backward_checked == 0 and not report.ok
+
+
+def test_a_wrong_formula_is_found_among_many_ties(audit, planted):
+    x = torch.randn(8, 64, 32, 32).round().relu().requires_grad_()
+    with planted(aten.max_pool2d_with_indices_backward.default, in_float64=True):
+        report = audit(lambda: F.max_pool2d(x, 3, 2, 1).backward(torch.randn(8, 64, 16, 16)))
+    assert [finding.op for finding in report.findings] == ["max_pool2d"]
+    assert audit(lambda: F.max_pool2d(x, 3, 2, 1).backward(torch.randn(8, 64, 16, 16))).results[0].status == "pass"
