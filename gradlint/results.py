@@ -124,6 +124,7 @@ class Result(Case):
     known_issue: KnownIssue | None = None
     call: Call | None = None
     seconds: float = 0.0
+    threads: int | None = Field(None, description="Set where the case ran again on a baseline's thread count.")
     gradients: tuple[Comparison, ...] = Field((), description="Gradients, or what an optimizer step changed.")
     outputs: tuple[Comparison, ...] = Field((), description="Forward results.")
     op: str | None = None

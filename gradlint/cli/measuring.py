@@ -9,6 +9,7 @@ import typer
 
 from gradlint.action.findings import with_known_issues, with_onsets
 from gradlint.cli import output
+from gradlint.cli.confirming import confirmed
 from gradlint.cli.exits import ExitStatus, FailOn, outcome
 from gradlint.config.model import Config
 from gradlint.errors import InputError
@@ -33,12 +34,8 @@ def measure(config: Config, args: Sequence[str], baseline: Report | None = None)
             # Under torchrun, rank 0 speaks for all.
             raise typer.Exit(ExitStatus.OK)
         if isinstance(runner, Runner):  # the ranks of a fleet run their cases in step
-            if baseline and not report.partial and (doubtful := compare(baseline, report).to_confirm()):
-                # Some faults show only on some seeds. On the baseline's own seed, only a change can show.
-                again = runner.report(doubtful)
-                both = {"results": (*report.results, *again.results), "partial": again.partial}
-                report = report.model_copy(update=both)
             report = with_onsets(report, runner.run)
+            report = confirmed(report, baseline, config) if baseline else report
         report = with_known_issues(report.model_copy(update={"results": (*report.results, *unplanned)}))
         if report.results and not config.fault:
             output.save(report)

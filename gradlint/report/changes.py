@@ -42,19 +42,20 @@ class Changes:
     newly_judged: Sequence[Result]
     # How many cases both judged.
     shared: int
+    # Findings that would be regressions, but for being absent where the case ran as the old report ran it.
+    overruled: Sequence[Result]
 
     @property
     def regressions(self) -> list[Result]:
         return [result for change in self.changes if change.is_regression for result in change.group.results]
 
     def to_confirm(self) -> list[Case]:
-        """The regressions that the old report ran only on other seeds, as cases on one of those."""
-        old = summary.grouped((r for r in self.old.results if r.status != "skip"), lambda result: result.id)
+        """The regressions that the old report ran on another seed or thread count, as cases on its seed."""
+        old = Yardstick(self.old, self.new)
         return [
-            Case(**{name: getattr(finding, name) for name in Case.model_fields} | {"seed": old[case][0].seed})
+            Case(**{name: getattr(finding, name) for name in Case.model_fields} | {"seed": old.cases[case][0].seed})
             for case, finding in {finding.id: finding for finding in self.regressions}.items()
-            if case in old and finding.dtype and finding.probe != "worker"
-            if finding.seed not in {result.seed for result in old[case]}
+            if case in old.cases and finding.dtype and finding.probe != "worker" and not old.ran_alike(finding)
         ]
 
     @property
@@ -95,5 +96,7 @@ def compare(old: Report, new: Report) -> Changes:
         for kind, results in kinds.items()
         for change in _changes(kind, results, before if kind in ("new", "worse") else after)
     ]
+    changed = {finding.id for finding in (*kinds["new"], *kinds["worse"])}
+    overruled = [f for f in filter(before.is_milder_than, new.findings) if f.id not in changed]
     shared = len(before.cases.keys() & after.cases.keys())
-    return Changes(old, new, changes, _only_in(before, after), _only_in(after, before), shared)
+    return Changes(old, new, changes, _only_in(before, after), _only_in(after, before), shared, overruled)

@@ -56,6 +56,9 @@ def _remarks(changes: Changes) -> list[str]:
     ]
     for results, reason in (changes.no_longer_judged, "old"), (changes.newly_judged, "new"):
         remarks += [wording.folded(f"judged only in the {reason} report", results)] if results else []
+    if changes.overruled:
+        reason = "a finding that shows only on a seed or thread count that the old report did not run, so no change"
+        remarks.append(wording.folded(reason, changes.overruled))
     return remarks
 
 
@@ -95,6 +98,7 @@ def as_json(changes: Changes) -> str:
         "environment": {key: {"old": old, "new": new} for key, (old, new) in changes.environment.items()},
         "changes": [described(change) for change in changes.changes],
         "shared": changes.shared,
+        "overruled": summary.distinct(result.id for result in changes.overruled),
         "no_longer_judged": [result.id for result in changes.no_longer_judged],
         "newly_judged": [result.id for result in changes.newly_judged],
     }

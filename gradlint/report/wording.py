@@ -57,7 +57,8 @@ def figures(tensor: Comparison | None) -> list[str]:
 def repetition(result: Result, with_seed: bool) -> list[str]:
     """What tells results with one id apart."""
     ranks = "+".join([str(result.rank), *(f"{first}-{last}" for first, last in result.peers)])
-    return [f"seed={result.seed}"] * with_seed + [f"rank={ranks}"] * (result.rank is not None)
+    threads = [f"threads={result.threads}"] * (result.threads is not None)
+    return [f"seed={result.seed}"] * with_seed + threads + [f"rank={ranks}"] * (result.rank is not None)
 
 
 def passed(results: Sequence[Result], most: int = 100) -> str:

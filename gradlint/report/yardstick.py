@@ -48,31 +48,37 @@ def _kernel(result: Result) -> tuple[str, str, str]:
     return subject(result), result.dtype, result.target
 
 
+def _draw(result: Result, threads: int | None) -> tuple[Hashable, ...]:
+    return result.id, result.seed, result.threads or threads
+
+
 class Yardstick:
     """A report, indexed to measure the findings of `other` against."""
 
     def __init__(self, report: Report, other: Report) -> None:
         ours, theirs = report.environment, other.environment
-        # Seeds change the values, and threads and devices change the order of sums.
-        self._same_order = (ours.threads, ours.device_name) == (theirs.threads, theirs.device_name)
-        self._same_stack = ours == theirs
+        self._same_device, self._same_stack = ours.device_name == theirs.device_name, ours == theirs
+        self._their_threads = theirs.threads
         judged = [result for result in report.results if result.status != "skip"]
         self.cases = summary.grouped(judged, lambda result: result.id)
         self.findings = summary.grouped(report.findings, finding_key)
         self._erratic = {_kernel(finding) for finding in report.findings if _erratic(finding)}
-        draws = {(result.id, result.seed) for result in judged}
-        self._shared = draws & {(result.id, result.seed) for result in other.results if result.status != "skip"}
-        self._comparable = {case for case, _ in self._shared}
-        # The worst level for each cause: by probe and dtype, by kernel, and by case and seed.
+        # Seeds change the values, and threads the order of sums. A draw is a case, a seed and a thread count.
+        draws = [_draw(result, ours.threads) for result in judged]
+        their_draws = [_draw(result, theirs.threads) for result in other.results if result.status != "skip"]
+        # What both reports ran: the same draws, or at least the same cases and seeds.
+        self._shared = [{draw[:n] for draw in draws} & {draw[:n] for draw in their_draws} for n in (3, 2)]
+        self._comparable = [{draw[0] for draw in shared} for shared in self._shared]
+        # The worst level for each cause: by probe and dtype, by kernel, and by draw.
         self._levels: dict[Hashable, float] = defaultdict(float)
-        for result in judged:
+        for result, draw in zip(judged, draws, strict=True):
             cause, level = result.cause if result.is_finding else "pass", _level(result)
-            for place in (subject(result), result.dtype), _kernel(result), (result.id, result.seed):
+            for place in (subject(result), result.dtype), _kernel(result), draw:
                 self._levels[place, cause] = max(self._levels[place, cause], level)
 
     def _level_at(self, finding: Result) -> float:
-        draw, causes = (finding.id, finding.seed), (finding.cause, "pass")
-        exact = self._same_order and draw in self._shared
+        draw, causes = _draw(finding, self._their_threads), (finding.cause, "pass")
+        exact = self._same_device and draw in self._shared[0]
         # On the same values in the same order, a case is held to its own result.
         for cause in causes:
             if exact and (draw, cause) in self._levels:
@@ -103,8 +109,20 @@ class Yardstick:
         """Whether this report is clearly better. One wholly wrong answer is no better than another."""
         return self.exceeded_by(finding) and all(_error(peer) < _WHOLLY_WRONG for peer in self._peers(finding))
 
-    def exceeded_by(self, finding: Result) -> bool:
-        # Where both reports ran a case on one seed, its other seeds say nothing about a change.
-        if finding.id in self._comparable and (finding.id, finding.seed) not in self._shared:
-            return False
+    def ran_alike(self, finding: Result) -> bool:
+        """Whether this report ran the finding's case on the same seed and thread count."""
+        return _draw(finding, self._their_threads) in self._shared[0]
+
+    def is_overruled(self, finding: Result) -> bool:
+        """Where both reports ran a case in one way, other ways to run it say nothing about a change."""
+        draw = _draw(finding, self._their_threads)
+        for length, shared, comparable in zip((3, 2), self._shared, self._comparable, strict=True):
+            if finding.id in comparable:
+                return draw[:length] not in shared
+        return False
+
+    def is_milder_than(self, finding: Result) -> bool:
         return _level(finding) > CLEARLY * self._level_at(finding) and not self._is_the_same_garbage(finding)
+
+    def exceeded_by(self, finding: Result) -> bool:
+        return not self.is_overruled(finding) and self.is_milder_than(finding)

@@ -83,6 +83,14 @@ def test_a_finding_on_another_seed_is_confirmed_on_the_baselines(report, result,
     assert kinds(old, confirmed) == expected and compare(old, confirmed).to_confirm() == []
 
 
+def test_a_finding_on_another_thread_count_is_confirmed_on_the_baselines(report, result):
+    old, finding = report(result()), result(status="fail")
+    assert [case.id for case in compare(old, report(finding, threads=1)).to_confirm()] == [finding.id]
+    assert kinds(old, report(finding, result(status="fail", threads=2), threads=1)) == ["new"]
+    changes = compare(old, report(finding, result(threads=2), threads=1))
+    assert changes.changes == [] and "only on a seed or thread count" in diff.as_markdown(changes)
+
+
 def test_a_fault_that_a_fix_uncovers_is_not_new(report, result):
     masked = result(status="fail", excess=9000, cause="wrong step", conditions=("layout=sliced",))
     uncovered = result(status="fail", excess=900, cause="layout-dependent", conditions=("layout=sliced",))
