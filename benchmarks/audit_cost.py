@@ -2,6 +2,7 @@
 
 python -m benchmarks.audit_cost [--models M ...] [--steps N]
 
+It runs on one thread and counts processor time, which other programs disturb less.
 Plain steps are timed before and after the audited run. Between checks the audit runs only its step hooks, so the
 cost of a long run is given both as timed and from the steps that did checking.
 """
@@ -23,9 +24,9 @@ PLAIN_STEPS = 10
 
 
 def timed(step: Callable[[], object]) -> float:
-    started = time.perf_counter()
+    started = time.process_time()
     step()
-    return time.perf_counter() - started
+    return time.process_time() - started
 
 
 def measure(name: str, steps: int) -> None:
@@ -56,7 +57,8 @@ def main() -> None:
     parser.add_argument("--models", nargs="+", choices=list(MODELS), default=list(MODELS))
     parser.add_argument("--steps", type=int, default=1000, help="at least 20")
     given = parser.parse_args()
-    print(f"torch {torch.__version__}, {torch.get_num_threads()} threads")
+    torch.set_num_threads(1)
+    print(f"torch {torch.__version__}")
     for name in given.models:
         measure(name, given.steps)
 

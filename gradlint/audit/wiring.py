@@ -100,7 +100,7 @@ class Wiring:
         for name, output in outputs.items():
             base = view_base(output)
             # An in-place activation on such a view would bypass the view's own node.
-            whole = base is not None and len(outputs) == 1 and base.numel() == output.numel()
+            whole = base is not None and base.numel() == output.numel()
             if base is not None and not (self._target or (whole and self._own(base.grad_fn))):
                 base = None
             node = (output if base is None else base).grad_fn

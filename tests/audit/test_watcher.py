@@ -254,3 +254,26 @@ def test_a_finding_has_a_cure_and_a_reproducer_and_keeps_values_only_on_request(
     assert (findings[0].cure, findings[0].call.saved) == ("layer_norm", None) and not store.FOLDER.exists()
     saved = audit(program, save_tensors=True).findings[0].call.saved
     assert torch.load(saved, weights_only=True)["input"].shape == (4096, 32)
+
+
+def test_a_call_with_several_outputs_passes_when_one_is_a_view_that_is_changed_in_place(audit):
+    attention, x = nn.MultiheadAttention(16, 2), torch.randn(5, 3, 16)
+
+    def program():
+        output, weights = attention(x, x, x)
+        (output.relu_().sum() + weights.square().sum()).backward()
+
+    result = audit(program).results[0]
+    assert (result.op, result.status, len(result.gradients)) == ("multi_head_attention_forward", "pass", 4)
+
+
+@pytest.mark.parametrize("kind", [nn.LSTM, nn.GRU])
+def test_a_recurrent_layer_is_one_call(audit, kind):
+    layer = kind(8, 16, 2, batch_first=True, dropout=0.25)
+
+    def program():
+        output, state = layer(torch.randn(3, 5, 8))
+        (output.square().sum() + state[0].sum()).backward()
+
+    [result] = [result for result in audit(program).results if result.op == kind.__name__.lower()]
+    assert (result.status, len(result.gradients)) == ("pass", 8)
