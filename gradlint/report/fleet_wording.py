@@ -36,13 +36,17 @@ def _ranks(mask: int, members: Sequence[Member]) -> str:
     return f"rank{'s' * (len(chosen) > 1)} {names}" + (f" ({wording.listed(places, MAX_NAMES)})" if places else "")
 
 
-def _odd(ranks: int, results: Sequence[Result], members: Sequence[Member]) -> Item:
+def _odd(ranks: int, results: Sequence[Result], members: Sequence[Member]) -> list[Item]:
     groups = summary.groups(results)
     first, cases = groups[0].simplest, len({(result.id, result.seed) for result in results})
     found = wording.listed([f"{summary.subject(group.simplest)} ({group.cause})" for group in groups], MAX_NAMES)
     text = f"Only on {_ranks(ranks, members)}, in {wording.count(cases, 'case')}: {found}."
-    text += f" {first.message[:1].upper()}{first.message[1:].rstrip('.')}." * bool(first.message)
-    return Item(first.status, text, sentences.command(first))
+    if first.op:
+        # In a user's own step, the module and the line are what they came for.
+        found_in_step = [Item(g.status, sentences.sentence(g), sentences.command(g.simplest)) for g in groups]
+        return [Item(first.status, text), *found_in_step[:MAX_SETS]]
+    text += f" {wording.stopped(wording.stated(first.message))}" * bool(first.message)
+    return [Item(first.status, text, sentences.command(first))]
 
 
 def _items(report: Report, parts: fleet.Split) -> list[Item]:
@@ -50,7 +54,7 @@ def _items(report: Report, parts: fleet.Split) -> list[Item]:
     if missing := fleet.mask(member.rank for member in members if not member.finished):
         items.append(Item("lost", f"Did not finish: {_ranks(missing, members)}."))
     odd = list(parts.odd.items())
-    items += [_odd(ranks, results, members) for ranks, results in odd[:MAX_SETS]]
+    items += [item for ranks, results in odd[:MAX_SETS] for item in _odd(ranks, results, members)]
     if rest := [result for _, results in odd[MAX_SETS:] for result in results]:
         more = f"More on {_ranks(fleet.ranks_of(rest), members)}."
         items.append(Item(min(rest, key=summary.severity).status, more, "gradlint report -v"))

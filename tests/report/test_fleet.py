@@ -71,6 +71,14 @@ def test_verbose_shows_a_common_case_once_and_an_odd_finding_with_its_rank():
     assert [row.split()[:2] for row in rows if row.endswith("-")] == [["pass", "-"], ["fail", "rank=1"]]
 
 
+def test_an_audit_finding_on_one_rank_keeps_its_module_and_line():
+    report = report_of({"run": "pfpp"})
+    place = {"op": "gelu", "module": "mlp.act", "source": "train.py:7", "message": "it is 3 times too large"}
+    shown = text(report.model_copy(update={"results": [result.model_copy(update=place) for result in report.results]}))
+    assert "Only on rank 1" in shown
+    assert "module mlp.act at train.py:7 on rank 1: it is 3 times too large" in shown
+
+
 def test_a_thousand_ranks_with_scattered_faults_fit_a_screen():
     outcomes = {f"op{n}": "".join("f" if rank % 37 == n else "p" for rank in range(1000)) for n in range(12)}
     unlike = {rank: ENVIRONMENT.model_copy(update={"torch": f"2.{rank}"}) for rank in range(0, 1000, 50)}
