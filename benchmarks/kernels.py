@@ -3,7 +3,8 @@
     python benchmarks/kernels.py [--device cuda] [--select roi_align,..] [--sizes small,training,held-out]
 
 Errors are relative, in the L2 norm, against torch in float64. The floor is the time to read the inputs and write the
-results at the speed of a large copy; work that fits in the cache can beat it.
+results at the speed of a large copy; work that fits in the cache can beat it. The means leave out
+float16 roi_align on a CPU.
 """
 
 import argparse
@@ -196,7 +197,9 @@ def main() -> None:
             label = f"{make.__name__} {','.join(map(str, shape))} {size} {str(dtype).removeprefix('torch.')}"
             try:
                 for direction, (stock, fixed, *strict), errors, moved in measure(pair, dtype):
-                    speedups[size].append(stock / fixed)
+                    # torchvision's float16 CPU kernel is so slow that it would flatter the mean.
+                    if (make, dtype, options.device.type) != (roi_align, torch.float16, "cpu"):
+                        speedups[size].append(stock / fixed)
                     times = "".join(f"{1e3 * t:9.3f}" for t in (stock, fixed, moved / bandwidth))
                     note = "".join(f"  {t / fixed:.2f}x deterministic mode" for t in strict)
                     print(f"{label:61}{direction:9}{times}{stock / fixed:9.2f}{errors[0]:10.0e}{errors[1]:10.0e}{note}")

@@ -25,14 +25,21 @@ using Parallel = void (*)(void (*work)(void*), void* job, unsigned threads, unsi
 struct Job {
   const HostPhase* phase;
   const void* arguments;
-  long long items, grain;
-  std::atomic<long long> next{0};
+  long long items;
+  int threads;
+  std::atomic<int> next{0};
 };
+
+constexpr int SHARES_PER_THREAD = 8;
 
 void work(void* shared) {
   Job& job = *static_cast<Job*>(shared);
-  for (long long begin; (begin = job.next.fetch_add(job.grain)) < job.items;)
-    job.phase->run(job.arguments, begin, std::min(begin + job.grain, job.items));
+  const int shares = SHARES_PER_THREAD * job.threads;
+  for (int turn; (turn = job.next.fetch_add(1)) < shares;) {
+    // Shares that run together lie far apart, so that two threads do not fault the same huge page in.
+    const long long share = turn % job.threads * SHARES_PER_THREAD + turn / job.threads;
+    job.phase->run(job.arguments, job.items * share / shares, job.items * (share + 1) / shares);
+  }
 }
 
 // No thread outlives the call, so there is no pool for a fork to break.
@@ -76,7 +83,7 @@ EXPORT const HostPhase* gradlint_find(const char* name, int storage, long long a
 EXPORT void gradlint_run(const HostPhase* phase, const void* arguments, int threads, Parallel parallel) {
   const long long items = phase->items(arguments);
   if (threads <= 1 || items <= 1) return phase->run(arguments, 0, items);
-  Job job{phase, arguments, items, std::max(1LL, items / (8LL * threads))};
+  Job job{phase, arguments, items, threads};
   if (parallel) parallel(work, &job, threads, 0);
   else work_on_new_threads(job, int(std::min<long long>(threads, items)));
 }
