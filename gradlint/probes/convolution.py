@@ -94,8 +94,8 @@ class Conv2d(Dense, Images):
     variants = (
         *Dense.variants,
         {"kernel_size": 7, "stride": 2, "padding": 3},
-        # Some of the kernel's taps meet nothing but padding.
-        {"kernel_size": 7, "stride": 2, "padding": 3, "channels": 16, "width": 1},
+        # Some of the kernel's taps meet nothing but padding, and oneDNN's bfloat16 kernels have left those unwritten.
+        {"kernel_size": 7, "stride": 2, "padding": 3, "channels": 16, "width": 1, "dtype": "bfloat16"},
         {"channels": 32, "out_channels": 16},
     )
 

@@ -165,6 +165,13 @@ def short_index():
     return error(op, formula, positive(6, 5), positive(14, 5))
 
 
+def one_row_index():
+    index = torch.randint(6, (129, 1)).T
+    hit = torch.arange(6)[:, None] == index
+    op, formula = lambda x, src: x.scatter_reduce(0, index, src, "amax"), lambda x, src: src.where(hit & (src > x), x)
+    return error(op, formula, normal(6, 129), normal(1, 129))
+
+
 def many_regions(name):
     op = getattr(pytest.importorskip("torchvision").ops, name)
     boxes = torch.tensor([0, 0, 0, 1, 1], dtype=HALF).repeat(8192, 1)
@@ -382,6 +389,12 @@ FURTHER = {
     "grid-coordinates": ("grid_sample", {"width": 4611, "dtype": "float16"}, {}, wide_grid_sample),
     "adaptive-average": ("adaptive_avg_pool", LONG_ROWS | {"dims": 3}, POSITIVE, long_adaptive_average),
     "adaptive-maximum": ("adaptive_max_pool", {"width": 129, "dtype": "bfloat16"}, {}, wide_adaptive_maximum),
+    "index-strides": (
+        "scatter_reduce",
+        {"reduce": "amax", "indices": 1, "columns": 129},
+        {"index.layout": "transposed"},
+        one_row_index,
+    ),
     "index-add": (
         "index_add",
         {"indices": 4611, "rows": 3, "columns": 2, "dtype": "bfloat16"},
