@@ -114,7 +114,9 @@ def with_masks_of(real: Callable[[], Any], reference: Callable[..., Named]) -> C
             if function is not F.dropout:
                 return function(*args, **kwargs or {})
             if args[0].dtype == torch.float64:
-                return args[0] * replayed.pop(0) / (1 - kwargs["p"])
+                while (mask := replayed.pop(0)).shape != args[0].shape:  # of an earlier call, at another shape
+                    pass
+                return args[0] * mask / (1 - kwargs["p"])
             with torch.random.fork_rng([] if args[0].is_cpu else [args[0].device], device_type=args[0].device.type):
                 masks.append(F.dropout(torch.ones_like(args[0]), **kwargs).cpu() != 0)
             return F.dropout(*args, **kwargs)

@@ -11,9 +11,11 @@ from gradlint.action.source import Listing
 from gradlint.errors import InputError
 from gradlint.report import sentences, wording
 from gradlint.results import FINDINGS, Comparison, Environment, Result
+from gradlint.workload.tensors import dirty_memory
 
-# A fault that comes and goes gets this many chances to show.
+# A fault that comes and goes gets this many chances to show, on memory that is full of NaN.
 RACE_REPEATS = 20
+_UNSTEADY = ("varies between runs", "garbage values", "stale state")
 # No rounding is this far off.
 GROSS = 0.25
 _RESERVED = {"DEVICE", "SEED", "SEEDS", "draw", "call", "grad_output", "got", "expected", "main", "values"}
@@ -98,8 +100,12 @@ class Script:
     def text(self, *, differentiated: bool, repeats: int = 1, random: bool = False, before: Sequence[str] = ()) -> str:
         """`before` are statements for the start of main()."""
         result, ranked = self.result, self.result.ranks > 1
-        repeats = max(repeats, RACE_REPEATS if result.cause == "varies between runs" else 1)
         body = ["actual = got(values)"]
+        if result.cause in _UNSTEADY or any(tensor.nan for tensor in (*result.gradients, *result.outputs)):
+            repeats = max(repeats, RACE_REPEATS)
+            body.insert(
+                0, f"{self.source(dirty_memory)}([size << n for n in range(4, 20) for size in (4, 5, 6, 7)], DEVICE)"
+            )
         if checks := self._checks(differentiated):
             reference = f"{self.source(harness.with_masks_of)}(lambda: got(values), expected)" if random else "expected"
             judging = [f"exact = {reference}(values)"] * any("exact[" in check for check in checks) + checks
@@ -107,6 +113,7 @@ class Script:
         else:
             body = ["got(values)", "print('It ran to the end.')"]
         if repeats > 1:
+            body += [] if ranked else ["if wrong:", "    break"]
             body = [f"for _ in range({repeats}):", *(f"    {line}" for line in body)]
         start = ["print('torch', torch.__version__, 'on', DEVICE)", *self._settings(), *before]
         main = function(f"main({'rank' * ranked})", *start, "values, wrong = draw(), False", *body, "return int(wrong)")
