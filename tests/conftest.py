@@ -15,3 +15,14 @@ def probe_package(tmp_path_factory):
         return folder
 
     return package
+
+
+@pytest.fixture
+def one_thread():
+    """For thousands of tiny ops, where threads that wait for each other cost more than the work."""
+    import torch
+
+    before = torch.get_num_threads()
+    torch.set_num_threads(1)
+    yield
+    torch.set_num_threads(before)

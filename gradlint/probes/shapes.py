@@ -42,7 +42,8 @@ class Windows(Maps):
 
     def each(self, value: T, extra: T) -> tuple[T, ...]:
         """An option for each dimension, where `uneven` adds `extra` to the last."""
-        return (*(value,) * (len(self.spatial) - 1), value + extra if self.uneven else value)
+        last = len(self.spatial) - 1
+        return tuple(value + extra if self.uneven and dim == last else value for dim in range(last + 1))
 
 
 class Signals(Maps):

@@ -15,6 +15,7 @@ from gradlint.probes import kinks
 from gradlint.probes.catalogue import PROBES
 from gradlint.probes.resampling import between_pixels
 
+pytestmark = pytest.mark.usefixtures("one_thread")
 CPU = torch.device("cpu")
 FOUNDING = {"roi_align", "embedding", "embedding_bag", "sync_batch_norm", "layer_norm", "grad_scaler"}
 BY_NAME = {probe.name: probe for probe in PROBES}

@@ -15,6 +15,7 @@ from gradlint.examine import examine
 from gradlint.plan import plan
 from gradlint.probes.registry import installed
 
+pytestmark = pytest.mark.usefixtures("one_thread")
 CPU = torch.device("cpu")
 HALF, BF16 = torch.float16, torch.bfloat16
 WRONG = 0.02
