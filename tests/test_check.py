@@ -275,6 +275,10 @@ def test_zeros_that_a_rounded_intermediate_leaves_are_no_finding():
     assert gradlint.check(Differenced.apply, x, grad_output=seed, reference=lambda x: 3 * (x - x.roll(-1))).ok
 
 
+def test_a_gradient_that_autograd_knows_to_be_zero_passes():
+    assert gradlint.check(torch.sgn, leaf(5)).ok
+
+
 def test_one_tensor_passed_twice_is_one_tensor():
     x = leaf(5)
     found = result(

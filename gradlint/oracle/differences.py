@@ -68,7 +68,7 @@ class _Point:
         self.generator = stream("directions")
         self.seeds = {name: seed for name, seed in reference.wide_grad_outputs.items() if name in run.outputs}
         # The gradient per unit of relative movement, and its norm: what a random direction would find.
-        self.slopes = {name: (run.gradients[name] * scale).nan_to_num_(0.0, 0.0, 0.0) for name, scale in scales.items()}
+        self.slopes = {name: (run.gradients[name] * scale).nan_to_num(0.0, 0.0, 0.0) for name, scale in scales.items()}
         self.sizes = {name: float(vector_norm(slope)) for name, slope in self.slopes.items()}
         terms = [(run.outputs[name] * seed).nan_to_num_(0.0, 0.0, 0.0) for name, seed in self.seeds.items()]
         self.roundoff = _ROUNDOFF * math.hypot(*(float(vector_norm(t)) for t in terms), *self.sizes.values())

@@ -106,16 +106,16 @@ class Ideal(Float64):
         written = list(_tensors(given.get(argument) for argument in written_arguments(op)))
         if torch.Tag.inplace_view in op.tags:
             return result
-        fresh = [t for t in _tensors([result]) if _address(t) not in operands] if not written else []
-        for index, tensor in enumerate(written or fresh):
+        fresh = [tensor for tensor in _tensors([result]) if _address(tensor) not in operands]
+        # What a forward op returns after its first result is a saved statistic.
+        saves = isinstance(result, tuple) and "backward" not in name and dtype is not None
+        results = [(t, torch.float32 if saves and index else dtype) for index, t in enumerate(fresh)]
+        for tensor, own in (*results, *((t, self.dtypes.get(_address(t)) or dtype) for t in written)):
             at = _address(tensor)
-            own = (self.dtypes.get(at) or dtype) if written else dtype
-            # What a forward op returns after its first result is a saved statistic.
-            statistic = index > 0 and isinstance(result, tuple) and not written and "backward" not in name
-            self.dtypes[at] = torch.float32 if statistic and own is not None else own
+            self.dtypes[at] = own
             (self.sums.add if name in _SUMS else self.sums.discard)(at)
             if own is not None and own != torch.float64 and at and "empty" not in name:
-                self._round(_real(tensor), torch.float32 if statistic or running else own, name)
+                self._round(_real(tensor), torch.float32 if running else own, name)
         return result
 
     def _narrow(self, kind: str, dtype: torch.dtype | None, args: tuple[Any, ...]) -> tuple[Any, tuple[Any, ...]]:
