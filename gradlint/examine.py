@@ -10,7 +10,7 @@ from typing import Any
 
 import torch
 
-from gradlint import faults
+from gradlint import faults, native
 from gradlint.axes.rewrite import rewritten
 from gradlint.cases import probe_of, reference_key
 from gradlint.environment import supported_dtype
@@ -88,6 +88,8 @@ def _judged(case: Case, device: torch.device) -> dict[str, Any]:
         if shared.control is None:
             shared.control = _control(plain, workload, trial, verdict_on)
         fields |= _beside(verdict, shared.control)
+        # A control that ran on host copies says nothing about the device.
+        fields["control"] = shared.control.status if native.on_device(device) else None
     if verdict.status in FINDINGS and probe.cure and not case.fault and case.ranks == 1:
         fields["cure"] = _cure(probe.cure, workload, trial, verdict_on)
     return fields
@@ -105,7 +107,7 @@ def _control(plain: Workload, workload: Workload, trial: Trial, verdict_on: Call
 
 
 def _beside(verdict: Verdict, control: Verdict) -> dict[str, Any]:
-    fields: dict[str, Any] = {"control": control.status}
+    fields: dict[str, Any] = {}
     for part in ("gradients", "outputs"):
         ratios = {comparison.name: comparison.ratio for comparison in getattr(control, part)}
         fields[part] = tuple(c.model_copy(update={"fixed_ratio": ratios.get(c.name)}) for c in getattr(verdict, part))

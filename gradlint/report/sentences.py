@@ -14,7 +14,7 @@ from gradlint.results import Report, Result
 _BLAME = {
     "pass": "The fixed kernel passes, so the fault is in the library.",
     "warn": "The fixed kernel loses precision here too.",
-    "fail": "The fixed kernel fails too: if it ran on the device, suspect the hardware or its driver.",
+    "fail": "The fixed kernel fails too, so suspect the hardware or its driver.",
 }
 
 
