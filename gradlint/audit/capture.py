@@ -10,7 +10,7 @@ import torch
 from torch import Tensor
 
 from gradlint.audit.cuts import Cut, cuts
-from gradlint.audit.invocation import Invocation
+from gradlint.audit.invocation import RECURRENT, Invocation
 from gradlint.errors import Unsupported
 from gradlint.oracle.run import strided_copy
 from gradlint.workload.execute import Named
@@ -119,6 +119,8 @@ def cost(call: Invocation, piece: Piece, output_elements: int) -> int:
     elements += sum(prod(shape) * (share if piece.judges(name) else 0.25) for name, shape in call.shapes.items())
     if call.name == "scaled_dot_product_attention" and "key" in call.shapes:
         elements += share * prod(call.shapes["query"][:-1]) * call.shapes["key"][-2] / 2
+    if call.name in RECURRENT:  # each layer keeps its gates, and has about four weights
+        elements += output_elements * len(call.shapes) / 2
     return int(elements * BYTES_TO_JUDGE)
 
 

@@ -18,6 +18,7 @@ from gradlint.workload.execute import Named
 
 Kind = Literal["torch", "function", "compiled"]
 
+RECURRENT = {"lstm", "gru", "rnn_tanh", "rnn_relu"}
 _DATA = (int, float, complex, str, bytes, type(None), type(...), range, numpy.generic, torch.Size)
 _PLAIN = (*_DATA, torch.dtype, torch.device, torch.layout, torch.memory_format)
 _OPERATORS = {"add", "sub", "mul", "div", "truediv", "floordiv", "mod", "pow", "matmul"}

@@ -14,10 +14,11 @@ from gradlint.audit.capture import (
     Piece,
     set_generator_states,
 )
+from gradlint.audit.invocation import RECURRENT
 from gradlint.oracle import Experiments, Run, run_once
 from gradlint.oracle.run import Scratch, strided_copy
 
-_WITH_DROPOUT = {"scaled_dot_product_attention", "multi_head_attention_forward", "lstm", "gru", "rnn_tanh", "rnn_relu"}
+_WITH_DROPOUT = {"scaled_dot_product_attention", "multi_head_attention_forward", *RECURRENT}
 
 
 def rerun(capture: Capture, piece: Piece, change: Callable[[Tensor], Tensor] = lambda tensor: tensor) -> Run:

@@ -88,11 +88,15 @@ class _Point:
         expected = sum(_dot(self.slopes[name], direction) for name, direction in directions.items())
         sizes = [self.sizes[name] for name in names]
         tolerance = limits.SCREEN_TOLERANCE * (max(min(sizes), max(sizes) / 100) + abs(expected) / 10)
+        tolerance += self.roundoff / limits.SCREEN_STEP
         try:
             found = self.change(directions, limits.SCREEN_STEP) / limits.SCREEN_STEP
+            if tolerance < abs(found - expected) < limits.RESOLUTION * abs(expected):
+                # So small a gap may be curvature, as in a long recurrence, which a step back cancels.
+                found = (found - self.change(directions, -limits.SCREEN_STEP) / limits.SCREEN_STEP) / 2
         except Exception:  # the step left the function's domain
             return False
-        return abs(found - expected) <= tolerance + self.roundoff / limits.SCREEN_STEP
+        return abs(found - expected) <= tolerance
 
     def central(self, name: str, direction: Tensor) -> tuple[float, float, float]:
         """The gradient along `direction`, the difference along it, and the difference's own error."""
