@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import re
 import traceback
 from collections import defaultdict
 from collections.abc import Callable, Iterator
@@ -51,7 +52,7 @@ class _Sites(TorchDispatchMode):
                 self.of_kernel[op].add(self.of_node[node._sequence_nr()])
         elif self.modules:
             frames = traceback.extract_stack()[:-1]
-            last = [f for f in frames if "/torch/" not in f.filename and "/torchvision/ops/" not in f.filename][-1]
+            last = [f for f in frames if not re.search(r"/torch/|/torchvision/(?!models)", f.filename)][-1]
             site = self.modules[-1], f"{Path(last.filename).name}:{last.lineno}"
             self.of_node.setdefault(torch._C._autograd._get_sequence_nr() - 1, site)
         return op(*args, **(kwargs or {}))
