@@ -141,6 +141,7 @@ def _flags(device: torch.device) -> dict[str, Any]:
     flags: dict[str, Any] = {"deterministic": torch.are_deterministic_algorithms_enabled()}
     if device.type in ("cuda", "xpu"):
         flags |= {"tf32_matmul": tf32_enabled(device, "matmul"), "tf32_conv": tf32_enabled(device, "conv")}
+        flags["tf32_rnn"] = tf32_enabled(device, "rnn")
     if device.type == "cuda":
         matmul = torch.backends.cuda.matmul
         flags["cudnn_benchmark"] = torch.backends.cudnn.benchmark

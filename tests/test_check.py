@@ -1,11 +1,14 @@
 import dataclasses
 import random
+from functools import partial
 
 import numpy
 import pytest
 import torch
 import torch.nn.functional as F
 from torch import nn
+from torch.nn.utils import prune
+from torch.utils._python_dispatch import TorchDispatchMode
 from torch.utils.checkpoint import checkpoint
 
 import gradlint
@@ -305,3 +308,118 @@ def test_assert_gradients_raises_with_the_table():
     assert gradlint.assert_gradients(torch.sin, leaf(4)).ok
     with pytest.raises(AssertionError, match=r"(?s)gradient of x is 3 times.*ratio"):
         gradlint.assert_gradients(lambda x: spoiled(lambda g: g * 3)(x), leaf(4))
+
+
+def custom(forward, backward):
+    class Custom(torch.autograd.Function):
+        @staticmethod
+        def forward(ctx, *inputs):
+            ctx.save_for_backward(*inputs)
+            return forward(*inputs)
+
+        @staticmethod
+        def backward(ctx, g):
+            return backward(g, *ctx.saved_tensors)
+
+    return Custom.apply
+
+
+def test_a_nan_that_float64_shares_never_passes():
+    x = leaf(8, 16).detach().index_fill(0, torch.tensor(0), 0).requires_grad_()
+    found = result(custom(lambda x: x.norm(dim=-1), lambda g, x: g[:, None] * x / x.norm(dim=-1, keepdim=True)), x)
+    assert (found.status, found.gradients[0].nan) == ("fail", 16)
+    found = result(lambda x: torch.where(x > 0, x.sqrt(), 0), leaf(40))
+    assert found.status == "skip" and "NaN, in float64 too" in found.message
+
+
+@pytest.mark.parametrize("size", [1e-4, 1e-7])
+@pytest.mark.parametrize(("factor", "status"), [(1, "pass"), (0, "fail"), (2, "fail")])
+def test_a_small_parameter_is_judged_beside_large_inputs(size, factor, status):
+    layer_scale = custom(lambda x, h, s: x + h * s, lambda g, x, h, s: (g, None, factor * (g * h).sum(0)))
+    scale = torch.full((256,), size, requires_grad=True)
+    assert result(layer_scale, leaf(256, 256), leaf(256, 256, seed=1).detach(), scale).status == status
+
+
+def test_one_element_in_a_million_is_found_by_differences():
+    assert not gradlint.check(spoiled(lambda g: g.index_fill_(0, torch.tensor(77), 0)), leaf(1_000_000)).ok
+
+
+def test_a_forward_that_narrows_inside_is_held_to_that_precision():
+    def product(a, b):
+        return (a.bfloat16() @ b.bfloat16()).float()
+
+    a, b = leaf(32, 32), leaf(32, 32, seed=1)
+    assert gradlint.check(product, a, b, reference=torch.mm).ok
+    assert not gradlint.check(lambda a, b: product(spoiled(lambda g: g * 1.05)(a), b), a, b, reference=torch.mm).ok
+    assert not gradlint.check(spoiled(lambda g: g.bfloat16().float()), a, reference=torch.clone).ok
+
+
+def test_tf32_in_an_rnn_is_allowed_only_under_its_flag(monkeypatch):
+    class Shortened(TorchDispatchMode):
+        def __torch_dispatch__(self, op, types, args=(), kwargs=None):
+            if op.overloadpacket in (torch.ops.aten.mm, torch.ops.aten.addmm) and args[0].dtype == torch.float32:
+                args = [operand.half().float() for operand in args]  # as many bits as TF32
+            return op(*args, **(kwargs or {}))
+
+    def gru(x):
+        with Shortened():
+            return layer(x)[0]
+
+    torch.manual_seed(0)
+    layer = nn.GRU(16, 8)
+    assert result(gru, leaf(5, 3, 16)).is_finding
+    monkeypatch.setattr("gradlint.oracle.reference.tf32_enabled", lambda device, kind: kind == "rnn")
+    assert result(gru, leaf(5, 3, 16)).status == "pass"
+
+
+def test_a_reference_that_does_not_use_a_parameter_is_no_verdict():
+    layer = nn.Linear(4, 3)
+    weight = layer.weight
+    found = result(layer, leaf(5, 4), reference=lambda x: x @ weight.T + layer.bias)
+    assert found.status == "skip" and "does not depend on weight" in found.message
+
+
+def test_a_captured_workspace_is_written_and_read_back():
+    workspace = torch.zeros(9)
+    assert gradlint.check(custom(lambda x: torch.mul(x, x, out=workspace) + 0, lambda g, x: 2 * g * x), leaf(9)).ok
+
+
+def test_bound_tensors_and_module_arguments_are_judged_and_captured_ones_are_named():
+    layer, wrong = nn.Linear(4, 3), spoiled(lambda g: 3 * g)
+    found = result(partial(lambda x, weight: x * wrong(weight), weight=leaf(4, seed=1)), leaf(4))
+    assert {g.name: g.status for g in found.gradients} == {"x": "pass", "weight": "fail"}
+    assert [g.name for g in result(lambda m, x: m(x), layer, leaf(2, 4)).gradients] == ["m.weight", "m.bias", "x"]
+    stack = nn.Sequential(nn.Conv1d(2, 3, 1), nn.LayerNorm(4), layer)
+    found = result(lambda x: stack(x), leaf(5, 2, 4))
+    assert (found.status, len(found.gradients), found.gradients[1].name) == ("pass", 7, "stack.0.weight")
+    weight = layer.weight
+    found = result(lambda x: x @ weight, leaf(5, 3))
+    assert found.status == "pass" and "captures 1 more" in found.note
+
+
+def test_a_half_precision_mask_does_not_loosen_a_float32_budget():
+    wrong = spoiled(lambda g: g * 1.005, in_float64=False)
+    assert not gradlint.check(lambda x, mask: wrong(x) * mask, leaf(50), torch.ones(50, dtype=torch.bfloat16)).ok
+
+
+def test_attributes_that_a_forward_sets_are_put_back():
+    layer = prune.l1_unstructured(nn.Linear(6, 4), "weight", 0.5)
+    weight = layer.weight
+    assert gradlint.check(layer, leaf(3, 6)).ok
+    assert layer.weight is weight
+
+
+def test_mistakes_in_the_call_are_named():
+    with pytest.raises(InputError, match="lazy module"):
+        gradlint.check(nn.LazyLinear(3), leaf(2, 4))
+    with pytest.raises(InputError, match="names \\['c'\\]"):
+        gradlint.check(
+            lambda x: {"a": x + 1, "b": x * 2}, leaf(2), grad_output={"a": torch.ones(2), "c": torch.ones(2)}
+        )
+
+
+def test_the_default_device_does_not_reach_the_oracle():
+    x = leaf(6)
+    with torch.device("meta"):
+        assert gradlint.check(torch.sin, x).ok
+        assert not gradlint.check(spoiled(lambda g: g * 2), x).ok

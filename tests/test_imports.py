@@ -16,7 +16,7 @@ LAYERS = [
     {"dtypes", "files", "results"},
     {"environment", "native", "report"},
     {"fixes", "oracle"},
-    {"ops", "subject", "trial"},
+    {"ops", "trial"},
     {"checking", "probes"},
     {"axes", "faults"},
     {"cases"},

@@ -8,7 +8,6 @@ from collections.abc import Callable, Hashable, Iterable
 from dataclasses import dataclass
 from typing import Any
 
-import torch
 from torch import Tensor
 
 from gradlint.audit.place import Place
@@ -86,8 +85,7 @@ class Entry:
 
 def new_entry(op: str, inputs: Iterable[Tensor], outputs: Iterable[Tensor], place: Place) -> Entry:
     inputs = [tensor for tensor in inputs if not tensor.is_nested]
-    floats = (tensor.dtype for tensor in (*inputs, *outputs) if tensor.is_floating_point())
-    dtype = str(max(floats, key=limits.roundoff, default=torch.float32)).removeprefix("torch.")
+    dtype = str(limits.coarsest(tensor.dtype for tensor in (*inputs, *outputs))).removeprefix("torch.")
     shapes = ["x".join(map(str, tensor.shape)) or "scalar" for tensor in inputs[:4]] + ["..."] * (len(inputs) > 4)
     return Entry(op, dtype, ", ".join(shapes), place)
 

@@ -32,7 +32,7 @@ def test_the_formula_and_the_fixed_kernel_agree_on_every_variant(name):
     for variant in ({}, *installed().find(name).variants, *[{"target": "unscale"}] * (name == "grad_scaler")):
         settings = {key: value if not isinstance(value, tuple) else value[0] for key, value in variant.items()}
         instance = probe(name, **settings)
-        workload, trial = replace(instance.workload(), prepare=None), Trial(instance.dtype, 0, CPU)
+        workload, trial = replace(instance.workload(), prepare=None), Trial(getattr(torch, instance.dtype), 0, CPU)
         run = trial.run(replace(workload, fn=workload.fixed))
         kernel = trial.reference(workload, workload, run).exact
         formula = trial.reference(replace(workload, fixed=None), workload, run).exact
