@@ -30,7 +30,7 @@ class Failed(Exception):
 def run(*command: object, cwd: Path | None = None, status: int = 0, **variables: str) -> str:
     """What a command printed, on both streams if it was meant to fail."""
     words = [str(word) for word in command]
-    environment = {name: value for name, value in os.environ.items() if name != "PYTHONPATH"} | variables
+    environment = {name: value for name, value in os.environ.items() if not name.startswith("PYTHON")} | variables
     done = subprocess.run(words, cwd=cwd, env=environment, capture_output=True, text=True, check=False)
     if done.returncode != status:
         raise Failed(f"`{' '.join(words)}` exited with {done.returncode}:\n{done.stdout[-3000:]}{done.stderr[-3000:]}")
