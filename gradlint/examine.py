@@ -22,10 +22,11 @@ from gradlint.workload import Workload
 
 # How torch says that it has no kernel for a dtype, a device or a mix of them.
 _NOT_IMPLEMENTED = re.compile(
-    r"not (currently |yet )?(implemented|supported)|does(n't| not) support|unsupported|No available kernel"
-    r"|unsafe to autocast|only supports?\b|Could not run '|does not have a deterministic implementation",
-    re.IGNORECASE,
+    r"not implemented (for|on) |is not (currently |yet )?(implemented|supported) (for|on|by|in) |No available kernel"
+    r"|Could not run '|unsafe to autocast|does not have a deterministic implementation|[Uu]nsupported (d|data |scalar )?type"
+    r"|(does not|doesn't|only) supports? .*(Half|[Bb][Ff]loat16|[Ff]loat16|[Ff]loat32|bf16|devices?)"
 )
+_DEVICE_FAULT = re.compile(r"(CUDA|HIP|XPU) error")
 
 
 @dataclass
@@ -44,7 +45,7 @@ _latest: list[_Shared] = []
 def _shared(case: Case, device: torch.device) -> _Shared:
     key = (reference_key(case), device)
     if not _latest or _latest[0].key != key:
-        _latest[:] = [_Shared(key, Trial(case.dtype, case.seed, device))]
+        _latest[:] = [_Shared(key, Trial(getattr(torch, case.dtype), case.seed, device))]
     return _latest[0]
 
 
@@ -134,7 +135,8 @@ def examine(case: Case, device: torch.device) -> Result:
     except Unsupported as error:
         fields = {"status": "skip", "message": str(error)}
     except Exception as error:
-        lacking = type(error) in (RuntimeError, NotImplementedError, TypeError) and _NOT_IMPLEMENTED.search(str(error))
+        said = type(error) in (RuntimeError, TypeError) and _NOT_IMPLEMENTED.search(str(error))
+        lacking = (said or type(error) is NotImplementedError) and not _DEVICE_FAULT.search(str(error))
         fields = {"status": "error", "cause": "raised", "message": first_line(error)}
         if lacking:
             # Without the path of the C++ file that raised it.

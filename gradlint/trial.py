@@ -23,9 +23,8 @@ from gradlint.workload.tensors import collapse, dirty_memory, draw_values, lay_o
 class Trial:
     """One set of values, which any number of workloads that declare the same draws can run on."""
 
-    def __init__(self, dtype: str, seed: int, device: torch.device) -> None:
-        self.dtype: torch.dtype = getattr(torch, dtype)
-        self.seed, self.device = seed, device
+    def __init__(self, dtype: torch.dtype, seed: int, device: torch.device) -> None:
+        self.dtype, self.seed, self.device = dtype, seed, device
         self.note: str | None = None
         self._drawn: dict[tuple[str, tuple[int, ...]], Tensor] = {}
 
@@ -52,9 +51,14 @@ class Trial:
 
     def run(self, workload: Workload, *, widened: bool = False) -> Run:
         """The real run. `widened` gives it the same values in float32."""
+        with workload.prepare(self.device) if workload.prepare else nullcontext() as note:
+            self.note = note
+            return self._run(workload, widened)
+
+    def _run(self, workload: Workload, widened: bool) -> Run:
         if workload.earlier is not None:
             with suppress(Exception):  # that shape is another case's business
-                Trial(str(self.dtype).removeprefix("torch."), self.seed + 1, self.device).run(workload.earlier)
+                Trial(self.dtype, self.seed + 1, self.device)._run(workload.earlier, False)
         inputs = self._inputs(workload, widened)
         fn = then_sum(workload.fn) if workload.summed else workload.fn
         if workload.compiled:
@@ -77,12 +81,11 @@ class Trial:
             dirty(output, *inputs.values())
             return tensor
 
-        with workload.prepare(self.device) if workload.prepare else nullcontext() as self.note:
-            torch.default_generator.manual_seed(self.seed)
-            if self.device.type != "cpu":
-                torch.manual_seed(self.seed)
-            dirty(*inputs.values())
-            return run_once(forward, inputs, grad_output)
+        torch.default_generator.manual_seed(self.seed)
+        if self.device.type != "cpu":
+            torch.manual_seed(self.seed)
+        dirty(*inputs.values())
+        return run_once(forward, inputs, grad_output)
 
     def reference(self, plain: Workload, workload: Workload, run: Run) -> Reference:
         """For `workload`, and for every other that differs from it only in how it runs.
@@ -112,7 +115,7 @@ class Trial:
 
         def run_dense() -> Run:
             # A stride of 0 changes the values too, so this trial's are drawn as they were collapsed.
-            twin = Trial(str(self.dtype).removeprefix("torch."), self.seed, self.device)
+            twin = Trial(self.dtype, self.seed, self.device)
             layouts = {name: declared.layout for name, declared in workload.inputs.items()}
             for key, values in self._drawn.items():
                 twin._drawn[key] = collapse(values, layouts.get(key[0], workload.grad_output.layout))

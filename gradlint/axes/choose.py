@@ -53,12 +53,19 @@ class _Chooser:
         self.dtypes = list(dict.fromkeys(dtype for variant in variants for dtype in variant))
         self.levels = _levels([next(iter(variant.values())).workload() for variant in variants], axes)
         self.tiled = movable if "tile" in axes else ()
+        self.shrunk: dict[tuple[int, int], Probe] = {}
         self.lengths = {(name, kind): cycle(all) for name in movable for kind, all in sizes.TILES.items()}
 
     def probe(self, variant: int, dtype: int) -> Probe:
         """A variant that does not run in that dtype runs in one of its own."""
         by_dtype = self.variants[variant % len(self.variants)]
         return by_dtype.get(self.dtypes[dtype % len(self.dtypes)]) or list(by_dtype.values())[dtype % len(by_dtype)]
+
+    def small(self, variant: int, dtype: int) -> Probe:
+        """Pairs are many, so a variant that is there for its size takes part at a smaller one."""
+        if (variant, dtype) not in self.shrunk:
+            self.shrunk[variant, dtype] = sizes.shrunk(self.probe(variant, dtype), self.tiled, sizes.SMALL_CASE)
+        return self.shrunk[variant, dtype]
 
     def alone(self) -> Iterator[Row]:
         """Each level with nothing else changed, which names a trigger exactly. Most share a reference."""
@@ -77,7 +84,7 @@ class _Chooser:
             moved = [(name, kinds[at - 1]) for name, at in zip(self.tiled, row, strict=False) if at]
             # Each dimension takes its turn at being first, which is the one that always gets its length.
             moved = moved[turn % len(moved) :] + moved[: turn % len(moved)] if moved else []
-            probe = sizes.tiled(self.probe(variant, dtype), {key[0]: next(self.lengths[key]) for key in moved})
+            probe = sizes.tiled(self.small(variant, dtype), {key[0]: next(self.lengths[key]) for key in moved})
             chosen = zip(levels.items(), row[len(self.tiled) :], strict=True)
             yield probe, {axis: found[at - 1] for (axis, found), at in chosen if at}
 
@@ -86,20 +93,21 @@ class _Chooser:
         others = [{axis: level} for axis, found in self.levels.items() for level in found if axis != "values"]
         # A constant grad_output is left out: a long float32 sum of equal terms drifts in any kernel.
         beside = cycle([{}, *(axes for axes in others if "constant" not in axes.values())])
-        turn = 0
-        for name in self.movable:
-            for dtype in range(len(self.dtypes)):
-                wanted = []
-                if "long_sum" in self.axes:
-                    wanted.append((0, sizes.LONG, {"values": "one-signed"}))
-                if "long_sum" in self.axes and len(self.variants) > 1:
-                    wanted.append((turn + 1, sizes.LONG, {"values": "positive", **next(beside)}))
-                if "threshold" in self.axes:
-                    wanted.append((turn if dtype else 0, sizes.THRESHOLD, next(beside) if dtype else {}))
-                turn += 1
-                for variant, length, axes in wanted:
-                    if probe := sizes.stretched(self.probe(variant, dtype), name, length, self.movable):
-                        yield probe, axes
+        halves = [index for index, dtype in enumerate(self.dtypes) if dtype != "float32"] or [0]
+        for turn, name in enumerate(self.movable):
+            wanted = []
+            if "long_sum" in self.axes:
+                wanted += [(0, dtype, sizes.LONG, {"values": "one-signed"}) for dtype in halves]
+            if "long_sum" in self.axes and len(self.variants) > 1:
+                wanted.append((turn + 1, turn, sizes.LONG, {"values": "positive", **next(beside)}))
+            if "threshold" in self.axes:
+                wanted += [
+                    (0, 0, sizes.THRESHOLD, {}),
+                    (turn, halves[turn % len(halves)], sizes.THRESHOLD, next(beside)),
+                ]
+            for variant, dtype, length, axes in wanted:
+                if probe := sizes.stretched(self.probe(variant, dtype), name, length, self.movable):
+                    yield probe, axes
 
     def compiled(self) -> Iterator[Row]:
         """Compiling takes seconds, so this is each variant once, each dtype once, and two more."""

@@ -19,7 +19,7 @@ LONG = 4_611
 THRESHOLD = 65_601
 
 # The most elements in a case, so that a scan stays quick.
-SMALL_CASE = 60_000
+SMALL_CASE = 30_000
 LARGE_CASE = 300_000
 # A probe that cannot shrink to LARGE_CASE beside its long dimension may have this many.
 LARGEST_CASE = 1_200_000
@@ -43,19 +43,26 @@ def tiled(probe: Probe, sizes: Mapping[str, int]) -> Probe:
     return probe
 
 
-def stretched(probe: Probe, name: str, length: int, movable: Collection[str]) -> Probe | None:
-    """One dimension at `length`, and the others halved, largest first, until the case is affordable."""
-    found = resized(probe, {name: length})
-    others = [other for other in movable if other != name]
-    while found is not None and others and found.workload().elements > LARGE_CASE * length / THRESHOLD:
-        largest = max(others, key=vars(found).__getitem__)
-        now = getattr(found, largest)
+def shrunk(probe: Probe, movable: Collection[str], elements: float) -> Probe:
+    """The probe with dimensions halved, largest first, until it has at most `elements` or none will move."""
+    names = list(movable)
+    while names and probe.workload().elements > elements:
+        largest = max(names, key=vars(probe).__getitem__)
+        now = getattr(probe, largest)
         # Not down to 1, which makes many ops trivial.
-        smaller = resized(found, {largest: max(now // 2, 2)}) if now > 2 else None
+        smaller = resized(probe, {largest: max(now // 2, 2)}) if now > 2 else None
         if smaller is None:
-            others.remove(largest)
+            names.remove(largest)
         else:
-            found = smaller
+            probe = smaller
+    return probe
+
+
+def stretched(probe: Probe, name: str, length: int, movable: Collection[str]) -> Probe | None:
+    """One dimension at `length`, and the others shrunk to make that affordable."""
+    found = resized(probe, {name: length})
+    if found is not None:
+        found = shrunk(found, [other for other in movable if other != name], LARGE_CASE * length / THRESHOLD)
     return found if found is not None and found.workload().elements <= LARGEST_CASE else None
 
 

@@ -4,103 +4,17 @@ from __future__ import annotations
 
 import time
 from collections.abc import Callable
-from functools import partial
 from typing import Any
 
 import torch
-from torch import Tensor
 
+from gradlint.checking.runs import Check
+from gradlint.checking.seeds import Seeds
+from gradlint.checking.subject import Subject
 from gradlint.environment import describe
 from gradlint.errors import InputError, Unsupported
-from gradlint.oracle import Experiments, Reference, Run, Verdict, judge, run_once
-from gradlint.oracle.randomness import record
-from gradlint.oracle.run import scattered, stream, strided_copy
+from gradlint.oracle import Verdict
 from gradlint.results import Report, Result
-from gradlint.subject import Subject
-from gradlint.torch_private import eagerly
-from gradlint.workload.execute import Named, named_tensors
-
-
-class _Seeds:
-    """The grad_output of each output: the user's, or else drawn once, the same for every run."""
-
-    def __init__(self, given: Any) -> None:
-        single = isinstance(given, Tensor)
-        self.given: Named | None = None if given is None else named_tensors(given)
-        self.single = given if single else None
-        self.drawn: Named = {}
-        self.generator = stream("grad_output")
-
-    def __call__(self, name: str, output: Tensor) -> Tensor | None:
-        if name not in self.drawn and output.requires_grad:
-            found = self._draw(output) if self.given is None else self._pick(self.given, name, output)
-            if found is not None:
-                self.drawn[name] = found
-        return self.drawn[name].to(output.dtype) if name in self.drawn else None
-
-    def _draw(self, output: Tensor) -> Tensor:
-        # Away from zero, so that every output counts. The mean makes long sums one-signed, and shows any that stall.
-        values = scattered(output.shape, self.generator, lambda u: (u - 0.25 + (u - 0.25).sign() / 2).to(output.dtype))
-        return values.to(output.device)
-
-    def _pick(self, given: Named, name: str, output: Tensor) -> Tensor | None:
-        found = given.get(name)
-        if found is None and self.single is not None and not self.drawn:
-            found = given.get("output")  # one tensor seeds the first output
-        if found is not None and found.shape != output.shape:
-            raise InputError(f"grad_output has shape {tuple(found.shape)}, but {name} has {tuple(output.shape)}")
-        return None if found is None else found.detach().to(output.device, output.dtype)
-
-
-def _experiments(subject: Subject, real: Callable[..., Run], eager: Callable[[], Run], run: Run) -> Experiments:
-    tensors = [*subject.tensors.values(), *run.grad_outputs.values()]
-    found: dict[str, Callable[[], Run]] = {"again": real, "eager": eager}
-    if not all(tensor.is_contiguous() for tensor in tensors):
-        found["dense"] = partial(real, change=Tensor.contiguous)
-    if any(tensor.dtype in (torch.float16, torch.bfloat16) for tensor in subject.tensors.values()):
-        found["float32"] = partial(real, change=lambda t: t.float() if t.is_floating_point() else t)
-    return found
-
-
-def _verdict(subject: Subject, seeds: _Seeds, formula: Callable[..., Any] | None, derivative: bool) -> Verdict:
-    if subject.trains_sparse:
-        raise Unsupported("a sparse or nested input requires a gradient; pass a dense one, and convert it in fn")
-    if not any(tensor.requires_grad for tensor in subject.tensors.values()):
-        raise Unsupported("no input or parameter requires a gradient")
-
-    def real(change: Callable[[Tensor], Tensor] = lambda tensor: tensor) -> Run:
-        inputs = {n: change(t.detach()).requires_grad_(t.requires_grad) for n, t in subject.tensors.items()}
-
-        def grad_output(name: str, output: Tensor) -> Tensor | None:
-            seed = seeds(name, output)
-            return None if seed is None else strided_copy(change(seed), change(seed))
-
-        return run_once(partial(subject.call_on_copies, subject.fn), inputs, grad_output)
-
-    def eager() -> Run:
-        with eagerly():
-            return real()
-
-    run = real()
-    if not any(tensor.numel() for tensor in run.gradients.values()):
-        raise Unsupported("every tensor that requires a gradient is empty")
-    if not seeds.drawn:
-        if seeds.given is not None and run.outputs:
-            raise InputError(f"grad_output names {list(seeds.given)}, but the outputs are {list(run.outputs)}")
-        raise Unsupported("no output depends on a tensor that requires a gradient")
-    reference = Reference(
-        partial(subject.call, formula or subject.fn),
-        subject.tensors,
-        seeds.drawn,
-        independent=formula is not None,
-        derivative=derivative,
-        record=partial(record, eager, run),
-        device=subject.device,
-    )
-    try:
-        return judge(run, reference, _experiments(subject, real, eager, run))
-    except Unsupported as error:
-        raise Unsupported(f"{error}{'' if formula else '; pass a plain-torch formula as reference='}") from error
 
 
 def check(
@@ -123,7 +37,7 @@ def check(
             raise InputError(f"{name} must be a function or a module, not {type(given).__name__}")
     with torch.inference_mode(False), Subject(fn, inputs, reference) as subject:
         try:
-            verdict = _verdict(subject, _Seeds(grad_output), reference, derivative)
+            verdict = Check(subject, Seeds(grad_output), reference).verdict(derivative)
         except Unsupported as error:
             verdict = Verdict("skip", message=str(error))
     result = Result(

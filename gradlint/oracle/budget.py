@@ -28,7 +28,7 @@ class Budget:
         # The elements of a gradient that are exactly zero and should not be, and a budget for each.
         least = max(max(limits.FINEST, limits.floor(self.unit) / limits.PASS) * measure.size.norm / root, self.step)
         self.lost = measure.lost(limits.PASS * least) if measure.part == "gradients" else None
-        self.lost_allowed = torch.tensor(least, dtype=torch.float64)
+        self.lost_allowed = torch.tensor(least, dtype=torch.float64, device="cpu")
 
     @property
     def unit(self) -> float:

@@ -26,6 +26,7 @@ _ONE_SIGNED = 6.0
 _ROUNDING_ERROR = 0.5
 # A pattern over fewer elements than this may be chance.
 _PATTERN_ELEMENTS = 4
+_GARBAGE = 1e6
 
 
 class _Evidence:
@@ -61,7 +62,8 @@ class _Evidence:
 
     @cached_property
     def only_in_half(self) -> bool:
-        return self.budget.unit >= limits.roundoff(torch.float16) and self.cured_by("float32") is not False
+        narrow = self.budget.reference.is_half or self.budget.unit > limits.TF32_ROUNDOFF
+        return narrow and self.cured_by("float32") is not False
 
     def varies(self) -> bool:
         again = self._repeat("again")
@@ -101,8 +103,6 @@ class _Evidence:
             return "over-accumulated" if self.long_sum and measure.tilt > 1 and self.uneven else "scaled"
         if error < _ROUNDING_ERROR and self.only_in_half:
             return "low-precision sum"
-        if error > 1e6:
-            return "garbage values"
         # Terms that are added twice, or left out, put the error along the reference: |tilt| is about error² or more.
         if error > 0.05 and abs(measure.tilt) > 0.7 * min(error, error**2) and not self.budget.is_zero:
             if measure.tilt > 0:
@@ -116,6 +116,9 @@ def cause_of(budget: Budget, found: Grade, experiments: Experiments, *, step: bo
     if found.ill_conditioned:
         return "ill-conditioned"
     evidence = _Evidence(budget, experiments)
+    # Memory that was never written holds something else on each run, so no experiment is evidence.
+    if not step and evidence.error > _GARBAGE and not budget.scaled:
+        return "garbage values"
     if not step and evidence.varies():
         return "varies between runs"
     for experiment, cause in _CONDITIONS.items():

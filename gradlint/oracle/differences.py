@@ -24,7 +24,9 @@ _ROUNDOFF = 2.0**-50
 _DIRECTIONS = 3
 # One wrong layer spoils every gradient before it. This many are measured, and the rest are left unjudged.
 _MOST_MEASURED = 4
-# Values this large are masks, which must stay as they are.
+# Inputs whose effects are within this factor share a screen.
+_BAND = 100
+# Values under minus this are masks, which must stay as they are.
 _MASK = 1e30
 
 
@@ -53,7 +55,7 @@ def _scale(values: Tensor) -> Tensor:
     sizes = values.abs()
     low, high = map(float, torch.aminmax(sizes))
     if not high < _MASK:
-        sizes = sizes.where(sizes < _MASK, 0.0)
+        sizes = sizes.where((values > -_MASK) & values.isfinite(), 0.0)
     count = values.numel() if low > 0 else int(sizes.count_nonzero())
     rms = float(vector_norm(sizes)) / math.sqrt(count) if count else 1.0
     scale = torch.maximum(sizes, (sizes * limits.STRETCH).clamp_(max=rms / 4), out=sizes)
@@ -83,38 +85,62 @@ class _Point:
         return scattered(self.inputs[name].shape, self.generator, lambda u: u.double() + 0.5)
 
     def agrees(self, names: list[str]) -> bool:
+        """Inputs of like effect are screened together, since a large one would hide the error of a small one."""
+        left = sorted(names, key=self.sizes.__getitem__, reverse=True)
+        while left:
+            alike = [name for name in left if self.sizes[name] >= self.sizes[left[0]] / _BAND]
+            try:
+                if not self._screen(alike):
+                    return False
+            except Exception:  # the step left the function's domain
+                return False
+            left = left[len(alike) :]
+        return True
+
+    def _screen(self, names: list[str]) -> bool:
         """A one-sided difference, uphill in every element, so that a small error in scale adds up."""
         directions = {name: self._lengths(name).copysign_(self.slopes[name]) for name in names}
         expected = sum(_dot(self.slopes[name], direction) for name, direction in directions.items())
-        sizes = [self.sizes[name] for name in names]
-        tolerance = limits.SCREEN_TOLERANCE * (max(min(sizes), max(sizes) / 100) + abs(expected) / 10)
-        tolerance += self.roundoff / limits.SCREEN_STEP
-        try:
-            found = self.change(directions, limits.SCREEN_STEP) / limits.SCREEN_STEP
-            if tolerance < abs(found - expected) < limits.RESOLUTION * abs(expected):
-                # So small a gap may be curvature, as in a long recurrence, which a step back cancels.
-                found = (found - self.change(directions, -limits.SCREEN_STEP) / limits.SCREEN_STEP) / 2
-        except Exception:  # the step left the function's domain
-            return False
-        return abs(found - expected) <= tolerance
+        tolerance = limits.SCREEN_TOLERANCE * self.sizes[names[-1]]
+        # A weak input takes a longer step, to rise above the forward's roundoff.
+        shortest, longest = limits.SCREEN_STEPS
+        step = min(max(self.roundoff / tolerance, shortest), longest) if tolerance else longest
+        tolerance += self.roundoff / step
+        up = self.change(directions, step) / step
+        if abs(up - expected) <= tolerance + 4 * step * abs(expected):
+            return True
+        # The other side takes out the curvature. What is left of it, or of kinks in a large network, is small.
+        down = self.change(directions, -step) / step
+        return abs((up - down) / 2 - expected) <= tolerance + min(abs(up + down), 64 * step * abs(expected))
+
+    def _steps(self, name: str) -> list[float]:
+        """Longer for a weak input, as in the screen."""
+        resolved = limits.SCREEN_TOLERANCE * self.sizes[name] * limits.STEPS[1]
+        most = limits.SCREEN_STEPS[1] / limits.STEPS[0]
+        stretch = min(max(self.roundoff / resolved, 1.0), most) if resolved else most
+        return [step * stretch for step in limits.STEPS]
 
     def central(self, name: str, direction: Tensor) -> tuple[float, float, float]:
         """The gradient along `direction`, the difference along it, and the difference's own error."""
         estimates, bends = [], []
-        for step in limits.STEPS:
+        steps = self._steps(name)
+        for step in steps:
             up, down = self.change({name: direction}, step), self.change({name: direction}, -step)
             estimates.append((up - down) / (2 * step))
             bends.append(abs(up + down) / (2 * step))
-        own = abs(estimates[0] - estimates[1]) + bends[1] + self.roundoff / limits.STEPS[1]
+        own = abs(estimates[0] - estimates[1]) + bends[1] + self.roundoff / steps[1]
         return _dot(self.slopes[name], direction), estimates[1], own
 
     def measure(self, name: str, found: Differences) -> None:
         size, shape = self.sizes[name], self.inputs[name].shape
-        signs = (torch.randint(2, shape, generator=self.generator) * 2 - 1 for _ in range(_DIRECTIONS))
+        signs = (torch.randint(2, shape, generator=self.generator, device="cpu") * 2 - 1 for _ in range(_DIRECTIONS))
         trials = [self.central(name, self._lengths(name) * sign) for sign in signs]
         clear = [abs(got - true) > limits.PASS * own + limits.SCREEN_TOLERANCE * size for got, true, own in trials]
         if sum(clear) < 2:
-            if sorted(own for _, _, own in trials)[1] > limits.RESOLUTION * size + 2 * self.roundoff / limits.STEPS[1]:
+            if (
+                sorted(own for _, _, own in trials)[1]
+                > limits.RESOLUTION * size + 2 * self.roundoff / self._steps(name)[1]
+            ):
                 found.unsure[name] = "its forward is too rough for differences to confirm the float64 gradient"
             return
         # A forward such as 1 + erf(x) is off by a rounding of 1, however small its result.
@@ -141,7 +167,7 @@ def _off_the_kinks(reference: Reference, scales: Named, jittered: list[str], fou
     """Examines the inputs in `jittered`, once they are. Returns those that then have no gradient left to examine."""
     generator, inputs = stream("jitter"), dict(reference.wide_inputs)
     for name in jittered:
-        jitter = torch.rand(scales[name].shape, generator=generator, dtype=torch.float64).mul_(2).sub_(1)
+        jitter = torch.rand(scales[name].shape, generator=generator, dtype=torch.float64, device="cpu").mul_(2).sub_(1)
         inputs[name] = torch.addcmul(inputs[name], scales[name], jitter, value=limits.JITTER)
     mode = reference.mode(derivative=True)
     try:

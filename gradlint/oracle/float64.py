@@ -40,11 +40,17 @@ class Float64(TorchDispatchMode):
         self.limits = _limits_of(dtype)
         self.tape: Iterator[Tensor] | None = None if tape is None else iter(tape)
         self.derivative = derivative
+        # Each tensor from outside, and the one copy that stands for it, so that what is written to it is read back.
+        self.captured: dict[int, tuple[Tensor, Tensor]] = {}
         self.absorbed = self.needs_draws = self.reads_strides = False
 
     def promote(self, value: Any) -> Any:
         if isinstance(value, Tensor):
-            return widen(value) if value.dtype in _NARROW or not (value.is_cpu or value.is_meta) else value
+            if value.dtype not in _NARROW and (value.is_cpu or value.is_meta):
+                return value
+            if id(value) not in self.captured:
+                self.captured[id(value)] = value, widen(value)
+            return self.captured[id(value)][1]
         kind = type(value)
         if kind is float:
             return self.limits.get(value, value)
@@ -79,6 +85,18 @@ class Float64(TorchDispatchMode):
         if op is torch.ops.aten.view.dtype and args[1] != args[0].dtype:
             raise Unsupported("it reinterprets the bits of a tensor, which has no float64 equivalent")
         return op(*args, **kwargs)
+
+
+class NanFinder(Float64):
+    """Notes whether the first NaN appears in the backward of a custom Function."""
+
+    custom: bool | None = None
+
+    def compute(self, op: Any, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
+        result = super().compute(op, args, kwargs)
+        if self.custom is None and "empty" not in op_name(op) and isinstance(result, Tensor) and result.isnan().any():
+            self.custom = isinstance(current_node(), torch.autograd.function.FunctionCtx)
+        return result
 
 
 def _embedding_backward(mode: Float64, op: Any, given: dict[str, Any]) -> Tensor:

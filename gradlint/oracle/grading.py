@@ -78,10 +78,16 @@ def _worst_test(budget: Budget) -> Grade:
 
 
 def _beyond_noise(budget: Budget) -> bool:
-    """Many elements agree on an error that dwarfs the ideal run's. No rounding or kink does that."""
-    measure = budget.measure
-    steady = budget.allowed.norm < limits.FAIL_ERROR * measure.size.norm and measure.spread >= limits.SLOPE_ELEMENTS
-    return steady and (measure.error.norm > limits.ROW_ERROR * measure.size.norm or budget.scaled)
+    """Many elements or terms agree on an error that dwarfs the ideal run's. No rounding or kink does that."""
+    measure, reference = budget.measure, budget.reference
+    if budget.allowed.norm >= limits.FAIL_ERROR * measure.size.norm:
+        return False
+    # Over this many half-precision terms, the ideal run has crossed its share of kinks already.
+    many = reference.terms_per_element(measure.reference.numel()) >= limits.MANY_TERMS
+    if many and reference.is_half and measure.error.norm > 4 * limits.PASS * budget.allowed.norm:
+        return True
+    gross = measure.error.norm > limits.ROW_ERROR * measure.size.norm or budget.scaled
+    return gross and measure.spread >= limits.SLOPE_ELEMENTS
 
 
 def _vacuous(budget: Budget) -> bool:
@@ -100,6 +106,8 @@ def _vacuous(budget: Budget) -> bool:
 def grade(budget: Budget) -> Grade:
     """Widens the budget term by term, cheapest first, for as long as the tensor has not passed."""
     measure = budget.measure
+    if measure.shared_nan and budget.reference.custom_backward_makes_nan:
+        measure.nan += measure.shared_nan
     if measure.nan or measure.inf:
         return Grade("fail", None)
     if measure.undefined:
@@ -112,6 +120,8 @@ def grade(budget: Budget) -> Grade:
             return found
         add()
         found = _worst_test(budget)
+    if found.status == "pass" and measure.shared_nan:
+        return Grade("skip", found.excess, reason=f"{measure.shared_nan:,} of its elements are NaN, in float64 too")
     if found.status == "pass":
         swamped = Grade("skip", found.excess, reason="rounding alone swamps it at this precision")
         return swamped if _vacuous(budget) else found

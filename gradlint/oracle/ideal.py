@@ -17,6 +17,8 @@ from gradlint.oracle.run import overlaps
 from gradlint.torch_private import argument_names, current_node, op_name, written_arguments
 
 _PRODUCTS = {"mm", "bmm", "mv", "dot", "addmm", "addbmm", "baddbmm", "addmv", "_addmm_activation", "_trilinear"}
+_PRODUCTS |= {"deform_conv2d", "_deform_conv2d_backward"}
+_RECURRENT = {torch.lstm, torch.gru, torch.rnn_tanh, torch.rnn_relu}
 _SUMS = {"add", "add_", "sub", "sub_"}
 
 
@@ -73,7 +75,7 @@ class Ideal(Float64):
         self, dtype: torch.dtype, tape: list[Tensor] | None, tf32: Mapping[str, bool], noise: Noise | None = None
     ) -> None:
         super().__init__(dtype, tape)
-        self.tf32, self.noise = tf32, noise
+        self.tf32, self.noise = dict(tf32), noise
         self.dtypes: dict[int, torch.dtype | None] = {}
         self.sums: set[int] = set()
         self.autocast: torch.dtype | None = None
@@ -81,7 +83,7 @@ class Ideal(Float64):
         self.narrowed = 0.0
 
     def admit(self, tensor: Tensor, dtype: torch.dtype) -> None:
-        self.dtypes[_address(tensor)] = dtype.to_real()
+        self.dtypes[_address(tensor)] = dtype
 
     def __torch_dispatch__(self, op: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
         name, kwargs = op_name(op), kwargs or {}
@@ -156,18 +158,23 @@ class Ideal(Float64):
 
 
 class AutocastWatcher(TorchFunctionMode):
-    """Tells an ideal run when the function is inside an autocast region, which float64 tensors never feel."""
+    """Tells an ideal run when the function is inside an autocast region, which float64 tensors never feel.
 
-    def __init__(self, ideal: Ideal, device_type: str) -> None:
+    `always` stands for autocast throughout, where the real run is known to narrow and this function is not it.
+    """
+
+    def __init__(self, ideal: Ideal, device_type: str, always: torch.dtype | None) -> None:
         super().__init__()
-        self.ideal = ideal
+        self.ideal, self.always = ideal, always
         self.device_types = [kind for kind in {device_type, "cpu"} if torch.amp.is_autocast_available(kind)]
         self.seen: torch.dtype | None = None
 
     def __torch_function__(self, fn: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
         active = [torch.get_autocast_dtype(kind) for kind in self.device_types if torch.is_autocast_enabled(kind)]
-        self.ideal.autocast = active[0] if active else None
+        self.ideal.autocast = active[0] if active else self.always
         self.seen = self.ideal.autocast or self.seen
+        if fn in _RECURRENT:  # one cuDNN kernel with a flag of its own, and matrix products on the host
+            self.ideal.tf32["matmul"] |= self.ideal.tf32["rnn"]
         return fn(*args, **(kwargs or {}))
 
     def __exit__(self, *details: Any) -> None:

@@ -1,5 +1,6 @@
 """Every constant of the verdict. They move only on calibration evidence; docs/verdicts.md explains each."""
 
+from collections.abc import Iterable
 from functools import cache
 
 import torch
@@ -34,6 +35,7 @@ FINEST = 2.0**-18
 INPUT_NOISE = 2.0**-22
 SUM_NOISE = 2.0**-20
 NOISE_SHARE = 1 / 3
+MANY_TERMS = 1024
 
 # Under a budget so wide that zeros would pass too, a tensor passes only within this many times the ideal run's error.
 AS_GOOD_AS_IDEAL = 2.0
@@ -42,7 +44,7 @@ AS_GOOD_AS_IDEAL = 2.0
 JITTER = 1e-3
 STRETCH = 256.0
 STEPS = (1e-6, 1e-7)
-SCREEN_STEP = 2.0**-26
+SCREEN_STEPS = (2.0**-26, 2.0**-12)
 SCREEN_TOLERANCE = 1e-5
 # Differences vouch for a gradient when their own error is under this share of it.
 RESOLUTION = 1e-3
@@ -58,6 +60,11 @@ def underflow_step(dtype: torch.dtype) -> float:
     """float16 has subnormals on all hardware. The wider exponents may be flushed to zero."""
     info = torch.finfo(dtype)
     return info.tiny * info.eps if dtype == torch.float16 else info.tiny
+
+
+def coarsest(dtypes: Iterable[torch.dtype]) -> torch.dtype:
+    """Of the floating-point dtypes that arithmetic is done in, which leaves out 8-bit storage. By default float32."""
+    return max((d for d in dtypes if d.is_floating_point and d.itemsize > 1), key=roundoff, default=torch.float32)
 
 
 def floor(unit: float) -> float:

@@ -57,6 +57,8 @@ class Measure:
         self.nan = self.inf = 0
         # The reference is not a number anywhere, or else is infinite or too large where the real run is not.
         self.undefined = False
+        # Elements of a gradient that are not finite in the real run, and NaN in float64 too.
+        self.shared_nan = 0
         self.difference = self.got.to(torch.float64, copy=True).sub_(self.reference)
         self.size, self.error = Size.of(self.reference), Size.of(self.difference)
         # Close to the largest value, a rounding decides whether it fits.
@@ -65,6 +67,8 @@ class Measure:
             self.judged = self.reference.abs() <= largest
             self.nan = int((self.got.isnan() & self.judged).sum())
             self.inf = int((self.got.isinf() & self.judged).sum())
+            if part == "gradients":
+                self.shared_nan = int((self.reference.isnan() & ~self.got.isfinite()).sum())
             overflows = self.got * self.reference.sign() > largest / 2
             self.undefined = not bool((self.judged | overflows).any())
             self.reference = self.reference.where(self.judged, 0.0)

@@ -3,10 +3,10 @@
 from __future__ import annotations
 
 from collections.abc import Callable, Iterator
-from contextlib import contextmanager, nullcontext
+from contextlib import contextmanager, nullcontext, suppress
 from dataclasses import dataclass, field
 from functools import cached_property
-from typing import Any
+from typing import Any, Literal
 
 import torch
 from torch import Tensor
@@ -15,8 +15,9 @@ from torch.nn.attention import SDPBackend, sdpa_kernel
 from gradlint.environment import tf32_enabled
 from gradlint.errors import Unsupported, first_line
 from gradlint.oracle import limits
-from gradlint.oracle.float64 import Float64
+from gradlint.oracle.float64 import Float64, NanFinder
 from gradlint.oracle.ideal import AutocastWatcher, Ideal, Noise
+from gradlint.oracle.narrowing import Narrowing
 from gradlint.oracle.run import Run, Scratch, overlaps, run_once, scattered, stream, widen
 from gradlint.torch_private import eagerly
 from gradlint.workload.execute import Named, named_tensors
@@ -51,6 +52,8 @@ class Reference:
     fused: bool = False
     # Repeats the real run and returns its random draws. Called only if `fn` turns out to draw.
     record: Callable[[], list[Tensor]] | None = None
+    # Traces the real forward. Called only after a non-pass.
+    narrowing: Callable[[], Narrowing] = Narrowing
     device: torch.device = field(default_factory=lambda: torch.device("cpu"))
 
     tape: list[Tensor] | None = field(default=None, init=False)
@@ -62,9 +65,19 @@ class Reference:
 
     @cached_property
     def dtype(self) -> torch.dtype:
-        """The coarsest dtype that goes into the call."""
-        tensors = [*self.inputs.values(), *self.grad_outputs.values()]
-        return max((t.dtype for t in tensors if t.is_floating_point()), key=limits.roundoff, default=torch.float32)
+        """The coarsest dtype on the gradients' path. A constant, such as a mask, does not count."""
+        inputs = [self.inputs[name] for name in self.differentiated or self.inputs]
+        return limits.coarsest(tensor.dtype for tensor in (*inputs, *self.grad_outputs.values()))
+
+    @property
+    def is_half(self) -> bool:
+        return self.dtype in (torch.float16, torch.bfloat16)
+
+    @cached_property
+    def _narrowing(self) -> Narrowing:
+        with suppress(Exception):  # a function that will not run under a mode narrows nothing that can be seen
+            return self.narrowing()
+        return Narrowing()
 
     @property
     def unit(self) -> float:
@@ -115,13 +128,17 @@ class Reference:
         leaves = {name: t.detach().requires_grad_(name in self.differentiated) for name, t in inputs.items()}
         # Copied, because a custom backward may write into its grad_output.
         seeds = {name: tensor.clone() for name, tensor in grad_outputs.items()}
+        watcher: Any = nullcontext()
         if isinstance(mode, Ideal):
+            watcher = AutocastWatcher(mode, self.device.type, self._narrowing.dtype if self.independent else None)
             for wide, real in ((leaves, self.inputs), (seeds, self.grad_outputs)):
                 for name, tensor in wide.items():
-                    mode.admit(tensor, torch.float32 if self.fused else real[name].dtype)
+                    # A coarser constant, such as a mask, is promoted by the ops that take it.
+                    own = min(limits.coarsest([real[name].dtype]), self.dtype, key=limits.roundoff)
+                    mode.admit(tensor, torch.float32 if self.fused else own)
 
         def call(**tensors: Tensor) -> Any:
-            with AutocastWatcher(mode, self.device.type) if isinstance(mode, Ideal) else nullcontext():
+            with watcher:
                 return self._call(**tensors)
 
         with _plain_host(), mode:
@@ -152,6 +169,15 @@ class Reference:
                 return run
 
     @cached_property
+    def custom_backward_makes_nan(self) -> bool:
+        """From a finite forward. In torch's own ops, a NaN that float64 shares comes from the function's maths."""
+        if self.independent:
+            return False
+        mode = NanFinder(self.dtype, self.tape)
+        outputs = self.run(self.wide_inputs, self.wide_grad_outputs, mode).outputs
+        return bool(mode.custom) and all(output.isfinite().all() for output in outputs.values())
+
+    @cached_property
     def flipped(self) -> Run:
         """With the signs of grad_output flipped at random: the size of the terms, where the exact ones cancel."""
         generator = stream("flips")
@@ -171,7 +197,12 @@ class Reference:
         return self.run(self.wide_inputs, {name: t.abs() for name, t in self.wide_grad_outputs.items()}, self.mode())
 
     def _rounded(self, inputs: Named, grad_outputs: Named, noise: Noise | None) -> Run:
-        tf32 = {kind: not self.fused and tf32_enabled(self.device, kind) for kind in ("matmul", "conv")}  # type: ignore[arg-type]
+        kinds: tuple[Literal["matmul", "conv", "rnn"], ...] = ("matmul", "conv", "rnn")
+        tf32: dict[str, bool] = {kind: not self.fused and tf32_enabled(self.device, kind) for kind in kinds}
+        if self.independent and any(tf32[kind] for kind in self._narrowing.kinds):
+            tf32 = dict.fromkeys(kinds, True)  # a formula may write a convolution as a matrix product
+        if self._narrowing.dtype is not None:
+            self._narrowed = limits.roundoff(self._narrowing.dtype)
         mode = Ideal(self.dtype, self.tape, tf32, noise)
         try:
             run = self.run(inputs, grad_outputs, mode)

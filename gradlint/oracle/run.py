@@ -53,7 +53,7 @@ def stream(purpose: str) -> torch.Generator:
 def scattered(shape: torch.Size, generator: torch.Generator, change: Callable[[Tensor], Tensor]) -> Tensor:
     """`change` of uniform numbers. They repeat after a prime count, since a large draw costs more than most kernels."""
     count = shape.numel()
-    block = change(torch.rand(min(count, 65_521), generator=generator))
+    block = change(torch.rand(min(count, 65_521), generator=generator, device="cpu"))
     return (block if len(block) == count else block.repeat(count // len(block) + 1)[:count]).view(shape)
 
 

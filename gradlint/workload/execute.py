@@ -45,16 +45,14 @@ def then_sum(fn: Callable[..., Any]) -> Callable[..., Any]:
     return summed
 
 
-def has_reentrant_checkpoint(outputs: list[Tensor]) -> bool:
+def graph_nodes(outputs: list[Tensor]) -> set[Any]:
     nodes, seen = [output.grad_fn for output in outputs], set()
     while nodes:
         node = nodes.pop()
         if node is not None and node not in seen:
-            if node.name() == "CheckpointFunctionBackward":
-                return True
             seen.add(node)
             nodes += [following for following, _ in node.next_functions]
-    return False
+    return seen
 
 
 def backward(inputs: Named, outputs: Named, grad_output: Callable[[str, Tensor], Tensor | None]) -> Named:
@@ -67,7 +65,8 @@ def backward(inputs: Named, outputs: Named, grad_output: Callable[[str, Tensor],
     seeds = [(output, grad_output(name, output)) for name, output in outputs.items() if output.is_floating_point()]
     roots = [output for output, seed in seeds if seed is not None and output.requires_grad]
     grads = [seed for output, seed in seeds if seed is not None and output.requires_grad]
-    if has_reentrant_checkpoint(roots):  # which refuses autograd.grad
+    # A reentrant checkpoint refuses autograd.grad.
+    if any(node.name() == "CheckpointFunctionBackward" for node in graph_nodes(roots)):
         torch.autograd.backward(roots, grads)
         found = [leaf.grad for leaf in leaves.values()]
     elif roots:

@@ -1,0 +1,59 @@
+"""The precision that a real forward works in, where its inputs and its reference do not show it."""
+
+from __future__ import annotations
+
+from collections.abc import Callable
+from dataclasses import dataclass
+from typing import Any
+
+import torch
+from torch.overrides import TorchFunctionMode
+
+from gradlint.oracle import limits
+from gradlint.oracle.ideal import product_kind
+from gradlint.torch_private import TorchDispatchMode, op_name
+
+
+@dataclass(frozen=True)
+class Narrowing:
+    # The coarsest dtype that it casts a tensor down to, if any.
+    dtype: torch.dtype | None = None
+    # The kinds of op that it runs, among those that TF32 applies to.
+    kinds: frozenset[str] = frozenset()
+    autocast: bool = False
+
+
+class _Tracer(TorchDispatchMode):
+    def __init__(self) -> None:
+        super().__init__()
+        self.casts: set[torch.dtype] = set()
+        self.kinds: set[str] = set()
+
+    def __torch_dispatch__(self, op: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
+        result, name = op(*args, **(kwargs or {})), op_name(op)
+        if name == "_to_copy" and args[0].dtype == torch.float32 and result.dtype in (torch.float16, torch.bfloat16):
+            self.casts.add(result.dtype)
+        if kind := "rnn" if "rnn" in name else product_kind(name):
+            self.kinds.add(kind)
+        return result
+
+
+class _Regions(TorchFunctionMode):
+    """Autocast is switched off by the time that a dispatch mode sees an op."""
+
+    def __init__(self, device_type: str) -> None:
+        super().__init__()
+        self.device_type, self.autocast = device_type, False
+
+    def __torch_function__(self, fn: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
+        self.autocast |= torch.amp.is_autocast_available(self.device_type) and torch.is_autocast_enabled(
+            self.device_type
+        )
+        return fn(*args, **(kwargs or {}))
+
+
+def trace(forward: Callable[[], object], device_type: str) -> Narrowing:
+    """Only the forward counts: a backward that alone drops to half precision is a fault."""
+    with _Tracer() as tracer, _Regions(device_type) as regions:
+        forward()
+    return Narrowing(limits.coarsest(tracer.casts) if tracer.casts else None, frozenset(tracer.kinds), regions.autocast)
