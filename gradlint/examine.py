@@ -23,7 +23,8 @@ from gradlint.workload import Workload
 # How torch says that it has no kernel for a dtype, a device or a mix of them.
 _NOT_IMPLEMENTED = re.compile(
     r"not implemented (for|on) |is not (currently |yet )?(implemented|supported) (for|on|by|in) |No available kernel"
-    r"|Could not run '|unsafe to autocast|does not have a deterministic implementation|[Uu]nsupported (d|data |scalar )?type"
+    r"|Could not run '|unsafe to autocast|does not have a deterministic implementation"
+    r"|[Uu]nsupported (d|data |scalar )?type"
     r"|(does not|doesn't|only) supports? .*(Half|[Bb][Ff]loat16|[Ff]loat16|[Ff]loat32|bf16|devices?)"
 )
 _DEVICE_FAULT = re.compile(r"(CUDA|HIP|XPU) error")

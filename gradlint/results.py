@@ -105,7 +105,7 @@ class Call(Record):
 
     function: str = Field(description="Its dotted path, such as torch.ops.aten.embedding.default.")
     args: tuple[JsonValue, ...] = ()
-    kwargs: dict[str, JsonValue] = {}
+    keywords: dict[str, JsonValue] = {}
     tensors: dict[str, Sketch] = Field({}, description="Its tensors, and grad_NAME for what seeded the output NAME.")
     saved: str | None = Field(None, description="The file that holds their values, where the user asked for one.")
 

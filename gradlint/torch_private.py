@@ -54,7 +54,7 @@ def uncompiled(fn: Any) -> Any:
 def eagerly() -> AbstractContextManager[Any]:
     """Compiled functions run as they were written, and are still compiled afterwards."""
     if hasattr(torch.compiler, "set_stance"):
-        return torch.compiler.set_stance("force_eager")  # type: ignore[return-value]
+        return torch.compiler.set_stance("force_eager")
     from unittest.mock import patch
 
     frames = import_module("torch._dynamo.eval_frame")

@@ -76,9 +76,9 @@ class _CallScript(Script):
                 "those may not show. To keep them: gradlint run --save-tensors."
             )
         arguments = [self._argument(value) for value in call.args]
-        if not all(key.isidentifier() for key in call.kwargs):
+        if not all(key.isidentifier() for key in call.keywords):
             raise InputError("its call has a keyword that is not a name")
-        arguments += [f"{key}={self._argument(value)}" for key, value in call.kwargs.items()]
+        arguments += [f"{key}={self._argument(value)}" for key, value in call.keywords.items()]
         strided = self.source(harness.with_strides)
         placed = [
             (
@@ -95,7 +95,7 @@ class _CallScript(Script):
                 "call(inputs, wide)",
                 # An in-place op may not write to a leaf.
                 "inputs = {name: x.clone() if x.requires_grad else x for name, x in inputs.items()}"
-                * bool(re.search(r"_(\.|$)", call.function) or call.kwargs.get("inplace")),
+                * bool(re.search(r"_(\.|$)", call.function) or call.keywords.get("inplace")),
                 f"return {call.function}({', '.join(arguments)})",
             ),
             function("draw()", draw),

@@ -85,4 +85,4 @@ def describe(
         torch.save({name: tensor.detach().cpu().contiguous().clone() for name, tensor in tensors.items()}, save_to)
     sketches = {name: sketch(tensor) for name, tensor in tensors.items()}
     saved = None if save_to is None else str(save_to.resolve())
-    return Call(function=function, args=positional, kwargs=keywords, tensors=sketches, saved=saved)
+    return Call(function=function, args=positional, keywords=keywords, tensors=sketches, saved=saved)

@@ -13,7 +13,7 @@ import numpy
 import torch
 from torch import Tensor
 from torch.nn import Module
-from torch.nn.parameter import UninitializedTensorMixin
+from torch.nn.parameter import UninitializedBuffer, UninitializedParameter
 
 from gradlint.errors import InputError
 from gradlint.oracle import limits
@@ -98,7 +98,7 @@ class Subject:
     def _admit(self, name: str, tensor: Tensor) -> str:
         """One name for each tensor, however often it is passed."""
         if id(tensor) not in self._names:
-            if isinstance(tensor, UninitializedTensorMixin) or tensor.is_meta:
+            if isinstance(tensor, UninitializedParameter | UninitializedBuffer) or tensor.is_meta:
                 raise InputError(f"{name} has no values yet; run a lazy module once, or move it off the meta device")
             while name in self.tensors:
                 name += "'"

@@ -42,7 +42,7 @@ def widen(tensor: Tensor) -> Tensor:
     tensor = tensor.cpu()
     if tensor.is_floating_point():
         return tensor.double()
-    return tensor.cdouble() if tensor.is_complex() else tensor
+    return tensor.to(torch.complex128) if tensor.is_complex() else tensor
 
 
 def stream(purpose: str) -> torch.Generator:

@@ -154,7 +154,7 @@ def judge(
         return name if step or is_forward(graded) else f"the gradient of {name}"
 
     gradients = [graded for graded in everything if not is_forward(graded)]
-    compared = {
+    compared: dict[str, Any] = {
         "gradients": tuple(graded.comparison() for graded in gradients),
         "outputs": tuple(graded.comparison() for graded in everything if is_forward(graded)),
     }

@@ -49,7 +49,7 @@ def test_saved_tensors_are_loaded_as_weights_only(exit_status, spoil, tmp_path):
         {"function": "torch.load"},
         {"function": "torch.ops.aten.add.default; print(1)"},
         {"args": ({"torch": "hub.load('x')"},)},
-        {"kwargs": {"a=print(1), b": 1}},
+        {"keywords": {"a=print(1), b": 1}},
     ],
 )
 def test_a_report_cannot_put_code_into_a_script(change):

@@ -429,6 +429,17 @@ FURTHER = {
         {"values": "one-signed"},
         long_deformable_convolution,
     ),
+    "label-count": (
+        "nll_loss",
+        {"rows": 65_601, "classes": 3, "dtype": "float16"},
+        {},
+        lambda: error(
+            partial(F.nll_loss, target=torch.zeros(65_601, dtype=torch.int64)),
+            lambda x: -x[:, 0].mean(),
+            normal(65_601, 3, dtype=HALF),
+            draw=positive,
+        ),
+    ),
     "compiled-shared-input": ("custom_function", {"shared": True}, {"compile": "on"}, shared_input),
     "compiled-overhang": (
         "avg_pool",
