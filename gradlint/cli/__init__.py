@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import sys
 from collections.abc import Sequence
-from importlib.metadata import version
+from importlib.metadata import PackageNotFoundError, version
 from typing import Annotated
 
 import typer
@@ -33,9 +33,16 @@ app.command("list")(listing.list_probes)
 app.command()(selftest.selftest)
 
 
+def _installed_version() -> str:
+    try:
+        return version("torch-gradlint")
+    except PackageNotFoundError:
+        raise InputError("gradlint is not installed: run `pip install .` in its checkout") from None
+
+
 def _print_version(asked: bool) -> None:
     if asked:
-        output.write(f"gradlint {version('torch-gradlint')}\n")
+        output.write(f"gradlint {_installed_version()}\n")
         raise typer.Exit
 
 
@@ -54,6 +61,7 @@ def main(args: Sequence[str] | None = None) -> int:
     """Runs a command, and returns its exit status. Bad usage and bad input get one line on stderr."""
     args = list(sys.argv[1:] if args is None else args)
     try:
+        _installed_version()
         return int(app(args, prog_name="gradlint", standalone_mode=False, obj=args) or ExitStatus.OK)
     except InputError as error:
         output.say(f"error: {error}")

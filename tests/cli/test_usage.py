@@ -97,3 +97,10 @@ assert not {{"torch", "numpy", "gradlint.runner"}} & sys.modules.keys()
 """
     done = subprocess.run([sys.executable, "-c", script], capture_output=True, text=True)
     assert done.returncode == 0, done.stderr
+
+
+@pytest.mark.parametrize("command", ["scan", "--version"])
+def test_a_checkout_that_was_never_installed_says_so(command, monkeypatch, capsys):
+    monkeypatch.setattr(sys, "path", [])
+    assert main([command]) == 2
+    assert "is not installed: run `pip install .`" in capsys.readouterr().err
