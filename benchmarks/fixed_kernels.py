@@ -1,6 +1,6 @@
 """Times each fixed kernel, forward and backward, through its public call, beside torch's or torchvision's.
 
-    python benchmarks/kernels.py [--device cuda] [--select roi_align,..] [--sizes small,training,held-out]
+    python benchmarks/fixed_kernels.py [--device cuda] [--select roi_align,..] [--sizes small,training,held-out]
 
 Errors are relative, in the L2 norm, against torch in float64. The floor is the time to read the inputs and write the
 results at the speed of a large copy; work that fits in the cache can beat it. The means leave out
