@@ -10,13 +10,14 @@ from gradlint.report.summary import Group
 from gradlint.report.wording import FIGURES
 from gradlint.results import Result
 
-# Past this height, warnings lose their rows, and then findings lose their own commands.
+# Past this height, warnings lose their rows, and then findings lose their own commands and share rows.
 MAX_LINES = 44
 # A size from here up is what a case is about. The axes shrink the other sizes to make room for it.
 _LARGE = 1000
 _SHORT = {"float32": "f32", "float16": "f16", "bfloat16": "bf16"}
-# These add up to 80 columns with the status, the dtypes and the figures.
+# These add up to 80 columns with the status, the dtypes and the figures. A long label takes the trigger's spare room.
 _LABEL_WIDTH, _TRIGGER_WIDTH = 18, 26
+_CELL_WIDTH = _LABEL_WIDTH + 1 + _TRIGGER_WIDTH
 
 
 def _fitted(width: int, *forms: str) -> str:
@@ -37,40 +38,73 @@ def _telling_first(case: Result) -> list[str]:
     return sorted((text for text in case.conditions if text.partition("=")[0] in needed), key=rank)
 
 
-def _trigger(lead: Sequence[str], case: Result) -> str:
-    """As many conditions as fit, where the level of an axis can stand for it."""
+def _triggers(lead: Sequence[str], case: Result) -> list[str]:
+    """As many conditions as fit, longest form first. The level of an axis can stand for it."""
+    if module := case.module:
+        return [module if len(module) <= _TRIGGER_WIDTH else f"...{module[3 - _TRIGGER_WIDTH :]}"]
     full = _telling_first(case)
     short = [
         text.partition("=")[2] if text.partition("=")[0].endswith(("values", ".layout")) else text for text in full
     ]
     cut = [",".join([*lead, *short[:count]]) + ",+" for count in range(len(short) - 1, 0, -1)]
-    return _fitted(_TRIGGER_WIDTH, *(",".join([*lead, *form]) or "-" for form in (full, short)), *cut)
+    whole = [",".join([*lead, *form]) or "-" for form in (full, short)]
+    return [form for form in whole if len(form) <= _TRIGGER_WIDTH] or [_fitted(_TRIGGER_WIDTH, *whole, *cut)]
 
 
-def _row(group: Group) -> list[str]:
-    first, tensor = group.simplest, group.worst.worst_comparison
+def _subject(groups: Sequence[Group]) -> str:
+    """The probes of a row, and their trigger."""
+    first = groups[0].simplest
+    names = ",".join(summary.subject(group.simplest) for group in groups)
+    label = groups[0].label
+    if len(groups) > 1:
+        label = names + label.removeprefix(first.probe).removesuffix("/torch")
+    elif len(label) > _LABEL_WIDTH:
+        label = names
+    # A target that has no room beside its probe leads the trigger.
+    lead = [first.target] if label == names and first.target not in ("", "torch") and not first.op else []
+    forms = [f"{label.ljust(_LABEL_WIDTH)} {trigger}" for trigger in _triggers(lead, first)]
+    return next((form for form in forms if len(form) <= _CELL_WIDTH), forms[-1])
+
+
+def _dtypes(group: Group) -> str:
+    return "all" if set(group.dtypes) == set(_SHORT) else ",".join(sorted(_SHORT.get(d, d) for d in group.dtypes))
+
+
+def _row(groups: Sequence[Group]) -> list[str]:
+    tensor = min((group.worst for group in groups), key=summary.severity).worst_comparison
     _, ratio, fixed, error, *_ = wording.figures(tensor)
     if tensor and tensor.nan + tensor.inf:
         error = "NaN" if tensor.nan else "Inf"
-    name = summary.subject(first)
-    label = _fitted(_LABEL_WIDTH, group.label, name)
-    # A target that has no room beside its probe leads the trigger.
-    lead = [first.target] if label != group.label and first.target != "torch" and not first.op else []
-    dtypes = "all" if set(group.dtypes) == set(_SHORT) else ",".join(sorted(_SHORT.get(d, d) for d in group.dtypes))
-    trigger = _trigger(lead, first)
-    if first.module:
-        trigger = first.module if len(first.module) <= _TRIGGER_WIDTH else f"...{first.module[3 - _TRIGGER_WIDTH :]}"
-    return [group.status, label if len(name) <= _LABEL_WIDTH else name, dtypes, ratio, fixed, error, trigger]
+    return [groups[0].status, _subject(groups), _dtypes(groups[0]), ratio, fixed, error]
+
+
+def _shared(groups: Sequence[Group]) -> list[list[Group]]:
+    """Failures that differ only in their probe and figures share a row, while their names fit on it."""
+    rows: list[list[Group]] = []
+    latest: dict[object, list[Group]] = {}
+    for group in groups:
+        first = group.simplest
+        key = group.cause, _dtypes(group), group.label.removeprefix(first.probe), _triggers([], first)[0]
+        if group.status != "fail" or first.op:
+            rows.append([group])
+        elif key in latest and len(_subject([*latest[key], group])) <= _CELL_WIDTH:
+            latest[key].append(group)
+        else:
+            latest[key] = [group]
+            rows.append(latest[key])
+    return rows
 
 
 def _table(groups: Sequence[Group], commands: bool) -> list[Line]:
-    rows = [_row(group) for group in groups]
-    header = ("op", "module") if groups[0].simplest.op else ("probe/target", "trigger")
-    columns = Columns(("", header[0], "dtype", *FIGURES[:3], header[1]), rows, FIGURES)
+    """With `commands` each group has a row and a command of its own."""
+    members = [[group] for group in groups] if commands else _shared(groups)
+    rows = [_row(row) for row in members]
+    name, trigger = ("op", "module") if groups[0].simplest.op else ("probe/target", "trigger")
+    columns = Columns(("", f"{name.ljust(_LABEL_WIDTH)} {trigger}", "dtype", *FIGURES[:3]), rows, FIGURES)
     found = columns.heading()
     for cause in summary.distinct(group.cause for group in groups):
         found += paragraph(cause, style="underline")
-        for group, row in zip(groups, rows, strict=True):
+        for (group, *_), row in zip(members, rows, strict=True):
             if group.cause == cause:
                 found += columns.row(row)
                 if group.status == "error":
@@ -87,11 +121,11 @@ def _fitting_table(groups: Sequence[Group]) -> list[Line]:
         return whole
     serious = [group for group in groups if group.status != "warn"] or groups
     mild = [result for group in groups[len(serious) :] for result in group.results]
-    warnings = [
-        line
-        for cause, results in summary.grouped(mild, lambda result: result.cause).items()
-        for line in paragraph(f"{cause}: {', '.join(summary.distinct(map(summary.subject, results)))}", "warn")
+    causes = [
+        f"{cause}: {', '.join(summary.distinct(map(summary.subject, results)))}"
+        for cause, results in summary.grouped(mild, lambda result: result.cause or "cause unknown").items()
     ]
+    warnings = paragraph("; ".join(causes), "warn")
     with_commands = _table(serious, commands=True) + warnings
     return with_commands if fits(with_commands) else _table(serious, commands=False) + warnings
 
@@ -104,12 +138,12 @@ def _advice(groups: Sequence[Group]) -> list[Line]:
         lines += paragraph(f"{names}: {blame} {sentences.cure(*results)}")
     if known := summary.distinct(summary.subject(r) for group in groups for r in group.results if r.known_issue):
         lines += paragraph(f"Like known issues: {', '.join(known)}.")
-    lines += paragraph("Figures are a group's worst. For any row's findings in full, or a reproducer:")
+    lines += paragraph("Figures are a row's worst, and + stands for more conditions. For a row in full:")
     name = summary.subject(firsts[0])
-    return (
-        lines + layout.command(wording.shell("report", "--select", name)) + layout.command(wording.shell("repro", name))
-    )
+    commands = wording.shell("report", "--select", name), wording.shell("repro", name)
+    return lines + layout.command("   or   ".join(commands))
 
 
-def lines(groups: Sequence[Group]) -> list[Line]:
-    return [*_fitting_table(groups), BLANK, *_advice(groups)] if groups else []
+def lines(groups: Sequence[Group], rest: Sequence[Line]) -> list[Line]:
+    """The findings, then the `rest` of the results, then what to do."""
+    return [*_fitting_table(groups), *rest, BLANK, *_advice(groups)] if groups else [*rest]

@@ -16,7 +16,8 @@ from gradlint.results import Report
 
 FOLDER = Path(".gradlint")
 KEEP_RUNS = 20
-KEEP_BYTES = 64 << 20
+# A default scan is about 20 MB.
+KEEP_BYTES = 256 << 20
 MAX_BYTES = 512 << 20
 _ABANDONED_AFTER_SECONDS = 3600
 

@@ -2,6 +2,8 @@
 
 from __future__ import annotations
 
+import re
+from collections import Counter
 from collections.abc import Mapping, Sequence
 
 from gradlint.report import fleet_wording, layout, overview, sentences, summary, wording
@@ -12,8 +14,10 @@ from gradlint.results import Report, Result
 
 # Past either of these, rows and sentences give way to the overview.
 MAX_ROWS, MAX_SENTENCES = 36, 12
-MAX_REASONS = 2
+MAX_REASONS = 3
 MAX_NAMES = 4
+# torch words this reason anew for each kernel and dtype.
+_NO_KERNEL = re.compile(r""".*" not implemented for '\w+'""")
 
 
 def _rows(result: Result, cells: Sequence[str], every_tensor: bool) -> list[list[str]]:
@@ -62,8 +66,21 @@ def _folded(lead: str, reasons: Mapping[str, Sequence[Result]], most: int | None
     shown = items if most is None or len(items) <= most + 1 else items[:most]
     texts = [wording.folded(reason, results, 2 if most else 100) for reason, results in shown]
     if rest := [result for _, results in items[len(shown) :] for result in results]:
-        texts.append(wording.folded(f"{len(items) - len(shown)} more, which `gradlint report -v` lists", rest, 2))
+        texts.append(f"{wording.count(len(rest), 'more case')}: see `gradlint report -v`.")
     return [line for text in texts for line in paragraph(text, lead)]
+
+
+def _brief_skips(results: Sequence[Result]) -> list[Line]:
+    """A probe that was not judged at all is named, with its reason. The other skips share a paragraph."""
+    judged = {summary.subject(result) for result in results if result.status != "skip"}
+    lines = _folded("skip", summary.skips(r for r in results if summary.subject(r) not in judged), MAX_SENTENCES)
+    reasons = Counter[str]()
+    for reason, skipped in summary.skips(r for r in results if summary.subject(r) in judged).items():
+        reasons["no kernel for the dtype" if _NO_KERNEL.fullmatch(reason) else reason.rstrip(".")] += len(skipped)
+    texts = [f"{reason} ({wording.count(cases, 'case')})" for reason, cases in reasons.most_common(MAX_REASONS)]
+    if others := sum(cases for _, cases in reasons.most_common()[MAX_REASONS:]):
+        texts.append(f"other reasons ({wording.count(others, 'case')}), which `gradlint report -v` gives")
+    return lines + paragraph("; ".join(texts), "skip")
 
 
 def lines(report: Report, verbose: int = 0, ending: Sequence[Line] | None = None) -> list[Line]:
@@ -81,14 +98,14 @@ def lines(report: Report, verbose: int = 0, ending: Sequence[Line] | None = None
     head += [line for text in wording.caveats(report) for line in paragraph(text, style="bold yellow")]
     ranks = [line for lead, text, command in fleet.items for line in paragraph(text, lead) + layout.command(command)]
 
-    body, rest = [], []
+    body, rest = [], paragraph(wording.passed(results, MAX_NAMES), "pass") if folding or audited else []
     if folding:
-        body, rest = overview.lines(groups), paragraph(wording.passed(results, MAX_NAMES), "pass")
-    elif blocks:
-        body = (_every_case(blocks, verbose > 1) if verbose else _worst_cases(blocks)) + _sentences(groups)
-    if audited and not folding:
-        rest = paragraph(wording.passed(results, MAX_NAMES), "pass")
-    most = None if verbose else MAX_REASONS if folding else MAX_SENTENCES
-    rest += _folded("skip", summary.skips(results), most) + _folded("note", summary.notes(results), most)
+        rest += _brief_skips(results) + _folded("note", summary.notes(results), MAX_REASONS)
+        body, rest = overview.lines(groups, rest), []
+    else:
+        if blocks:
+            body = (_every_case(blocks, verbose > 1) if verbose else _worst_cases(blocks)) + _sentences(groups)
+        most = None if verbose else MAX_SENTENCES
+        rest += _folded("skip", summary.skips(results), most) + _folded("note", summary.notes(results), most)
     ending = ending or paragraph(wording.verdict(report), style="bold")
     return [line for part in (head, ranks, body, rest, ending) if part for line in (BLANK, *part)][1:]

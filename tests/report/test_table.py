@@ -76,11 +76,36 @@ def test_a_default_scan_is_about_one_screen(report, result, failing, commands):
     scan = report(*(case(probe, dtype, size) for probe in range(60) for dtype in DTYPES for size in range(45)))
     lines = text(scan).splitlines()
     assert len(lines) <= 60 and max(map(len, lines)) <= 80
-    assert [line.split()[-1] for line in lines if line.startswith("fail")] == ["rows=40"] * failing
+    failed = [line.split() for line in lines if line.startswith("fail")]
+    assert {row[2] for row in failed} == {"rows=40"}
+    assert [name for row in failed for name in row[1].removesuffix("/torch").split(",")] == [
+        f"probe_{probe}" for probe in range(failing)
+    ]
     assert sum("gradlint repro probe_" in line and "/" in line for line in lines) == commands
     assert all(f"probe_{probe}" in prose(scan) for probe in range(45))
-    assert "15 probes: probe_45" in prose(scan) and "58 more" in prose(scan)
+    assert "15 probes: probe_45" in prose(scan) and "other reasons (171 cases)" in prose(scan)
     assert text(scan, 1).count("reason 59.") == 1
+
+
+def test_failures_share_a_row_only_with_the_same_cause_dtypes_and_trigger(report, result):
+    def failure(probe, dtype="float32", rows=9, error=0.5):
+        return result(probe, "fail", dtype, (f"rows={rows}",), tensor={"error": error})
+
+    alike = [failure("a"), failure("b", error=0.75)]
+    apart = [failure("c", "float16"), failure("d", rows=8), failure("e").model_copy(update={"cause": "overflow"})]
+    others = [failure(f"other_{n}", rows=100 + n) for n in range(30)]
+    found = {row[1]: row[2:] for row in rows(report(*alike, *apart, *others)) if row[:1] == ["fail"]}
+    assert found["a,b"][:2] == ["rows=9", "f32"] and found["a,b"][-1] == "0.75"
+    assert {"c/torch", "d/torch", "e/torch"} < found.keys()
+
+
+def test_a_probe_that_never_ran_is_named_however_rare_its_reason(report, result):
+    passes = [result(f"probe_{n}") for n in range(40)]
+    common = [result(f"probe_{n}", "skip", message=f"reason {n % 8}") for n in range(40)]
+    kernels = [result("probe_0", "skip", message=f"\"op_{n}\" not implemented for 'Half'") for n in range(9)]
+    shown = prose(report(*passes, *common, *kernels, result("roi_pool", "skip", message="install torchvision")))
+    assert "roi_pool/torch (1 case): install torchvision." in shown
+    assert "no kernel for the dtype (9 cases); reason 0 (5 cases)" in shown
 
 
 def test_a_long_trigger_keeps_what_matters(report, result):
