@@ -8,7 +8,6 @@ Every check gets a new venv in a temporary folder, which borrows its torch throu
 from __future__ import annotations
 
 import argparse
-import json
 import os
 import re
 import subprocess
@@ -98,10 +97,9 @@ def check(base: str, way: str, dist: Path, folder: Path) -> str:
     run(*install, *sources[way])
     if (after := run(python, "-c", TORCH)) != before:
         raise Failed(f"torch was replaced: {before} became {after}")
-    files = run("git", "ls-files", cwd=clone / "gradlint").splitlines()
     home = clone if way in ("checkout", "editable") else site_packages(python)
     inside = clone if way == "checkout" else elsewhere
-    return run(python, SCRIPTS / "use_install.py", home, json.dumps(files), cwd=inside)
+    return run(python, SCRIPTS / "use_install.py", home, clone, cwd=inside)
 
 
 def main() -> int:

@@ -78,10 +78,11 @@ def audit() -> None:
     assert len(found) == 1 and "Wrong" in found[0] and len(having(report, "pass")) >= 5, found
 
 
-def main(home: str, files: str) -> None:
+def main(home: str, clone: str) -> None:
     package = Path(run(sys.executable, "-c", API).strip()).parent
     assert package.parent.samefile(home), f"gradlint was imported from {package}"
-    missing = [name for name in json.loads(files) if not (package / name).exists()]
+    files = run("git", "-C", f"{clone}/gradlint", "ls-files").splitlines()
+    missing = [name for name in files if not (package / name).exists()]
     assert not missing, f"the install lacks {missing}"
     report = scan()
     run(GRADLINT, "report", "--format", "html", "-o", "report.html")
