@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import os
 import sys
 from collections.abc import Sequence
 from importlib.metadata import PackageNotFoundError, version
@@ -60,6 +61,8 @@ def _root(
 def main(args: Sequence[str] | None = None) -> int:
     """Runs a command, and returns its exit status. Bad usage and bad input get one line on stderr."""
     args = list(sys.argv[1:] if args is None else args)
+    # A stream that the shell has closed, as `2>&-` does, is None.
+    sys.stdout, sys.stderr = (stream or open(os.devnull, "w") for stream in (sys.stdout, sys.stderr))  # noqa: SIM115
     try:
         _installed_version()
         return int(app(args, prog_name="gradlint", standalone_mode=False, obj=args) or ExitStatus.OK)

@@ -20,11 +20,11 @@ def format_option(valid: Sequence[str]) -> Any:
 
 
 def chosen_format(name: str | None, as_json: bool, path: Path | None, valid: Sequence[str]) -> str:
+    by_suffix = {SUFFIXES[known]: known for known in valid}
     if name is None:
-        by_suffix = {SUFFIXES[known]: known for known in valid}
         return "json" if as_json else by_suffix.get(path.suffix.lower() if path else "", "table")
     with values.at("--format"):
-        name = values.choice("format", "markdown" if values.plain(name) == "md" else name, valid)
+        name = values.choice("format", by_suffix.get(f".{values.plain(name)}", name), valid)
     if as_json and name != "json":
         raise InputError(f"give --json or --format {name}, not both")
     return name

@@ -18,7 +18,7 @@ from gradlint.results import Report
 
 def _selected(report: Report, texts: list[str]) -> Report:
     present = summary.distinct(map(summary.subject, report.results))
-    with values.at("--select"):
+    with values.at("--select, in this report"):
         names = {values.choice("probe", text, present) for text in values.split(texts)}
     return report.model_copy(update={"results": tuple(r for r in report.results if summary.subject(r) in names)})
 

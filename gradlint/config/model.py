@@ -115,4 +115,4 @@ def setting(key: str, texts: Sequence[str]) -> Any:
         raise InputError(f"expected one value, not a list{hint}")
     if key in ("seed", "seeds"):
         return values.whole(texts[0], *((0, values.MAX_SEED) if key == "seed" else (1, values.MAX_SEEDS)))
-    return values.seconds(texts[0]) if key == "timeout" else texts[0].strip().lower()
+    return values.seconds(texts[0]) if key == "timeout" else values.device(texts[0])

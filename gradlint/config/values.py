@@ -4,7 +4,7 @@ from __future__ import annotations
 
 from collections.abc import Collection, Iterable, Iterator, Sequence
 from contextlib import contextmanager, suppress
-from math import nan
+from math import isfinite, nan
 from typing import Any, Literal, get_args, get_origin
 
 from pydantic import TypeAdapter, ValidationError
@@ -75,6 +75,14 @@ def boolean(text: str) -> bool:
         raise InputError(f"expected true or false, not {text!r}") from None
 
 
+def device(text: str) -> str:
+    """The worker finds out whether it exists."""
+    name = text.strip().lower()
+    if name.startswith("gpu") or name.isdigit():
+        raise InputError(f"expected a kind of device, such as cuda or cuda:1 (NVIDIA, AMD), mps or xpu, not {text!r}")
+    return name
+
+
 def dtypes(texts: Iterable[str]) -> tuple[str, ...]:
     return tuple(dict.fromkeys(map(canonical, split(texts))))
 
@@ -93,9 +101,15 @@ def _param(annotation: Any, text: str) -> Any:
         return spelled[choice("value", text, spelled)]
     if type(None) in members:
         return None if plain(text) in ("none", "null") else _param(members[0], text)
-    if annotation is int and _number(text).is_integer():
-        return int(_number(text))
-    return text
+    if annotation is bool:
+        return boolean(text)
+    if annotation not in (int, float):
+        return text
+    value = _number(text)
+    if not (value.is_integer() if annotation is int else isfinite(value)):
+        hint = "; a list is written [8, 512]" if "," in text else ""
+        raise InputError(f"expected a {'whole' if annotation is int else 'finite'} number, not {text!r}{hint}")
+    return annotation(value)
 
 
 def sweep(probe: type[Probe], key: str, texts: Sequence[str]) -> Sequence[Any]:

@@ -63,7 +63,9 @@ def _at_worst(group: Group) -> str:
     """The simplest case may be among the mildest."""
     simplest, worst = group.simplest.worst_comparison, group.worst.worst_comparison
     if simplest and worst and (worst.error or 0) > 2 * (simplest.error or inf):
-        return f"The error reaches {error(worst.error)}."
+        # In the unit of the message before it.
+        most = worst.error or 0
+        return f"The error reaches {f'{100 * most:.3g}%' if most < 1 else f'{error(most)} times the exact result'}."
     return ""
 
 

@@ -73,6 +73,16 @@ def test_the_suffix_chooses_the_format(name, start, capsys):
     assert Path(name).read_text(encoding="utf-8").startswith(start) and capsys.readouterr().out == ""
 
 
+def test_a_format_may_be_named_by_its_suffix(capsys):
+    assert main(["report", "saved.json", "--format", "XML"]) == 0
+    assert capsys.readouterr().out.startswith("<?xml")
+
+
+def test_closed_streams_keep_the_status():
+    args = ["probe", "relu", "--dtype", "fp32"]
+    assert subprocess.run(["sh", "-c", '"$@" >&- 2>&-', "sh", sys.executable, "-m", "gradlint", *args]).returncode == 0
+
+
 def test_a_report_is_not_overwritten_by_its_own_rendering():
     before = Path("saved.json").read_bytes()
     assert main(["report", "saved.json", "--format", "html", "-o", "./saved.json"]) == 2

@@ -70,9 +70,9 @@ def test_other_spellings_give_the_clean_result(load, content):
         ("probs: all", "my.yaml:1: unknown key 'probs'; did you mean 'probes'?"),
         ("probes: [roi_algn]", "my.yaml:1: probes: unknown probe 'roi_algn'; did you mean 'roi_align'?"),
         ("probes:\n  roi_align:\n    roi: 3", "my.yaml:3: roi_align: unknown param 'roi'; did you mean 'rois'?"),
-        ("probes: {roi_align: {rois: many}}", "my.yaml: roi_align.rois: expected a valid integer"),
-        ("probes: {roi_align: {rois: true}}", "my.yaml: roi_align.rois: expected a valid integer"),
-        ("probes: {roi_align: {rois: 2.5}}", "my.yaml: roi_align.rois: expected a valid integer"),
+        ("probes: {roi_align: {rois: many}}", "my.yaml:1: roi_align.rois: expected a whole number"),
+        ("probes: {roi_align: {rois: true}}", "my.yaml:1: roi_align.rois: expected a whole number"),
+        ("probes: {roi_align: {rois: 2.5}}", "my.yaml:1: roi_align.rois: expected a whole number"),
         ("probes: {roi_align: {rois: [[1]]}}", "my.yaml:1: roi_align.rois: expected a plain value, not a list"),
         ("probes: {roi_align: {rois: []}}", "my.yaml:1: roi_align.rois: expected at least one value"),
         ("probes: {roi_align: {rois: 1e12}}", "GiB of host memory"),
@@ -80,6 +80,10 @@ def test_other_spellings_give_the_clean_result(load, content):
         ("probes: {roi_align: {target: tv}}", "roi_align.target: unknown target 'tv'"),
         ("probes: {cdist: {dtype: half}}", "cdist runs in float32, not in float16"),
         (f"probes: {{layer_norm: {{rows: &n {list(range(1, 102))}, features: *n}}}}", "the limit is 10,000"),
+        ("probes:\n  roi_align:\n    rois: 8, 512", "not '8, 512'; a list is written [8, 512]"),
+        ("probes: {layer_norm: {mean: .nan}}", "my.yaml:1: layer_norm.mean: expected a finite number"),
+        ("probes: {roi_align: {aligned: 2}}", "my.yaml:1: roi_align.aligned: expected true or false"),
+        ("device: 0", "my.yaml:1: device: expected a kind of device"),
         ("probes: []", "expected at least one probe"),
         ("seeds: [0, 1]", "`seeds` is how many"),
         ("seed: -1", "my.yaml:1: seed: expected a whole number from 0"),
@@ -97,7 +101,7 @@ def test_other_spellings_give_the_clean_result(load, content):
         ("#" * (file.MAX_BYTES + 1), "larger than the limit"),
         ("seed: !!python/name:os.getpid ''", "expected a whole number"),
     ],
-    ids=range(32),
+    ids=range(36),
 )
 def test_a_bad_config_gets_one_line(load, content, message):
     with pytest.raises(InputError) as caught:

@@ -47,8 +47,10 @@ def test_the_sentence_names_the_simplest_failing_case(report, result):
     complicated = result(status="fail", conditions=("rows=9", "input.layout=strided"), excess=9000)
     simple = result(status="fail", conditions=("input.layout=strided",), message="it is off.")
     shown = prose(report(complicated, simple, result(status="warn"), result()))
-    assert "in 3 of 4 cases. With input.layout=strided: it is off. The error reaches 9." in shown
+    assert "in 3 of 4 cases. With input.layout=strided: it is off. The error reaches 9 times the" in shown
     assert f"gradlint repro {simple.id}" in shown
+    milder = result(status="fail", conditions=complicated.conditions, tensor={"error": 0.937})
+    assert "The error reaches 93.7%." in prose(report(milder, result(status="fail", tensor={"error": 0.01})))
 
 
 @pytest.mark.parametrize(
