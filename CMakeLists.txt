@@ -45,7 +45,16 @@ if(CMAKE_SYSTEM_NAME STREQUAL "Linux" AND CMAKE_SYSTEM_PROCESSOR STREQUAL "x86_6
   target_compile_definitions(kernels PRIVATE GRADLINT_X86_LEVELS)
 endif()
 
+# The digests by which host.py refuses a library that was built from other kernels than its own.
+file(GLOB headers ${PROJECT_SOURCE_DIR}/${SOURCES}/*.h)
+set_property(DIRECTORY APPEND PROPERTY CMAKE_CONFIGURE_DEPENDS ${headers})
+foreach(header IN LISTS headers)
+  file(SHA256 ${header} digest)
+  string(APPEND digests "    '${digest}',\n")
+endforeach()
+
 # A package of its own, so that the library is still found when a checkout's gradlint/ shadows the installed one.
-file(WRITE ${CMAKE_BINARY_DIR}/__init__.py "\"\"\"Holds the host build of gradlint's fixed kernels.\"\"\"\n")
+file(WRITE ${CMAKE_BINARY_DIR}/__init__.py
+  "\"\"\"Holds the host build of gradlint's fixed kernels.\"\"\"\n\nHEADERS = {\n${digests}}\n")
 install(TARGETS kernels LIBRARY DESTINATION gradlint_native)
 install(FILES ${CMAKE_BINARY_DIR}/__init__.py DESTINATION gradlint_native)

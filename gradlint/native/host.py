@@ -1,14 +1,17 @@
 """Runs a phase in the host library."""
 
 import ctypes
+import hashlib
 import os
 from functools import cache
+from importlib import import_module
 from importlib.util import find_spec
 from pathlib import Path
 
 import torch
 
 from gradlint.native.formats import FORMATS
+from gradlint.native.nvrtc import SOURCES
 
 # Elements of work that repay waking another thread.
 _GRAIN = 1 << 15
@@ -23,6 +26,10 @@ def library() -> ctypes.CDLL:
     paths = [path for folder in folders for path in Path(folder).glob("kernels.*")]
     if not paths:
         raise ImportError(f"the fixed kernels are not built; {_REINSTALL}")
+    # A checkout can move on from its build, and a kernel that reads its buffers as other types writes past them.
+    headers = {hashlib.sha256(path.read_bytes()).hexdigest() for path in SOURCES.glob("*.h")}
+    if headers != getattr(import_module("gradlint_native"), "HEADERS", None):
+        raise ImportError(f"the fixed kernels were built from another version of their source; {_REINSTALL}")
     loaded = ctypes.CDLL(str(paths[0]))
     loaded.gradlint_find.argtypes = [ctypes.c_char_p, ctypes.c_int, ctypes.c_longlong, ctypes.c_int]
     loaded.gradlint_find.restype = ctypes.c_void_p

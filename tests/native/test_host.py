@@ -1,4 +1,5 @@
 import os
+import shutil
 import subprocess
 import sys
 
@@ -57,6 +58,16 @@ assert "torch._dynamo" not in sys.modules
 def test_a_missing_library_says_how_to_build_it(monkeypatch):
     monkeypatch.setattr(host, "find_spec", lambda name: None)
     with pytest.raises(ImportError, match="pip install"):
+        host.library.__wrapped__()
+
+
+def test_a_library_built_from_other_source_is_refused(monkeypatch, tmp_path):
+    edited = shutil.copytree(host.SOURCES, tmp_path / "csrc")
+    monkeypatch.setattr(host, "SOURCES", edited)
+    host.library.__wrapped__()
+    header = edited / "embedding.h"
+    header.write_bytes(header.read_bytes().replace(b"int* winners", b"Index* winners"))
+    with pytest.raises(ImportError, match="another version"):
         host.library.__wrapped__()
 
 
