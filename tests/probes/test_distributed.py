@@ -1,10 +1,13 @@
 from pathlib import Path
+from types import SimpleNamespace
 
 import pytest
 from torch.distributed import fsdp
 
 from gradlint.cases import configured, make_case
+from gradlint.errors import Unsupported
 from gradlint.plan import plan
+from gradlint.probes.distributed import sharder
 from gradlint.probes.registry import installed
 from gradlint.runner import Runner
 
@@ -41,3 +44,10 @@ def test_the_bug_that_a_probe_is_for_fails_it(runner, name, settings):
     case = make_case(configured(installed().find(name), settings))
     (result,) = runner.run([case.model_copy(update={"probe": f"broken_{name}"})])
     assert result.status == "fail", result.message
+
+
+@pytest.mark.skipif(NO_FSDP2, reason="this torch has no FSDP2")
+def test_fsdp_is_skipped_where_ranks_share_a_gpu(monkeypatch):
+    monkeypatch.setattr("torch.distributed.get_backend", lambda: "gloo")
+    with pytest.raises(Unsupported, match="a GPU for each rank"):
+        sharder(SimpleNamespace(is_cuda=True))
