@@ -15,6 +15,7 @@ import torch
 
 from gradlint.errors import InputError, unknown
 from gradlint.results import Environment, Flags
+from gradlint.torch_private import fp32_precision
 
 # ROCm builds call their devices "cuda" too.
 ACCELERATORS = ("cuda", "xpu", "mps")
@@ -71,18 +72,23 @@ def tf32_requested(kind: Literal["matmul", "conv", "rnn"]) -> bool:
         return False
     if kind == "matmul" and os.environ.get("TORCH_ALLOW_TF32_CUBLAS_OVERRIDE") == "1":
         return True
-    backend: Any = torch.backends.cuda.matmul if kind == "matmul" else torch.backends.cudnn
-    if not hasattr(torch.backends, "fp32_precision"):
-        return backend.allow_tf32
     # From torch 2.9, reading `allow_tf32` raises once `fp32_precision` has been set.
-    return (backend if kind == "matmul" else getattr(backend, kind)).fp32_precision == "tf32"
+    if hasattr(torch.backends, "fp32_precision"):
+        return fp32_precision(kind) == "tf32"
+    return torch.backends.cuda.matmul.allow_tf32 if kind == "matmul" else torch.backends.cudnn.allow_tf32
+
+
+def _has_tf32(device: torch.device) -> bool:
+    capability = torch.cuda.get_device_capability(device)
+    # On ROCm this is the gfx number, and only gfx94x and gfx95x take TF32.
+    return capability in ((9, 4), (9, 5)) if torch.version.hip else capability >= (8, 0)
 
 
 def tf32_enabled(device: torch.device, kind: Literal["matmul", "conv", "rnn"]) -> bool:
     """Whether float32 ops of this kind may round their operands to TF32 on `device`."""
     if device.type == "xpu":
         return kind != "matmul" and bool(getattr(torch.backends.mkldnn, "allow_tf32", False))
-    return device.type == "cuda" and torch.cuda.get_device_capability(device)[0] >= 8 and tf32_requested(kind)
+    return device.type == "cuda" and _has_tf32(device) and tf32_requested(kind)
 
 
 @cache
@@ -91,9 +97,9 @@ def supported_dtype(device: torch.device, name: str) -> bool:
     try:
         ones = torch.ones(2, dtype=getattr(torch, name)).to(device)
         (ones + ones).cpu()
-    except (TypeError, RuntimeError) as error:
-        if isinstance(error, torch.cuda.OutOfMemoryError):
-            raise
+    except torch.cuda.OutOfMemoryError:
+        raise
+    except (TypeError, RuntimeError):
         return False
     return True
 

@@ -153,3 +153,9 @@ def compiler_classes() -> tuple[Any, Any]:
     from torch._dynamo.output_graph import OutputGraph
 
     return OptimizeContext, OutputGraph
+
+
+def fp32_precision(kind: str) -> str:
+    """The CUDA setting for "matmul", "conv" or "rnn", from torch 2.9. Before 2.11, the first nn.LSTM on a GPU
+    imports a module that hides `torch.backends.cudnn.rnn.fp32_precision`."""
+    return str(torch._C._get_fp32_precision_getter("cuda", kind))

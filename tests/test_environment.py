@@ -60,3 +60,20 @@ print(tf32_requested("matmul"), tf32_requested("conv"))
 def test_dtypes_are_measured():
     assert supported_dtype(CPU, "bfloat16")
     assert not supported_dtype(CPU, "bits8")
+
+
+@pytest.mark.parametrize(
+    ("hip", "capability", "has_tf32"),
+    [
+        (None, (7, 5), False),
+        (None, (9, 0), True),
+        ("6.4", (9, 0), False),
+        ("6.4", (9, 4), True),
+        ("6.4", (11, 0), False),
+    ],
+)
+def test_only_a_gpu_that_has_tf32_is_allowed_its_error(monkeypatch, hip, capability, has_tf32):
+    monkeypatch.setattr("gradlint.environment.tf32_requested", lambda kind: True)
+    monkeypatch.setattr(torch.version, "hip", hip)
+    monkeypatch.setattr(torch.cuda, "get_device_capability", lambda device: capability)
+    assert tf32_enabled(torch.device("cuda", 0), "conv") == has_tf32

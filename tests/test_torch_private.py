@@ -137,3 +137,10 @@ def test_the_compiler_has_entry_hooks_and_one_door_to_its_backend():
     dynamo = torch.compile(torch.nn.Identity(), backend="eager").dynamo_ctx
     assert isinstance(dynamo, context) and isinstance(vars(dynamo)["enter_exit_hooks"], list)
     assert callable(vars(graph)["call_user_compiler"])
+
+
+@pytest.mark.skipif(not hasattr(torch.backends, "fp32_precision"), reason="this torch has only allow_tf32")
+def test_fp32_precision_is_what_the_public_settings_say():
+    assert torch_private.fp32_precision("matmul") == torch.backends.cuda.matmul.fp32_precision
+    assert torch_private.fp32_precision("conv") == torch.backends.cudnn.conv.fp32_precision
+    assert torch_private.fp32_precision("rnn") in ("none", "ieee", "tf32")
