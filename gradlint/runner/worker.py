@@ -94,9 +94,13 @@ def _answer(request: Request, home: torch.device) -> Reply:
     except Unsupported as reason:
         return Reply(result=Result(**dict(request.case), status="skip", message=str(reason)))
     result = examine(request.case, device)
-    if result.status not in ("error", "skip") or _usable(device):
+    # Whatever the status: an assert in a control, a cure or an experiment would be blamed on the next case.
+    if _usable(device):
         return Reply(result=result)
-    return Reply(result=result.model_copy(update={"status": "error"}), usable=False)
+    if result.status != "error":
+        message = f"The device refused all work after this case. {result.message}".strip()
+        result = result.model_copy(update={"status": "error", "cause": "crashed", "message": message})
+    return Reply(result=result, usable=False)
 
 
 def main() -> None:

@@ -42,6 +42,9 @@ def misbehave(how):
     elif how == "assert":
         torch.ones = torch.randn = refuse
         refuse()
+    elif how == "silent assert":
+        # As when the assert strikes in a run whose failure is no verdict, and so is not raised.
+        sys.modules["gradlint.runner.worker"]._usable = lambda device: False
     elif how == "raise":
         raise ValueError("planted")
     elif how == "skip":

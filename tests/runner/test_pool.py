@@ -61,6 +61,11 @@ def test_a_worker_whose_device_refuses_all_work_is_replaced(runner, case):
     assert pid(before) != pid(after)
 
 
+def test_a_case_that_ends_well_but_leaves_the_device_unusable_takes_the_blame(runner, case):
+    asserted, after = runner.run([case("silent assert"), case()])
+    assert (asserted.status, asserted.cause, after.status) == ("error", "crashed", "pass")
+
+
 def test_a_crash_that_does_not_repeat_is_reported_but_not_blamed_on_its_case(runner, case):
     report = runner.report([case("corrupt"), case("victim")])
     _, victim, stray = report.results
