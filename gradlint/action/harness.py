@@ -141,7 +141,8 @@ def as_rank(rank: int, ranks: int, store: str, device: str, main: Callable[[int]
     nccl = device == "cuda" and torch.cuda.device_count() >= ranks
     if nccl:
         torch.cuda.set_device(rank)
-    os.environ["GLOO_SOCKET_IFNAME"] = os.environ["NCCL_SOCKET_IFNAME"] = "lo0" if sys.platform == "darwin" else "lo"
+    loopback = {"darwin": "lo0", "win32": "Loopback Pseudo-Interface 1"}.get(sys.platform, "lo")
+    os.environ.update(GLOO_SOCKET_IFNAME=loopback, NCCL_SOCKET_IFNAME=loopback)
     dist.init_process_group("nccl" if nccl else "gloo", store=dist.FileStore(store, ranks), rank=rank, world_size=ranks)
     status = main(rank)
     dist.barrier()

@@ -110,8 +110,10 @@ class Script:
             reference = f"{self.source(harness.with_masks_of)}(lambda: got(values), expected)" if random else "expected"
             judging = [f"exact = {reference}(values)"] * any("exact[" in check for check in checks) + checks
             body += ["if rank == 0:", *(f"    {line}" for line in judging)] if ranked else judging
-        else:
+        elif result.status == "error":
             body = ["got(values)", "print('It ran to the end.')"]
+        else:
+            raise InputError("the report has no figures for it, so a script would have nothing to check")
         if repeats > 1:
             body += [] if ranked else ["if wrong:", "    break"]
             body = [f"for _ in range({repeats}):", *(f"    {line}" for line in body)]

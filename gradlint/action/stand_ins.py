@@ -43,9 +43,8 @@ def batch_norm_ops(device: str) -> Iterator[None]:
 
     def batch_norm_backward_elemt(dy: Tensor, x: Tensor, *arguments: Tensor) -> Tensor:
         mean, invstd, weight, sum_dy, sum_dy_xmu = wide(*arguments[:5])
-        return (weight * invstd * (dy - (sum_dy + (x - mean) * invstd**2 * sum_dy_xmu) / arguments[5].sum())).to(
-            x.dtype
-        )
+        shared = (sum_dy + (x - mean) * invstd**2 * sum_dy_xmu) / arguments[5].sum()
+        return (weight * invstd * (dy - shared)).to(x.dtype)
 
     library = torch.library.Library("aten", "IMPL")
     forward = (batch_norm_stats, batch_norm_gather_stats_with_counts, batch_norm_elemt)

@@ -24,6 +24,12 @@ def finding(save_to=None):
     return Result.model_validate_json(result.model_copy(update={"op": "embedding", "call": call}).model_dump_json())
 
 
+def test_a_finding_without_figures_gets_no_script_that_could_only_succeed():
+    bare = finding().model_copy(update={"status": "fail", "gradients": (), "outputs": ()})
+    with pytest.raises(InputError, match="nothing to check"):
+        call_script(bare, HERE, None)
+
+
 def test_stand_in_values_show_the_fault_and_keep_the_real_ones_out(exit_status, spoil, monkeypatch):
     mend = spoil("embedding", lambda grad: grad if grad.dtype == torch.float64 else grad * 2)
     result = finding()
