@@ -152,9 +152,8 @@ def embedding_bag(
         raise ValueError("input has to be 2D with offsets=None, or 1D with offsets a 1D Tensor")
     padding = _padding_row(padding_idx, weight, RuntimeError)
     _renorm(weight, input, max_norm, norm_type)
-    return _bag(weight, input, offsets, scale_grad_by_freq, _MODES[mode], False, factors, include_last_offset, padding)[
-        0
-    ]
+    settings = (scale_grad_by_freq, _MODES[mode], False, factors, include_last_offset, padding)
+    return _bag(weight, input, offsets, *settings)[0]
 
 
 def _padding_row(padding_idx: int | None, weight: Tensor, error: type[Exception]) -> int:

@@ -2,17 +2,17 @@
 
 from __future__ import annotations
 
-from collections.abc import Iterator
-from contextlib import contextmanager
+from functools import partial
 from typing import TYPE_CHECKING, Literal
 
 from pydantic import Field
 
-from gradlint.probes import Input, Unsupported, Workload
+from gradlint.probes import Input, Workload
+from gradlint.probes.refusals import path_present
 from gradlint.probes.shapes import Rows
 
 if TYPE_CHECKING:
-    from torch import Tensor, device
+    from torch import Tensor
 
 
 def clip(grad: Tensor, bias_grad: Tensor, by: str, limit: float, foreach: bool) -> dict[str, Tensor]:
@@ -37,16 +37,6 @@ def formula(grad: Tensor, bias_grad: Tensor, by: str, limit: float, foreach: boo
     return {"grad": grad * factor, "bias_grad": bias_grad * factor, "total_norm": total}
 
 
-@contextmanager
-def foreach_present(device: device | str) -> Iterator[None]:
-    try:
-        yield
-    except RuntimeError as error:
-        if "can't use the foreach API" in str(error):
-            raise Unsupported(f"clipping has no foreach path on {device}") from error
-        raise
-
-
 class ClipGrad(Rows):
     """Clipping gradients by their total norm or by value, on the loop and foreach paths."""
 
@@ -64,5 +54,5 @@ class ClipGrad(Rows):
             {"by": self.by, "limit": self.limit, "foreach": self.target == "foreach"},
             reference=formula,
             step=True,
-            prepare=foreach_present,
+            prepare=partial(path_present, refusal="can't use the foreach API", lacking="clipping has no foreach path"),
         )

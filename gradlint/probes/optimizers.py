@@ -2,17 +2,17 @@
 
 from __future__ import annotations
 
-from collections.abc import Iterator
-from contextlib import contextmanager
+from functools import partial
 from typing import TYPE_CHECKING, Any, ClassVar
 
 from pydantic import Field, model_validator
 
-from gradlint.probes import Input, Unsupported, Workload, draws
+from gradlint.probes import Input, Workload, draws
+from gradlint.probes.refusals import path_present
 from gradlint.probes.shapes import Rows
 
 if TYPE_CHECKING:
-    from torch import Generator, Tensor, device
+    from torch import Generator, Tensor
 
     from gradlint.workload.draws import Shape
 
@@ -72,16 +72,6 @@ def away_from_zero(shape: Shape, generator: Generator) -> Tensor:
     return values + values.sign()
 
 
-@contextmanager
-def path_present(device: device | str) -> Iterator[None]:
-    try:
-        yield
-    except RuntimeError as error:
-        if "`fused=True` requires" in str(error):
-            raise Unsupported(f"this optimizer has no fused kernel on {device}") from error
-        raise
-
-
 class Optimizer(Rows):
     targets = ("loop", "foreach", "fused")
 
@@ -99,7 +89,8 @@ class Optimizer(Rows):
         }
         options |= self.model_dump(include={"lr", "weight_decay", "maximize"})
         options |= {"optimizer": optimizer, "path": self.target}
-        return Workload(optimize, inputs, options, reference=rule, step=True, prepare=path_present)
+        prepare = partial(path_present, refusal="`fused=True` requires", lacking="this optimizer has no fused kernel")
+        return Workload(optimize, inputs, options, reference=rule, step=True, prepare=prepare)
 
 
 class Sgd(Optimizer):
