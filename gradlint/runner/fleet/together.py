@@ -11,6 +11,7 @@ from gradlint.results import Case, Result
 from gradlint.runner import Runner
 from gradlint.runner.crew import StartupError
 from gradlint.runner.fleet.exchange import Abandoned, Exchange
+from gradlint.runner.fleet.world import World
 from gradlint.runner.messages import Group
 from gradlint.runner.ranks import run_together
 
@@ -43,6 +44,11 @@ def _has_worker(runner: Runner) -> bool:
     return True
 
 
+def _owns_its_gpu(runner: Runner, world: World) -> bool:
+    """NCCL refuses two ranks on one GPU, as when a node has too few, or `--device cuda:0` names one for all."""
+    return world.local_size == 1 or runner.environment.device == f"cuda:{world.local_rank}"
+
+
 def _in_step(runner: Runner, exchange: Exchange, waiting: deque[Case]) -> Iterator[Result]:
     """Every rank casts the same votes in the same order, whatever happens to its worker."""
     world, crew = exchange.world, runner.crew
@@ -51,7 +57,7 @@ def _in_step(runner: Runner, exchange: Exchange, waiting: deque[Case]) -> Iterat
         yield from (_skipped(case, "the ranks were not given the same cases") for case in waiting)
         return
     crew.dismiss()
-    nccl = not exchange.vote(not (_has_worker(runner) and crew.ready.nccl and crew.ready.devices >= world.local_size))
+    nccl = not exchange.vote(not (_has_worker(runner) and crew.ready.nccl and _owns_its_gpu(runner, world)))
     generation = 0
     while waiting:
         case = waiting[0]
