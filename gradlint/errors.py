@@ -3,6 +3,8 @@
 from collections.abc import Iterable
 from difflib import get_close_matches
 
+_MOST_LISTED = 16
+
 
 class InputError(ValueError):
     """Bad usage or bad input. The message is one line that names the cause; the command exits with status 2."""
@@ -16,7 +18,8 @@ def unknown(what: str, name: str, valid: Iterable[str]) -> str:
     """The message for a name that does not exist, with the nearest one that does."""
     names = sorted(valid)
     nearest = get_close_matches(name, names, n=1, cutoff=0.5)
-    hint = f"did you mean {nearest[0]!r}?" if nearest else f"expected one of {', '.join(names)}"
+    more = f" and {len(names) - _MOST_LISTED} more" if len(names) > _MOST_LISTED else ""
+    hint = f"did you mean {nearest[0]!r}?" if nearest else f"expected one of {', '.join(names[:_MOST_LISTED])}{more}"
     return f"unknown {what} {name!r}; {hint}"
 
 

@@ -80,7 +80,8 @@ class Search:
         while True:
             size = _size(self.smallest, name)
             if below is not None:
-                self._sizes[name] = f"from {name}={size} ({low} {'passes' if below.status == 'pass' else 'only warns'})"
+                outcome = "still passes" if below.status == "pass" else "only warns"
+                self._sizes[name] = f"{'at' if _between(low, size) else 'from'} {name}={size} ({low} {outcome})"
             elif size < start:
                 self._sizes[name] = f"even at {name}={size}"
             if not (middle := _between(low, size)):

@@ -27,14 +27,14 @@ def searched(fails, axes=None, seconds=60, every_size=False, **settings):
 def test_over_accumulation_starts_at_3_rois(examined):
     finding = examined("roi_align", {"grad_output.layout": "sliced"}, "over-accumulation", target="composed")
     onset = shrink([finding], for_real, 60)[0].onset()
-    assert (onset.trigger, onset.complete) == ("from rois=3 (2 passes)", True)
+    assert (onset.trigger, onset.complete) == ("from rois=3 (2 still passes)", True)
     assert onset.case.id == "roi_align/composed/float32/rois=3"
 
 
 def test_only_the_conditions_that_matter_are_named():
     axes = {"grad_output.layout": "channels_last", "values": "large"}
     search = searched(lambda c: "grad_output.layout" in c and c["features"] > 1000, axes, features=4097, mean=3.0)
-    assert search.onset().trigger == "only with a channels-last grad_output, from features=1001 (1000 passes)"
+    assert search.onset().trigger == "only with a channels-last grad_output, from features=1001 (1000 still passes)"
     assert search.smallest.conditions == ("features=1001", "grad_output.layout=channels_last")
 
 
