@@ -1,6 +1,8 @@
 import dataclasses
 import random
+import re
 from functools import partial
+from pathlib import Path
 
 import numpy
 import pytest
@@ -423,3 +425,27 @@ def test_the_default_device_does_not_reach_the_oracle():
     with torch.device("meta"):
         assert gradlint.check(torch.sin, x).ok
         assert not gradlint.check(spoiled(lambda g: g * 2), x).ok
+
+
+def test_an_ideal_run_that_rounding_breaks_excuses_nothing():
+    """This backward finds the largest difference by equality with the output."""
+
+    def distances(a, b):
+        return torch.cdist(a, b, torch.inf)
+
+    wrong, a, b = spoiled(lambda g: g * 1.02, in_float64=False), leaf(6, 5), leaf(7, 5, seed=1)
+    assert gradlint.check(distances, a, b).ok
+    assert not gradlint.check(lambda a, b: distances(wrong(a), b), a, b).ok
+
+
+def test_a_function_that_is_flat_between_many_jumps_passes():
+    assert gradlint.check(lambda x: (x * 100).floor(), leaf(2000)).ok
+
+
+def test_the_manuals_examples_run():
+    page = (Path(__file__).parents[1] / "docs/python.md").read_text(encoding="utf-8")
+    namespace = {"__name__": __name__}
+    for example in re.findall("```python\n(.*?)```", page, re.DOTALL):
+        exec(example, namespace)
+    assert namespace["report"].results[0].cause == "disagrees with its forward"
+    assert namespace["SwiGLU"]().workload().elements == 480

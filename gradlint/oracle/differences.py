@@ -137,10 +137,10 @@ class _Point:
         trials = [self.central(name, self._lengths(name) * sign) for sign in signs]
         clear = [abs(got - true) > limits.PASS * own + limits.SCREEN_TOLERANCE * size for got, true, own in trials]
         if sum(clear) < 2:
-            if (
-                sorted(own for _, _, own in trials)[1]
-                > limits.RESOLUTION * size + 2 * self.roundoff / self._steps(name)[1]
-            ):
+            own = sorted(own for _, _, own in trials)[1]
+            rough = own > limits.RESOLUTION * size + 2 * self.roundoff / self._steps(name)[1]
+            # A function that is flat between jumps crosses some in a long step, and none in the shortest.
+            if rough and (size or self.change({name: self._lengths(name)}, limits.SCREEN_STEPS[0])):
                 found.unsure[name] = "its forward is too rough for differences to confirm the float64 gradient"
             return
         # A forward such as 1 + erf(x) is off by a rounding of 1, however small its result.

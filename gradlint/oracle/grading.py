@@ -99,8 +99,12 @@ def _vacuous(budget: Budget) -> bool:
     if measure.error.norm <= near:
         return False
     drift = measure.drift(budget.reference.ideal)
-    good = min(limits.AS_GOOD_AS_IDEAL * float(vector_norm(drift)), limits.ROW_ERROR * measure.size.norm)
-    return measure.error.norm > good and float(vector_norm(measure.difference - drift)) > near
+    # An ideal run that is far worse than the real one is no model of it, and vouches for nothing.
+    ideal = float(vector_norm(drift))
+    most = min(limits.AS_GOOD_AS_IDEAL * ideal, limits.ROW_ERROR * measure.size.norm)
+    return (
+        not ideal / limits.PASS <= measure.error.norm <= most and float(vector_norm(measure.difference - drift)) > near
+    )
 
 
 def grade(budget: Budget) -> Grade:
