@@ -119,6 +119,11 @@ def optimizer_step_depth() -> int:
 _OPTIMIZER_FILE = torch.optim.Optimizer.__init__.__code__.co_filename
 
 
+def has_step_hooks(optimizer: torch.optim.Optimizer) -> bool:
+    """Of its own. They run after the global hooks before a step, and before the global hooks after it."""
+    return bool(optimizer._optimizer_step_pre_hooks or optimizer._optimizer_step_post_hooks)
+
+
 def is_transforming() -> bool:
     """Under vmap, torch.func.grad or a JIT trace, where a tensor stands for something else."""
     return bool(torch._C._are_functorch_transforms_active() or torch._C._is_tracing())

@@ -144,3 +144,11 @@ def test_fp32_precision_is_what_the_public_settings_say():
     assert torch_private.fp32_precision("matmul") == torch.backends.cuda.matmul.fp32_precision
     assert torch_private.fp32_precision("conv") == torch.backends.cudnn.conv.fp32_precision
     assert torch_private.fp32_precision("rnn") in ("none", "ieee", "tf32")
+
+
+def test_an_optimizers_own_step_hooks_are_seen():
+    optimizer = torch.optim.SGD([torch.zeros(1)])
+    for register in (optimizer.register_step_pre_hook, optimizer.register_step_post_hook):
+        assert not torch_private.has_step_hooks(optimizer)
+        with register(lambda *_: None):
+            assert torch_private.has_step_hooks(optimizer)

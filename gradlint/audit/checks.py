@@ -24,6 +24,16 @@ def _is_idle(capture: Capture) -> bool:
     return bool(capture.differentiated and seeds) and not any(seed.any() for seed in seeds)
 
 
+def _normalises_constants(capture: Capture) -> bool:
+    """As on a dummy batch of zeros. Each channel's result is then its mean's roundoff over sqrt(eps), in any kernel."""
+    call, values = capture.call, capture.pieces[0].inputs.get("input")
+    if call.kind != "torch" or call.name not in ("batch_norm", "instance_norm") or values is None:
+        return False
+    channels = values.transpose(0, 1).flatten(1)
+    own_statistics = call.given.get("training") or call.given.get("use_input_stats")
+    return bool(own_statistics and (channels == channels[:, :1]).all())
+
+
 def flaw_in(capture: Capture, scaled: bool) -> str:
     """Why these values are not worth judging. Under a GradScaler, gradients are meant to overflow now and then."""
     seeds = [seed for piece in capture.pieces for seed in piece.seeds.values()]
@@ -46,4 +56,6 @@ def check(capture: Capture, settings: Settings) -> dict[str, Any]:
         if verdict.status == "pass" and _is_idle(capture):
             draw_seeds(capture)
             verdict = replace(verdict_on(capture, settings.half_memory), note=_DRAWN)
+        if verdict.status in FINDINGS and _normalises_constants(capture):
+            return {"status": "skip", "message": "each channel of its input was constant, so its result is roundoff"}
         return verdict.fields() | (advice(capture, settings.save_tensors) if verdict.status in FINDINGS else {})

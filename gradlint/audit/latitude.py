@@ -19,9 +19,17 @@ _NOT_DERIVATIVES = (
     "as_strided_scatter",
 )
 _UP_TO_SIGNS = {"linalg_eigh", "linalg_svd", "linalg_qr", "svd", "qr", "svd_lowrank", "pca_lowrank", "lobpcg"}
+# A sample's gradient comes from its distribution, not from the code that drew it.
+_IMPLICIT = {"_Dirichlet", "_standard_gamma"}
+
+
+def _rescales_rows(call: Invocation) -> bool:
+    return bool(call.given.get("scale_grad_by_freq") or call.given.get("max_norm"))
 
 
 def is_derivative(call: Invocation) -> bool:
+    if call.name in _IMPLICIT or (call.name.startswith("embedding") and _rescales_rows(call)):
+        return False
     return call.kind != "torch" or not call.name.startswith(_NOT_DERIVATIVES)
 
 

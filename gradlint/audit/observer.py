@@ -41,6 +41,7 @@ class Observer:
         # A trace lives as long as the autograd nodes that it listens to, unless it has a capture.
         self.traces: WeakSet[Trace] = WeakSet()
         self.captured: list[Trace] = []
+        self._carried: WeakSet[Trace] = WeakSet()
         # When training began: the first call that needs a gradient.
         self.started: float | None = None
         self.own_seconds = 0.0
@@ -131,9 +132,13 @@ class Observer:
         self.ledger.end_pass()
         self.trail.end_pass()
 
-    def end_step(self) -> None:
+    def end_step(self, last: bool = False) -> None:
+        """A GAN's generator runs before the critic's step and gets its gradient after it, so a copy waits one step."""
+        waiting = [] if last else [t for t in self.captured if t.awaits_backward and t not in self._carried]
+        self._carried = WeakSet(waiting)
         for trace in (*self.captured, *self.traces):
-            trace.close(False)
-        self.captured = []
+            if trace not in self._carried:
+                trace.close(False)
+        self.captured = waiting
         self.ledger.end_pass()
         self.trail.end_pass()

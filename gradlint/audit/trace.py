@@ -3,7 +3,9 @@
 from __future__ import annotations
 
 import math
+import weakref
 from collections import Counter
+from collections.abc import Callable
 from contextlib import suppress
 from functools import partial
 from typing import TYPE_CHECKING, Any
@@ -42,6 +44,8 @@ class Trace:
         self.parts: Counter[str] = Counter()
         self.missing: set[str] = set()
         self.open = False
+        # Only its autograd nodes hold the listener, so this is dead once no gradient can come.
+        self._listener: Callable[[], object] = lambda: None
         # The origin of a NaN or Inf in its result.
         self.tainted: Origin | None = None
         self.wiring = None
@@ -97,8 +101,9 @@ class Trace:
         if differentiable and self.wiring:
             observer.start()
             try:
-                self.wiring.listen(outputs, node, observer.shielded(self._entering), observer.shielded(self._leaving))
-                self.open = True
+                entering = observer.shielded(self._entering)
+                self.wiring.listen(outputs, node, entering, observer.shielded(self._leaving))
+                self.open, self._listener = True, weakref.ref(entering)
             except Unsupported as error:
                 self.refusal, self.entry.backward = str(error), True
         if not call.target and call.kind == "torch":
@@ -113,6 +118,10 @@ class Trace:
             observer.captured.append(self)
         observer.traces.add(self)
         self._follow_values(tensors, outputs, differentiable)
+
+    @property
+    def awaits_backward(self) -> bool:
+        return self.open and not self.parts and self._listener() is not None
 
     def _kept_inputs(self) -> Named | None:
         if self.capture and not self.capture.pieces[0].cut:

@@ -18,6 +18,7 @@ from gradlint.audit.nonfinite import level
 from gradlint.audit.place import Place, Places
 from gradlint.audit.rules import Rule, rule_of
 from gradlint.oracle import Reference, Run, judge
+from gradlint.torch_private import has_step_hooks
 from gradlint.workload.execute import Named
 
 SAMPLE = 2048
@@ -77,6 +78,7 @@ def _lost(updates: list[_Update]) -> dict[str, Any]:
     total = sum(size * update.count for (size, _), update in zip(sizes, updates, strict=True))
     lost = sum(part * update.count for (_, part), update in zip(sizes, updates, strict=True))
     dtype = updates[0].entry.dtype
+    half = dtype in ("float16", "bfloat16")
     if lost > LOST * total:
         found = f"{lost / total:.0%} of the update to the weights"
     else:
@@ -84,10 +86,11 @@ def _lost(updates: list[_Update]) -> dict[str, Any]:
         least = total / sum(update.count for update in updates) / 10
         shares = [(part / size, u) for (size, part), u in zip(sizes, updates, strict=True) if size > least]
         share, worst = max(shares, key=lambda pair: pair[0], default=(0.0, updates[0]))
-        if share <= LOST or dtype not in ("float16", "bfloat16"):
+        if share <= LOST or not half:
             return {"status": "pass"}
         found = f"{share:.0%} of the update to {worst.place.module or f'the {worst.entry.shapes} parameter'}"
-    message = f"{found} is too small for {dtype} to hold, and changes nothing; keep a copy of the weights in float32"
+    cure = "keep a copy of the weights in float32" if half else "unless this is a warm-up, raise the learning rate"
+    message = f"{found} is too small for {dtype} to hold, and changes nothing; {cure}"
     return {"status": "warn", "cause": "lost updates", "message": message}
 
 
@@ -153,6 +156,9 @@ def name_of(optimizer: Optimizer) -> str:
 def rule_or_note(optimizer: Optimizer, ledger: Ledger, ignored: tuple[str, ...]) -> Rule | None:
     if name_of(optimizer) in ignored:
         ledger.unchecked(name_of(optimizer), "it was ignored on request")
+        return None
+    if has_step_hooks(optimizer):
+        ledger.unchecked(name_of(optimizer), "it has step hooks, whose work cannot be told from its own")
         return None
     rule = rule_of(optimizer)
     if rule is None:

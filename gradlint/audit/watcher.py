@@ -10,7 +10,7 @@ from contextlib import ExitStack, suppress
 from datetime import datetime, timezone
 from functools import wraps
 from typing import Any
-from weakref import WeakKeyDictionary
+from weakref import WeakKeyDictionary, WeakSet
 
 import torch
 from torch.optim import Optimizer
@@ -23,7 +23,7 @@ from gradlint.audit.lookout import Lookout
 from gradlint.audit.observer import Observer
 from gradlint.audit.settings import CATCH_UP_STEPS, FIRST_STEPS, Settings, Stop
 from gradlint.audit.taps import Taps, replaced
-from gradlint.audit.updates import Step, rule_or_note
+from gradlint.audit.updates import Step, name_of, rule_or_note
 from gradlint.environment import describe
 from gradlint.errors import InputError
 from gradlint.report import store
@@ -67,6 +67,9 @@ class Watcher:
         self.taps = Taps(self.observer, self._after_backward)
         self._lookout = Lookout(self.ledger, self.observer.trail)
         self._counts: WeakKeyDictionary[Optimizer, int] = WeakKeyDictionary()
+        # The optimizers that stepped on a checked step, and by id, the name and first step of each other one.
+        self._seen: WeakSet[Optimizer] = WeakSet()
+        self._missed: dict[int, tuple[str, int]] = {}
         self._update: Step | None = None
         self._checked_steps = self._most_count = 0
         self._created, self._began = datetime.now(timezone.utc), time.perf_counter()
@@ -117,7 +120,10 @@ class Watcher:
             self.observer.trail.report(origin)
         self._lookout.read()
         self._checked_steps += bool(self.observer.passes) and self._checked
-        self.observer.end_step()
+        for name, step in self._missed.values():
+            reason = "it took no step while gradlint was checking, so its backward pass may be unchecked too"
+            self.ledger.unchecked(name, f"{reason}; run again with --at {step}", backward=True)
+        self.observer.end_step(last=True)
         self.ledger.work(seconds)
 
     def _begin_step(self) -> None:
@@ -141,7 +147,7 @@ class Watcher:
 
     def _end_step(self) -> None:
         self.taps.switch(False)
-        if self._checked or (self.ledger.jobs and self.ledger.step <= CATCH_UP_STEPS):
+        if self._checked or self.observer.captured or (self.ledger.jobs and self.ledger.step <= CATCH_UP_STEPS):
             self._checked_steps += self._checked
             self.observer.shielded(self._work)()
         self.ledger.step += 1
@@ -178,6 +184,11 @@ class Watcher:
     def _gradients_ready(self, optimizer: Optimizer) -> None:
         shielded, self._update = self.observer.shielded, None
         shielded(self._lookout.before_step)(optimizer)
+        if self._checked:
+            self._seen.add(optimizer)
+            self._missed.pop(id(optimizer), None)
+        elif optimizer not in self._seen:
+            self._missed.setdefault(id(optimizer), (name_of(optimizer), self.ledger.step))
         # An optimizer that has no rule stays watched, so that at least its ops are checked.
         if self._checked and (rule := shielded(rule_or_note)(optimizer, self.ledger, self.settings.ignore)):
             self.taps.switch(False)

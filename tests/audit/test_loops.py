@@ -1,0 +1,78 @@
+import pytest
+import torch
+from torch import nn, optim
+
+
+def gan(critic_steps, reuse):
+    def program():
+        generator, critic = nn.Sequential(nn.Linear(8, 4), nn.Tanh()), nn.Linear(4, 1)
+        ours, theirs = optim.Adam(generator.parameters()), optim.RMSprop(critic.parameters())
+        for _ in range(3):
+            for _ in range(critic_steps):
+                theirs.zero_grad()
+                fake = generator(torch.randn(6, 8))
+                critic(fake.detach()).square().mean().backward()
+                theirs.step()
+            ours.zero_grad()
+            critic(fake if reuse else generator(torch.randn(6, 8))).square().mean().backward()
+            ours.step()
+
+    return program
+
+
+def test_a_backward_pass_that_comes_after_another_optimizers_step_is_checked(audit, planted):
+    assert {result.status for result in audit(gan(1, reuse=True)).results} == {"pass"}
+    with planted(torch.ops.aten.tanh_backward.default, in_float64=False):
+        assert [finding.op for finding in audit(gan(1, reuse=True)).findings] == ["tanh"]
+
+
+def test_an_optimizer_that_steps_only_between_rounds_is_listed(audit, planted):
+    with planted(torch.ops.aten.tanh_backward.default, in_float64=False):
+        [skip] = [result for result in audit(gan(5, reuse=False)).results if result.op == "Adam.step"]
+        assert skip.status == "skip" and "--at 6" in skip.message
+        report = audit(gan(5, reuse=False), at=[6])
+    assert [finding.op for finding in report.findings] == ["tanh"]
+    assert {result.status for result in report.results if result.op == "Adam.step"} == {"pass"}
+
+
+@pytest.mark.parametrize("when", ["pre", "post"])
+def test_what_a_step_hook_does_is_no_wrong_step(audit, net, train, when):
+    def clip(*_):
+        for param in model.parameters():
+            param.grad.clamp_(-1e-3, 1e-3)
+            param.data.clamp_(-0.1, 0.1)
+
+    model = net()
+    optimizer = optim.SGD(model.parameters(), lr=0.1)
+    getattr(optimizer, f"register_step_{when}_hook")(clip)
+    report = audit(lambda: train(model, optimizer=optimizer))
+    assert [result.status for result in report.results if result.op == "SGD.step"] == ["skip"]
+    assert not report.findings
+
+
+@pytest.mark.parametrize(
+    "fn",
+    [
+        lambda x: torch.distributions.Beta(x.exp(), x.exp() + 1).rsample(),
+        lambda x: torch.distributions.Gamma(x.exp(), 1.0).rsample(),
+        lambda x: nn.functional.embedding(torch.randint(10, (20,)), x, scale_grad_by_freq=True),
+        lambda x: nn.functional.embedding(torch.randint(10, (20,)), x, max_norm=1.0),
+    ],
+)
+def test_torchs_own_gradients_that_are_not_derivatives_are_no_finding(audit, fn):
+    weight = nn.Parameter(torch.randn(10, 8))
+    report = audit(lambda: fn(weight).sin().sum().backward())
+    assert report.coverage.backward_checked and not report.findings
+
+
+def test_a_lost_update_in_float32_does_not_advise_float32(audit, net, train):
+    model = net()
+    [finding] = audit(lambda: train(model, optimizer=optim.AdamW(model.parameters(), lr=1e-10))).findings
+    assert finding.cause == "lost updates" and finding.message.endswith("raise the learning rate")
+
+
+@pytest.mark.parametrize("norm", [nn.BatchNorm2d, nn.InstanceNorm2d])
+def test_a_dummy_batch_of_zeros_is_no_finding(audit, norm):
+    model = nn.Sequential(nn.Conv2d(3, 8, 3), norm(8))
+    report = audit(lambda: model(torch.zeros(1, 3, 16, 16)))
+    assert report.coverage.calls == 2 and not report.findings
