@@ -12,12 +12,13 @@ import torch
 
 from gradlint import faults, native
 from gradlint.axes.rewrite import rewritten
+from gradlint.axes.sizes import LARGEST_CASE
 from gradlint.cases import probe_of, reference_key
 from gradlint.environment import supported_dtype
 from gradlint.errors import Unsupported, first_line
 from gradlint.oracle import Reference, Run, Verdict, judge
 from gradlint.results import FINDINGS, STATUSES, Case, Result
-from gradlint.trial import Trial
+from gradlint.trial import Trial, threads
 from gradlint.workload import Workload
 
 # How torch says that it has no kernel for a dtype, a device or a mix of them.
@@ -34,7 +35,7 @@ _DEVICE_FAULT = re.compile(r"(CUDA|HIP|XPU) error")
 class _Shared:
     """What consecutive cases with the same values have in common."""
 
-    key: tuple[str, torch.device]
+    key: tuple[str, torch.device, int]
     trial: Trial
     reference: Reference | None = None
     control: Verdict | None = None
@@ -44,7 +45,7 @@ _latest: list[_Shared] = []
 
 
 def _shared(case: Case, device: torch.device) -> _Shared:
-    key = (reference_key(case), device)
+    key = (reference_key(case), device, torch.get_num_threads())
     if not _latest or _latest[0].key != key:
         _latest[:] = [_Shared(key, Trial(getattr(torch, case.dtype), case.seed, device))]
     return _latest[0]
@@ -77,7 +78,9 @@ def _judged(case: Case, device: torch.device) -> dict[str, Any]:
     experiments = trial.experiments(workload) if case.ranks == 1 else {}
 
     def verdict_on(run: Run, *, explain: bool = False) -> Verdict:
-        return judge(run, reference, experiments if explain else None, step=plain.step, forward=plain.outputs)
+        # Other workers use the other cores, and waking a thread for each small op costs more than it saves.
+        with threads(1 if workload.elements <= LARGEST_CASE else trial.threads):
+            return judge(run, reference, experiments if explain else None, step=plain.step, forward=plain.outputs)
 
     distinct = [run for run in runs if run is runs[0] or not _same(run, runs[0])]
     verdicts = [verdict_on(run, explain=True) for run in distinct]

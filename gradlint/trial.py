@@ -2,8 +2,9 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable
-from contextlib import nullcontext, suppress
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager, nullcontext, suppress
+from copy import copy
 from dataclasses import replace
 from functools import partial
 from math import prod
@@ -20,12 +21,23 @@ from gradlint.workload.execute import then_sum
 from gradlint.workload.tensors import collapse, dirty_memory, draw_values, lay_out
 
 
+@contextmanager
+def threads(count: int) -> Iterator[None]:
+    before = torch.get_num_threads()
+    torch.set_num_threads(count)
+    try:
+        yield
+    finally:
+        torch.set_num_threads(before)
+
+
 class Trial:
     """One set of values, which any number of workloads that declare the same draws can run on."""
 
     def __init__(self, dtype: torch.dtype, seed: int, device: torch.device) -> None:
         self.dtype, self.seed, self.device = dtype, seed, device
         self.note: str | None = None
+        self.threads = torch.get_num_threads()
         self._drawn: dict[tuple[str, tuple[int, ...]], Tensor] = {}
 
     def values(self, name: str, declared: Input) -> Tensor:
@@ -51,7 +63,8 @@ class Trial:
 
     def run(self, workload: Workload, *, widened: bool = False) -> Run:
         """The real run. `widened` gives it the same values in float32."""
-        with workload.prepare(self.device) if workload.prepare else nullcontext() as note:
+        prepared = workload.prepare(self.device) if workload.prepare else nullcontext()
+        with threads(self.threads), prepared as note:
             self.note = note
             return self._run(workload, widened)
 
@@ -115,7 +128,8 @@ class Trial:
 
         def run_dense() -> Run:
             # A stride of 0 changes the values too, so this trial's are drawn as they were collapsed.
-            twin = Trial(self.dtype, self.seed, self.device)
+            twin = copy(self)
+            twin._drawn = {}
             layouts = {name: declared.layout for name, declared in workload.inputs.items()}
             for key, values in self._drawn.items():
                 twin._drawn[key] = collapse(values, layouts.get(key[0], workload.grad_output.layout))

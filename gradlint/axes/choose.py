@@ -62,7 +62,7 @@ class _Chooser:
         return by_dtype.get(self.dtypes[dtype % len(self.dtypes)]) or list(by_dtype.values())[dtype % len(by_dtype)]
 
     def small(self, variant: int, dtype: int) -> Probe:
-        """Pairs are many, so a variant that is there for its size takes part at a smaller one."""
+        """The axes make many cases, so a variant that is there for its size takes part at a smaller one."""
         if (variant, dtype) not in self.shrunk:
             self.shrunk[variant, dtype] = sizes.shrunk(self.probe(variant, dtype), self.tiled, sizes.SMALL_CASE)
         return self.shrunk[variant, dtype]
@@ -74,7 +74,7 @@ class _Chooser:
             for level in levels:
                 turn += 1
                 for dtype in range(len(self.dtypes)) if axis in ("autocast", "values") else [turn]:
-                    yield self.probe(0, dtype), {axis: level}
+                    yield self.small(0, dtype), {axis: level}
 
     def paired(self, levels: Mapping[str, list[str]]) -> Iterator[Row]:
         kinds = list(sizes.TILES)

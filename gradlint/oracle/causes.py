@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 from collections.abc import Callable, Mapping
-from functools import cached_property
+from functools import cache, cached_property
 
 import torch
 from torch.linalg import vector_norm
@@ -32,6 +32,7 @@ _GARBAGE = 1e6
 class _Evidence:
     def __init__(self, budget: Budget, experiments: Experiments) -> None:
         self.budget, self.measure, self.experiments = budget, budget.measure, experiments
+        self.cured_by = cache(self._cured_by)
         self.broken = bool(self.measure.nan or self.measure.inf)
         scale = budget.terms if budget.is_zero else self.measure.size.norm
         self.error = self.measure.error.norm / scale if scale else 1.0
@@ -45,7 +46,7 @@ class _Evidence:
         except Exception:  # an experiment that cannot run is no evidence
             return None
 
-    def cured_by(self, experiment: str) -> bool | None:
+    def _cured_by(self, experiment: str) -> bool | None:
         """None where there is no such experiment. A second, smaller fault may remain after a cure."""
         repeated = self._repeat(experiment)
         if repeated is None:
@@ -66,14 +67,15 @@ class _Evidence:
         return narrow and self.cured_by("float32") is not False
 
     def varies(self) -> bool:
+        # Half-precision atomics vary too, but their fault is the precision.
+        if not self.broken and self.error <= _ROUNDING_ERROR / 2 and self.cured_by("float32"):
+            return False
         again = self._repeat("again")
         if again is None:
             return False
         if self.broken or again.nan or again.inf:
             return not (again.nan or again.inf) or not self.broken
-        moved = float(vector_norm(again.difference - self.measure.difference)) > self.measure.error.norm / 4
-        # Half-precision atomics vary too, but their fault is the precision.
-        return moved and (self.error > _ROUNDING_ERROR / 2 or not self.only_in_half)
+        return float(vector_norm(again.difference - self.measure.difference)) > self.measure.error.norm / 4
 
     @property
     def long_sum(self) -> bool:
