@@ -449,3 +449,10 @@ def test_the_manuals_examples_run():
         exec(example, namespace)
     assert namespace["report"].results[0].cause == "disagrees with its forward"
     assert namespace["SwiGLU"]().workload().elements == 480
+
+
+@pytest.mark.parametrize("value", [3.3, 2019.3])
+def test_a_constant_channel_through_a_norm_is_no_finding(value):
+    x = leaf(30, 4).detach().index_fill(1, torch.tensor(0), value).requires_grad_()
+    assert not result(nn.BatchNorm1d(4), x).is_finding
+    assert not result(nn.GroupNorm(4, 4), x.T[None].contiguous()).is_finding

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import re
 from collections.abc import Iterator, Mapping
 from dataclasses import dataclass
 from functools import cache
@@ -19,6 +20,7 @@ from gradlint.torch_private import argument_names, current_node, op_name, writte
 _PRODUCTS = {"mm", "bmm", "mv", "dot", "addmm", "addbmm", "baddbmm", "addmv", "_addmm_activation", "_trilinear"}
 _PRODUCTS |= {"deform_conv2d", "_deform_conv2d_backward"}
 _RECURRENT = {torch.lstm, torch.gru, torch.rnn_tanh, torch.rnn_relu}
+_NORM = re.compile(r"(batch|layer|group)_norm(?!.*backward)")
 _SUMS = {"add", "add_", "sub", "sub_"}
 
 
@@ -66,6 +68,14 @@ def _real(tensor: Tensor) -> Tensor:
 def _in_custom_function() -> bool:
     node = current_node()
     return not torch.is_grad_enabled() if node is None else isinstance(node, torch.autograd.function.FunctionCtx)
+
+
+def _shake_centring(noise: Noise, output: Tensor, mean: Tensor, rstd: Tensor) -> None:
+    """A float32 mean is a rounding off even where all values are equal, and `rstd` magnifies that."""
+    if mean.numel() and mean.shape == rstd.shape:
+        slip = mean * noise.of(mean) * limits.SUM_NOISE
+        output.add_(noise.of(output + torch.pi), alpha=float((slip * rstd).nan_to_num(0.0, 0.0, 0.0).abs().max()))
+        mean.add_(slip)
 
 
 class Ideal(Float64):
@@ -118,6 +128,8 @@ class Ideal(Float64):
             (self.sums.add if name in _SUMS else self.sums.discard)(at)
             if own is not None and own != torch.float64 and at and "empty" not in name:
                 self._round(_real(tensor), torch.float32 if running else own, name)
+        if self.noise is not None and _NORM.search(name) and len(fresh) >= 3:
+            _shake_centring(self.noise, *fresh[:3])
         return result
 
     def _narrow(self, kind: str, dtype: torch.dtype | None, args: tuple[Any, ...]) -> tuple[Any, tuple[Any, ...]]:
