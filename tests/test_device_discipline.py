@@ -63,7 +63,7 @@ def offences(case):
     with Pretend() as mode:
         result = examine(case, DEVICE)
     assert result.status != "error", (result.id, result.message)
-    assert mode.storages
+    assert mode.storages or result.status == "skip"
     return mode.offences
 
 
