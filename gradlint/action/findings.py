@@ -8,7 +8,7 @@ from gradlint.report import summary
 from gradlint.results import Report
 
 # The search for onsets may take this share of the time of the run, and no less than this.
-SHARE, LEAST_SECONDS = 0.08, 0.5
+SHARE, LEAST_SECONDS = 0.05, 0.5
 
 
 def with_onsets(report: Report, run: Run) -> Report:

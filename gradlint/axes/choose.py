@@ -53,6 +53,8 @@ class _Chooser:
         self.dtypes = list(dict.fromkeys(dtype for variant in variants for dtype in variant))
         self.levels = _levels([next(iter(variant.values())).workload() for variant in variants], axes)
         self.tiled = movable if "tile" in axes else ()
+        # Several ranks take every core, and each rank's own kernels have probes of their own, so those get fewer rows.
+        self.single = self.probe(0, 0).ranks == 1
         self.shrunk: dict[tuple[int, int], Probe] = {}
         self.lengths = {(name, kind): cycle(all) for name in movable for kind, all in sizes.TILES.items()}
 
@@ -71,9 +73,10 @@ class _Chooser:
         """Each level with nothing else changed, which names a trigger exactly. Most share a reference."""
         turn = 0
         for axis, levels in self.levels.items():
+            by_dtype = axis == "autocast" or (axis == "values" and self.single)
             for level in levels:
                 turn += 1
-                for dtype in range(len(self.dtypes)) if axis in ("autocast", "values") else [turn]:
+                for dtype in range(len(self.dtypes)) if by_dtype else [turn]:
                     yield self.small(0, dtype), {axis: level}
 
     def paired(self, levels: Mapping[str, list[str]]) -> Iterator[Row]:
@@ -102,8 +105,8 @@ class _Chooser:
                 wanted.append((turn + 1, turn, sizes.LONG, {"values": "positive", **next(beside)}))
             if "threshold" in self.axes:
                 wanted += [
-                    (0, 0, sizes.THRESHOLD, {}),
-                    (turn, halves[turn % len(halves)], sizes.THRESHOLD, next(beside)),
+                    (0, 0, sizes.THRESHOLD, next(beside)),
+                    (turn, halves[turn % len(halves)], sizes.THRESHOLD, {}),
                 ]
             for variant, dtype, length, axes in wanted:
                 if probe := sizes.stretched(self.probe(variant, dtype), name, length, self.movable):
@@ -132,8 +135,7 @@ def choose(
     """The rows for one target. Each variant maps its dtypes to the probe; the first is the plain one."""
     chooser = _Chooser(variants, movable, axes)
     rows = [*chooser.alone(), *chooser.long()]
-    # Several ranks take every core, and each rank's own kernels have probes of their own.
-    if chooser.levels and chooser.probe(0, 0).ranks == 1:
+    if chooser.levels and chooser.single:
         rows += chooser.paired(chooser.levels)
     if chooser.tiled:
         # Any odd layout sends a kernel down its slow path, so sizes meet the fast one in rows of their own.

@@ -19,7 +19,7 @@ LONG = 4_611
 THRESHOLD = 65_601
 
 # The most elements in a case, so that a scan stays quick.
-SMALL_CASE = 30_000
+SMALL_CASE = 20_000
 LARGE_CASE = 300_000
 # A probe that cannot shrink to LARGE_CASE beside its long dimension may have this many.
 LARGEST_CASE = 1_200_000

@@ -35,6 +35,8 @@ importlib.import_module(module).main()
 """
 # Workers keep all of torch's threads, so that races can show. Idle threads must then sleep rather than spin.
 _QUIET_THREADS = {"OMP_WAIT_POLICY": "PASSIVE", "KMP_BLOCKTIME": "0"}
+# glibc then keeps freed tensors' pages, which spares page faults, and hands the history axis its dirty memory back.
+_KEPT_MEMORY = {"MALLOC_MMAP_THRESHOLD_": str(32 << 20), "MALLOC_TRIM_THRESHOLD_": str(256 << 20)}
 
 
 @dataclass(frozen=True)
@@ -53,7 +55,9 @@ def _python(module: str, **streams: Any) -> subprocess.Popen[bytes]:
     path = sorted(map(os.path.abspath, sys.path), key=lambda entry: entry == os.getcwd())
     command = [sys.executable, "-c", _BOOTSTRAP, module, gradlint.__file__, os.pathsep.join(gradlint.__path__), *path]
     own_group = getattr(subprocess, "CREATE_NEW_PROCESS_GROUP", 0)
-    return subprocess.Popen(command, env=_QUIET_THREADS | dict(os.environ), creationflags=own_group, **streams)
+    return subprocess.Popen(
+        command, env=_QUIET_THREADS | _KEPT_MEMORY | dict(os.environ), creationflags=own_group, **streams
+    )
 
 
 def _kill_tree(process: subprocess.Popen[bytes]) -> int:
