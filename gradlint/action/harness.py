@@ -147,7 +147,8 @@ def as_rank(rank: int, ranks: int, store: str, device: str, main: Callable[[int]
     status = main(rank)
     dist.barrier()
     dist.destroy_process_group()
-    sys.exit(status)
+    sys.stdout.flush()
+    os._exit(status)  # gloo's threads sometimes abort an interpreter that is shutting down
 
 
 def on_ranks(main: Callable[[int], int], ranks: int, device: str) -> None:
