@@ -15,8 +15,10 @@ import random
 import time
 import warnings
 from collections import Counter, defaultdict
-from contextlib import nullcontext
+from concurrent.futures import ProcessPoolExecutor
 from dataclasses import dataclass
+from functools import partial
+from pathlib import Path
 
 import torch
 from torch.testing._internal.common_methods_invocations import op_db
@@ -26,6 +28,8 @@ import gradlint
 from gradlint.workload.execute import named_tensors
 
 SCALES = {torch.float32: 1.001, torch.float16: 1.05, torch.bfloat16: 1.05}
+ALARMS = ("fail", "warn")
+LARGEST_JACOBIAN = 10**7
 
 
 @dataclass(frozen=True)
@@ -99,10 +103,15 @@ def by_check(fn, tensors, seeds):
     return result.status, f"{result.cause}: {result.message}"
 
 
+def jacobian_fits(tensors, seeds):
+    return sum(map(torch.numel, tensors)) * sum(map(torch.numel, seeds)) <= LARGEST_JACOBIAN
+
+
 def by_gradcheck(fn, tensors, seeds):
-    return "pass" if torch.autograd.gradcheck(
-        fn, in_float64(tensors), fast_mode=True, raise_exception=False
-    ) else "fail", ""
+    if not jacobian_fits(tensors, seeds):  # which it builds after any mismatch
+        return "skip", ""
+    passed = torch.autograd.gradcheck(fn, in_float64(tensors), fast_mode=True, raise_exception=False)
+    return "pass" if passed else "fail", ""
 
 
 def by_assert_close(fn, tensors, seeds):
@@ -127,7 +136,7 @@ def confirmed(fn, tensors, seeds):
             if true.numel() and any(errors[0].norm(p) > 4 * errors[1].norm(p) for p in (2, torch.inf)):
                 return "over 4 times the error of the float32 kernel, rounded"
     shaken = [(t * (1 + 1e-3 * torch.rand_like(t))).detach().requires_grad_() for t in in_float64(tensors)]
-    defined = all(output.isfinite().all() for output in fn(*shaken))
+    defined = jacobian_fits(tensors, seeds) and all(output.isfinite().all() for output in fn(*shaken))
     if defined and not torch.autograd.gradcheck(fn, shaken, raise_exception=False, check_undefined_grad=False):
         return "the full numerical Jacobian disagrees"
     return None
@@ -154,61 +163,80 @@ def trials(op, sample, turn, chance):
             yield fault, as_function(op, sample, fault), tensors, seeds
 
 
+TOOLS = {"check": by_check, "gradcheck": by_gradcheck, "assert_close": by_assert_close}
+
+
+def full_name(op):
+    return f"{op.name}.{op.variant_test_name}".rstrip(".")
+
+
+def verdicts(index, most_samples, tools):
+    """An entry for each tool's verdict on each trial of one op."""
+    op, entries = op_db[index], []
+    for dtype in (dtype for dtype in SCALES if dtype in op.supported_backward_dtypes("cpu")):
+        chance = random.Random(f"{full_name(op)}/{dtype}")  # the suite reseeds the global generators for each sample
+        for turn, sample in enumerate(
+            itertools.islice(op.sample_inputs("cpu", dtype, requires_grad=True), most_samples)
+        ):
+            for (fault, *call), tool in itertools.product(trials(op, sample, turn, chance), tools):
+                started = time.process_time()
+                try:
+                    status, detail = TOOLS[tool](*call)
+                except Exception as error:
+                    status, detail = "skip", f"raised {error!r}"[:200]
+                entry = {"tool": tool, "op": full_name(op), "dtype": str(dtype), "sample": turn, "status": status}
+                entry |= {"kind": fault.kind if fault else "sound", "shared": bool(fault and fault.in_float64)}
+                entry |= {"seconds": time.process_time() - started, "shapes": [list(t.shape) for t in call[1]]}
+                if tool == "check" and not fault and status in ALARMS:
+                    entry["confirmed"] = confirmed(*call) or "NOT CONFIRMED"
+                entries.append(entry | {"detail": detail})
+    return entries
+
+
+def summarise(entries, tools):
+    print(f"{len({entry['op'] for entry in entries})} ops, torch {torch.__version__}")
+    print(f"{'tool':13}{'run':8}{'dtype':16}{'samples':>8}{'fail':>7}{'warn':>6}{'skip':>6}{'flagged':>9}")
+    counts, alarms, seconds = defaultdict(Counter), defaultdict(Counter), Counter()
+    for entry in entries:
+        seconds[entry["tool"]] += entry["seconds"]
+        for dtype in (entry["dtype"], "all"):
+            counts[entry["tool"], entry["kind"], dtype][entry["status"]] += 1
+        if "confirmed" in entry:
+            alarms[entry["confirmed"]][entry["op"]] += 1
+    for key in itertools.product(tools, ("sound", "scaled", "zeroed", "tiny"), (*map(str, SCALES), "all")):
+        count = counts[key]
+        flagged = (count["fail"] + count["warn"]) / max(count.total(), 1)
+        figures = f"{count.total():8}{count['fail']:7}{count['warn']:6}{count['skip']:6}{flagged:9.2%}"
+        print("{:13}{:8}{:16}".format(*key) + figures)
+    for how, names in alarms.items():
+        print(f"{names.total()} alarms, {how}: {', '.join(f'{name} ({count})' for name, count in names.items())}")
+    print(", ".join(f"{tool} {spent:.0f} s" for tool, spent in seconds.items()))
+
+
+def prepare_process():
+    warnings.simplefilter("ignore")
+    torch.set_num_threads(1)
+
+
 def main():
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("--samples", type=int, help="at most this many for each op and dtype")
     parser.add_argument("--ops", type=lambda text: text.split(","))
     parser.add_argument("--no-peers", action="store_true")
-    parser.add_argument("--log", help="write each alarm, miss and skip of check here, as JSON lines")
+    parser.add_argument("--log", type=Path, help="write each alarm, miss and skip of check here, as JSON lines")
     options = parser.parse_args()
-    warnings.simplefilter("ignore")
-    torch.set_num_threads(1)
-    tools = {"check": by_check} | (
-        {} if options.no_peers else {"gradcheck": by_gradcheck, "assert_close": by_assert_close}
-    )
-    counts, alarms, seconds, ops = defaultdict(Counter), defaultdict(Counter), Counter(), set()
-
-    with open(options.log, "w", buffering=1) if options.log else nullcontext() as log:
-        for op, dtype in itertools.product(op_db, SCALES):
-            name = f"{op.name}.{op.variant_test_name}".rstrip(".")
-            if not op.supports_autograd or dtype not in op.supported_backward_dtypes("cpu"):
-                continue
-            if options.ops and name not in options.ops:
-                continue
-            chance = random.Random(f"{name}/{dtype}")  # the suite reseeds the global generators for each sample
-            samples = itertools.islice(op.sample_inputs("cpu", dtype, requires_grad=True), options.samples)
-            for turn, sample in enumerate(samples):
-                for (fault, *call), (tool, judge) in itertools.product(trials(op, sample, turn, chance), tools.items()):
-                    ops.add(name)
-                    started = time.process_time()
-                    try:
-                        status, detail = judge(*call)
-                    except Exception as error:
-                        status, detail = "skip", f"raised {error!r}"[:200]
-                    seconds[tool] += time.process_time() - started
-                    kind = fault.kind if fault else "sound"
-                    counts[tool, kind, str(dtype).removeprefix("torch.")][status] += 1
-                    if tool == "check" and not fault and status in ("fail", "warn"):
-                        how = confirmed(*call)
-                        alarms[how or "NOT CONFIRMED"][name] += 1
-                        detail = f"{how}: {detail}"
-                    if log and tool == "check" and (status == "skip" or (status == "pass") == bool(fault)):
-                        shapes = [list(tensor.shape) for tensor in call[1]]
-                        entry = {"op": name, "dtype": str(dtype), "sample": turn, "kind": kind, "status": status}
-                        shared = bool(fault and fault.in_float64)
-                        print(json.dumps(entry | {"shared": shared, "shapes": shapes, "detail": detail}), file=log)
-
-    print(f"{len(ops)} ops, torch {torch.__version__}")
-    print(f"{'tool':13}{'run':8}{'dtype':10}{'samples':>8}{'fail':>7}{'warn':>6}{'skip':>6}{'flagged':>9}")
-    for tool, kind in itertools.product(tools, ("sound", "scaled", "zeroed", "tiny")):
-        rows = {dtype: count for (t, k, dtype), count in counts.items() if (t, k) == (tool, kind)}
-        for dtype, count in (rows | {"all": sum(rows.values(), Counter())}).items():
-            total, flagged = count.total(), count["fail"] + count["warn"]
-            figures = f"{total:8}{count['fail']:7}{count['warn']:6}{count['skip']:6}{flagged / max(total, 1):9.2%}"
-            print(f"{tool:13}{kind:8}{dtype:10}{figures}")
-    for how, names in alarms.items():
-        print(f"{names.total()} alarms, {how}: {', '.join(f'{name} ({count})' for name, count in names.items())}")
-    print(", ".join(f"{tool} {spent:.0f} s" for tool, spent in seconds.items()))
+    tools = ["check"] if options.no_peers else list(TOOLS)
+    wanted = [
+        i for i, op in enumerate(op_db) if op.supports_autograd and (not options.ops or full_name(op) in options.ops)
+    ]
+    with ProcessPoolExecutor(initializer=prepare_process) as pool:
+        by_op = pool.map(partial(verdicts, most_samples=options.samples, tools=tools), wanted)
+        entries = list(itertools.chain.from_iterable(by_op))
+    if options.log:
+        expected = [e["status"] in (("pass",) if e["kind"] == "sound" else ALARMS) for e in entries]
+        odd = [entry for entry, fine in zip(entries, expected, strict=True) if entry["tool"] == "check" and not fine]
+        options.log.write_text("".join(f"{json.dumps(entry)}\n" for entry in odd))
+    summarise(entries, tools)
 
 
 if __name__ == "__main__":
