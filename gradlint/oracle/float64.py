@@ -13,7 +13,7 @@ from torch import Tensor
 from gradlint.errors import Unsupported
 from gradlint.oracle import randomness
 from gradlint.oracle.run import widen
-from gradlint.torch_private import TorchDispatchMode, argument_names, current_node, op_name
+from gradlint.torch_private import TorchDispatchMode, current_node, op_name
 
 _HOST = torch.device("cpu")
 _NARROW = {torch.float32, torch.float16, torch.bfloat16, torch.complex64, torch.complex32}
@@ -27,6 +27,10 @@ def _limits_of(dtype: torch.dtype) -> dict[float, float]:
     wide, real = sys.float_info, torch.finfo(dtype)
     epsilon = min(real.eps, torch.finfo(torch.float32).eps)  # kernels add their epsilon in float32
     return {wide.epsilon: epsilon, wide.min: real.tiny, wide.max: real.max, -wide.max: real.min}
+
+
+def in_custom_backward() -> bool:
+    return isinstance(current_node(), torch.autograd.function.FunctionCtx)
 
 
 class Float64(TorchDispatchMode):
@@ -81,7 +85,7 @@ class Float64(TorchDispatchMode):
             with torch.random.fork_rng(devices=[]):
                 return op(*args, **(kwargs | {"generator": None} if "generator" in kwargs else kwargs))
         if name in _SPECIAL:
-            return _SPECIAL[name](self, op, dict(zip(argument_names(op), args, strict=False)) | kwargs)
+            return _SPECIAL[name](self, op, randomness.by_name(op, args, kwargs))
         if op is torch.ops.aten.view.dtype and args[1] != args[0].dtype:
             raise Unsupported("it reinterprets the bits of a tensor, which has no float64 equivalent")
         return op(*args, **kwargs)
@@ -95,7 +99,7 @@ class NanFinder(Float64):
     def compute(self, op: Any, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
         result = super().compute(op, args, kwargs)
         if self.custom is None and "empty" not in op_name(op) and isinstance(result, Tensor) and result.isnan().any():
-            self.custom = isinstance(current_node(), torch.autograd.function.FunctionCtx)
+            self.custom = in_custom_backward()
         return result
 
 

@@ -13,9 +13,10 @@ from torch import Tensor
 from torch.overrides import TorchFunctionMode
 
 from gradlint.oracle import limits
-from gradlint.oracle.float64 import Float64
+from gradlint.oracle.float64 import Float64, in_custom_backward
+from gradlint.oracle.randomness import by_name
 from gradlint.oracle.run import overlaps
-from gradlint.torch_private import argument_names, current_node, op_name, written_arguments
+from gradlint.torch_private import current_node, op_name, written_arguments
 
 _PRODUCTS = {"mm", "bmm", "mv", "dot", "addmm", "addbmm", "baddbmm", "addmv", "_addmm_activation", "_trilinear"}
 _PRODUCTS |= {"deform_conv2d", "_deform_conv2d_backward"}
@@ -45,6 +46,12 @@ class Noise:
         return wave.add_(wave.sign(), alpha=0.5).mul_(self.sign)
 
 
+def autocast_dtype(device_type: str) -> torch.dtype | None:
+    """None outside an autocast region."""
+    active = torch.amp.is_autocast_available(device_type) and torch.is_autocast_enabled(device_type)
+    return torch.get_autocast_dtype(device_type) if active else None
+
+
 def _tensors(values: Any) -> Iterator[Tensor]:
     for value in values:
         if isinstance(value, Tensor):
@@ -66,8 +73,7 @@ def _real(tensor: Tensor) -> Tensor:
 
 
 def _in_custom_function() -> bool:
-    node = current_node()
-    return not torch.is_grad_enabled() if node is None else isinstance(node, torch.autograd.function.FunctionCtx)
+    return not torch.is_grad_enabled() if current_node() is None else in_custom_backward()
 
 
 def _shake_centring(noise: Noise, output: Tensor, mean: Tensor, rstd: Tensor) -> None:
@@ -114,7 +120,7 @@ class Ideal(Float64):
 
         # A custom Function is one kernel, and a kernel keeps a running sum in float32.
         running = name in _SUMS and not self.sums.isdisjoint(operands) and _in_custom_function()
-        given = dict(zip(argument_names(op), args, strict=False)) | kwargs
+        given = by_name(op, args, kwargs)
         written = list(_tensors(given.get(argument) for argument in written_arguments(op)))
         if torch.Tag.inplace_view in op.tags:
             return result
@@ -178,12 +184,11 @@ class AutocastWatcher(TorchFunctionMode):
     def __init__(self, ideal: Ideal, device_type: str, always: torch.dtype | None) -> None:
         super().__init__()
         self.ideal, self.always = ideal, always
-        self.device_types = [kind for kind in {device_type, "cpu"} if torch.amp.is_autocast_available(kind)]
+        self.device_type = device_type
         self.seen: torch.dtype | None = None
 
     def __torch_function__(self, fn: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
-        active = [torch.get_autocast_dtype(kind) for kind in self.device_types if torch.is_autocast_enabled(kind)]
-        self.ideal.autocast = active[0] if active else self.always
+        self.ideal.autocast = autocast_dtype(self.device_type) or autocast_dtype("cpu") or self.always
         self.seen = self.ideal.autocast or self.seen
         if fn in _RECURRENT:  # one cuDNN kernel with a flag of its own, and matrix products on the host
             self.ideal.tf32["matmul"] |= self.ideal.tf32["rnn"]

@@ -10,7 +10,7 @@ import torch
 from torch.overrides import TorchFunctionMode
 
 from gradlint.oracle import limits
-from gradlint.oracle.ideal import product_kind
+from gradlint.oracle.ideal import autocast_dtype, product_kind
 from gradlint.torch_private import TorchDispatchMode, op_name
 
 
@@ -46,9 +46,7 @@ class _Regions(TorchFunctionMode):
         self.device_type, self.autocast = device_type, False
 
     def __torch_function__(self, fn: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
-        self.autocast |= torch.amp.is_autocast_available(self.device_type) and torch.is_autocast_enabled(
-            self.device_type
-        )
+        self.autocast |= autocast_dtype(self.device_type) is not None
         return fn(*args, **(kwargs or {}))
 
 

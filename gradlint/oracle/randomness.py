@@ -24,11 +24,15 @@ def _may_draw(op: Any) -> bool:
     return torch.Tag.nondeterministic_seeded in op.tags and not fused
 
 
+def by_name(op: Any, args: tuple[Any, ...], kwargs: dict[str, Any]) -> dict[str, Any]:
+    return dict(zip(argument_names(op), args, strict=False)) | kwargs
+
+
 def draws(op: Any, args: tuple[Any, ...], kwargs: dict[str, Any]) -> bool:
     """Whether this call takes random numbers."""
     if not _may_draw(op):
         return False
-    given = dict(zip(argument_names(op), args, strict=False)) | kwargs
+    given = by_name(op, args, kwargs)
     return bool(given.get("training")) if "rrelu" in op_name(op) else given.get("train") is not False
 
 
