@@ -66,7 +66,8 @@ def rank_main(rank, store):
     # An empty half-precision rank, which aborts gloo under torch's own module.
     halves = torch.tensor([[1.0], [3.0]]).half()[: 2 * rank]
     assert step(ops.SyncBatchNorm(1, eps=1e-12), halves, halves)[0].tolist() == [[-1], [1]][: 2 * rank]
-    dist.destroy_process_group()
+    dist.barrier()
+    os._exit(0)  # a gloo thread that frees its last tensor during interpreter shutdown aborts the process
 
 
 @pytest.mark.skipif(os.name != "posix" or not dist.is_available(), reason="needs gloo on loopback")
