@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 import sys
-import traceback
 from collections.abc import Iterator
 from contextlib import AbstractContextManager, contextmanager, nullcontext
 from functools import cache
@@ -62,6 +61,11 @@ def eagerly() -> AbstractContextManager[Any]:
     return patch.object(frames, switch, lambda callback: None)
 
 
+def writable_alias(leaf: torch.Tensor) -> torch.Tensor:
+    """The same memory, which autograd takes for a copy, and so lets a function change in place."""
+    return torch.ops.aten._unsafe_view.default(leaf, leaf.shape)
+
+
 def reset_compiler() -> None:
     torch._dynamo.reset()
 
@@ -112,8 +116,11 @@ def unobserved() -> Iterator[None]:
 
 def optimizer_step_depth() -> int:
     """How many calls of an optimizer's `step` this thread is inside."""
-    codes = (frame.f_code for frame, _ in traceback.walk_stack(sys._getframe()))
-    return sum(code.co_name == "wrapper" and code.co_filename == _OPTIMIZER_FILE for code in codes)
+    depth, frame = 0, sys._getframe().f_back
+    while frame is not None:
+        depth += frame.f_code.co_name == "wrapper" and frame.f_code.co_filename == _OPTIMIZER_FILE
+        frame = frame.f_back
+    return depth
 
 
 _OPTIMIZER_FILE = torch.optim.Optimizer.__init__.__code__.co_filename
@@ -122,6 +129,10 @@ _OPTIMIZER_FILE = torch.optim.Optimizer.__init__.__code__.co_filename
 def has_step_hooks(optimizer: torch.optim.Optimizer) -> bool:
     """Of its own. They run after the global hooks before a step, and before the global hooks after it."""
     return bool(optimizer._optimizer_step_pre_hooks or optimizer._optimizer_step_post_hooks)
+
+
+# The owner and name of the function that starts each backward pass, from its roots and `accumulate_grad`.
+BACKWARD_ENTRY: tuple[Any, str] = (torch.autograd, "_engine_run_backward")
 
 
 def is_transforming() -> bool:

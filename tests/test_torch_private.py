@@ -152,3 +152,10 @@ def test_an_optimizers_own_step_hooks_are_seen():
         assert not torch_private.has_step_hooks(optimizer)
         with register(lambda *_: None):
             assert torch_private.has_step_hooks(optimizer)
+
+
+def test_a_writable_alias_shares_memory_and_passes_its_gradient_on():
+    leaf = torch.ones(3, requires_grad=True)
+    alias = torch_private.writable_alias(leaf)
+    assert alias.data_ptr() == leaf.data_ptr()
+    assert torch.autograd.grad(alias.mul_(2).sum(), leaf)[0].tolist() == [2, 2, 2]

@@ -10,14 +10,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from gradlint.audit.capture import (
-    SLICE_ELEMENTS,
-    TOO_BIG,
-    Capture,
-    Piece,
-    choices,
-    slices,
-)
+from gradlint.audit.capture import SLICE_ELEMENTS, TOO_BIG, Capture, Piece, choices, slices
 from gradlint.audit.invocation import RECURRENT
 from gradlint.audit.isolation import Fence, Refused
 from gradlint.audit.latitude import is_derivative
@@ -26,6 +19,7 @@ from gradlint.errors import Unsupported
 from gradlint.oracle import Reference, Run, Verdict, judge
 from gradlint.oracle.float64 import Float64
 from gradlint.oracle.randomness import record
+from gradlint.oracle.run import wide_copies
 from gradlint.results import FINDINGS, STATUSES
 
 # Torch functions that keep far more than their inputs and outputs.
@@ -82,7 +76,7 @@ def _chose_otherwise(capture: Capture, reference: Reference) -> bool:
     if not capture.choices:
         return False
     with reference.mode():
-        exact = choices(capture.call(**{name: tensor.clone() for name, tensor in reference.wide_inputs.items()}))
+        exact = choices(capture.call(**wide_copies(reference.values)))
     return not all(map(torch.equal, capture.choices, exact))
 
 

@@ -72,9 +72,8 @@ class Subject:
         function, bound, keywords = _unbound(fn)
         plain = uncompiled(function)
         owner = getattr(plain, "__self__", None)
-        self.name: str = getattr(owner if isinstance(owner, type) else plain, "__name__", type(plain).__name__).strip(
-            "<>"
-        )
+        named = owner if isinstance(owner, type) else plain
+        self.name: str = getattr(named, "__name__", type(plain).__name__).strip("<>")
 
         positional = (*bound, *arguments)
         for label, argument in (

@@ -3,15 +3,21 @@
 from __future__ import annotations
 
 import math
+from collections.abc import Callable
 from functools import cached_property
 
 import torch
-from torch.linalg import vector_norm
+from torch import Tensor
 
 from gradlint.oracle import limits
-from gradlint.oracle.measure import Measure, Size
+from gradlint.oracle.measure import Measure, Size, drift
 from gradlint.oracle.reference import Reference
 from gradlint.oracle.run import Run
+
+
+def _smaller_drift(exact: Tensor, first: Tensor, second: Tensor) -> Tensor:
+    up, down = drift(exact, first), drift(exact, second)
+    return torch.where(up.abs() < down.abs(), up, -down)
 
 
 class Budget:
@@ -34,20 +40,22 @@ class Budget:
     def unit(self) -> float:
         return max(self.reference.unit, limits.roundoff(self.measure.dtype))
 
-    def _allow(self, drift: torch.Tensor) -> None:
-        measure, size = self.measure, Size.of(drift)
+    def _allow(self, share: float, error: Callable[..., Tensor], *runs: Run) -> None:
+        """A share of `error(exact, *runs)`."""
+        measure = self.measure
+        whole, slope = measure.survey(error, *map(measure.in_run, runs))
+        size = whole.times(share)
         self.allowed = self.allowed.at_least(size)
         self._allow_vanishing(size.norm)
         if measure.size.norm:
-            self.tilt = max(self.tilt, abs(measure.along(drift)), size.norm / measure.size.norm / measure.spread**0.5)
+            self.tilt = max(self.tilt, share * abs(slope), size.norm / measure.size.norm / measure.spread**0.5)
 
-    def _allow_vanishing(self, drift: float) -> None:
+    def _allow_vanishing(self, moved: float) -> None:
         """A gradient that is merely small keeps its digits under rounding. Roundoff around zero does not."""
-        if self.measure.part != "gradients" or self.measure.size.norm > limits.PASS * drift:
+        if self.measure.part != "gradients" or self.measure.size.norm > limits.PASS * moved:
             return
-        seeds = self.reference.wide_grad_outputs.values()
-        norm = math.hypot(*(float(vector_norm(seed)) for seed in seeds))
-        if self.magnitude.norm < limits.VANISHING * norm / math.sqrt(sum(seed.numel() for seed in seeds) or 1):
+        norm, count = self.reference.seed_norm, sum(seed.numel() for seed in self.reference.grad_outputs.values())
+        if self.magnitude.norm < limits.VANISHING * norm / math.sqrt(count or 1):
             allowed = max(limits.ROUNDING * self.unit, limits.VANISHING_BUDGET) * norm
             self.vanishes, self.allowed = True, self.allowed.at_least(Size(allowed, allowed, None))
 
@@ -59,12 +67,12 @@ class Budget:
     def _excuse_zeros(self, *runs: Run, share: float | None = None) -> None:
         """By a share of each element in other runs, or else by their drift and by the largest that they lose too."""
         for run in runs if self.lost is not None else ():
-            other = self.measure.in_run(run)
+            exact, other = self.measure.reference, self.measure.in_run(run)
             if share is None:
-                lost = self.measure.reference.where(other == 0, 0.0).abs().max()
-                allowed = self.measure.drift(run)[self.lost].abs().maximum(lost)
+                lost = exact.where(other.nan_to_num(0.0, 0.0, 0.0) == 0, 0.0).abs().max()
+                allowed = drift(exact[self.lost], other[self.lost]).abs().maximum(lost)
             else:
-                allowed = other[self.lost].abs() * share
+                allowed = other[self.lost].nan_to_num(0.0, 0.0, 0.0).abs() * share
             self.lost_allowed = self.lost_allowed.maximum(allowed)
 
     def add_drift(self) -> None:
@@ -73,29 +81,28 @@ class Budget:
         self.allowed, self.tilt = self.allowed.at_least(self.measure.size.times(share)), max(self.tilt, share)
 
     def add_rounding(self) -> None:
-        self._allow(self.measure.drift(self.reference.ideal))
+        self._allow(1.0, drift, self.reference.ideal)
         self._excuse_zeros(self.reference.ideal)
         # Autocast and TF32 may have coarsened the unit.
         self.allowed = self.allowed.at_least(self.magnitude.times(limits.floor(self.unit)))
 
     def add_cancellation(self) -> None:
         if self.measure.part == "gradients" or not self.reference.differentiated:
-            terms = Size.of(self.measure.in_run(self.reference.flipped))
+            flipped = self.measure.in_run(self.reference.flipped)
+            terms, _ = self.measure.survey(lambda _, piece: piece.nan_to_num(0.0, 0.0, 0.0), flipped)
             self.terms, self.magnitude = terms.norm, self.magnitude.at_least(terms)
             self.allowed = self.allowed.at_least(terms.times(limits.floor(self.unit)))
         if self.lost is not None:
             self._excuse_zeros(self.reference.flipped, self.reference.unsigned, share=limits.floor(self.unit))
 
     def add_noise(self) -> None:
-        measure = self.measure
-        up, down = (measure.drift(run) for run in self.reference.noisy)
-        self._allow(torch.where(up.abs() < down.abs(), up, -down) * limits.NOISE_SHARE)
+        self._allow(limits.NOISE_SHARE, _smaller_drift, *self.reference.noisy)
         self._excuse_zeros(*self.reference.noisy)
 
     def add_kinks(self) -> None:
         self._excuse_zeros(*self.reference.rough)
         for run in (*self.reference.noisy, *self.reference.rough):
-            self._allow(self.measure.drift(run) * limits.NOISE_SHARE)
+            self._allow(limits.NOISE_SHARE, drift, run)
 
     @cached_property
     def scaled(self) -> bool:

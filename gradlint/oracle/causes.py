@@ -71,7 +71,7 @@ class _Evidence:
         if not self.broken and self.error <= _ROUNDING_ERROR / 2 and self.cured_by("float32"):
             return False
         again = self._repeat("again")
-        if again is None:
+        if again is None or torch.equal(again.got, self.measure.got):
             return False
         if self.broken or again.nan or again.inf:
             return not (again.nan or again.inf) or not self.broken

@@ -13,11 +13,11 @@ from statistics import fmean
 
 import torch
 from torch import Tensor
-from torch.linalg import vector_norm
 
 from gradlint.oracle import limits
+from gradlint.oracle.pieces import dot, norm_of_product, pieces, product
 from gradlint.oracle.reference import Reference
-from gradlint.oracle.run import Run, scattered, stream
+from gradlint.oracle.run import Run, at_least_single, scattered, stream, wide_copies
 from gradlint.workload.execute import Named
 
 _ROUNDOFF = 2.0**-50
@@ -45,21 +45,18 @@ class Differences:
     unsure: dict[str, str] = field(default_factory=dict)
 
 
-def _dot(left: Tensor, right: Tensor) -> float:
-    total = float(left.flatten() @ right.flatten())
-    return total if math.isfinite(total) else float((left * right).nan_to_num_(0.0, 0.0, 0.0).sum())
-
-
 def _scale(values: Tensor) -> Tensor:
     """How far each element may move: about as far as the others, but never so far that a step changes its sign."""
+    values = at_least_single(values)
     sizes = values.abs()
     low, high = map(float, torch.aminmax(sizes))
     if not high < _MASK:
         sizes = sizes.where((values > -_MASK) & values.isfinite(), 0.0)
     count = values.numel() if low > 0 else int(sizes.count_nonzero())
-    rms = float(vector_norm(sizes)) / math.sqrt(count) if count else 1.0
-    scale = torch.maximum(sizes, (sizes * limits.STRETCH).clamp_(max=rms / 4), out=sizes)
-    return scale if low > 0 else scale.masked_fill_(values == 0, rms)
+    rms = math.sqrt(dot(sizes, sizes) / count) if count else 1.0
+    for (piece,) in pieces(sizes):
+        torch.maximum(piece, (piece * limits.STRETCH).clamp_(max=rms / 4), out=piece)
+    return sizes if low > 0 else sizes.masked_fill_(values == 0, rms)
 
 
 class _Point:
@@ -68,21 +65,29 @@ class _Point:
     def __init__(self, reference: Reference, inputs: Named, run: Run, scales: Named) -> None:
         self.reference, self.inputs, self.run, self.scales = reference, inputs, run, scales
         self.generator = stream("directions")
-        self.seeds = {name: seed for name, seed in reference.wide_grad_outputs.items() if name in run.outputs}
-        # The gradient per unit of relative movement, and its norm: what a random direction would find.
-        self.slopes = {name: (run.gradients[name] * scale).nan_to_num(0.0, 0.0, 0.0) for name, scale in scales.items()}
-        self.sizes = {name: float(vector_norm(slope)) for name, slope in self.slopes.items()}
-        terms = [(run.outputs[name] * seed).nan_to_num_(0.0, 0.0, 0.0) for name, seed in self.seeds.items()]
-        self.roundoff = _ROUNDOFF * math.hypot(*(float(vector_norm(t)) for t in terms), *self.sizes.values())
+        self.seeds = {name: seed for name, seed in reference.seeds.items() if name in run.outputs}
+        self.gradients = {name: run.gradients[name].contiguous() for name in scales}
+        # The norm of the gradient per unit of relative movement: what a random direction would find.
+        self.sizes = {name: norm_of_product(self.gradients[name], scale) for name, scale in scales.items()}
+        terms = [norm_of_product(run.outputs[name], seed) for name, seed in self.seeds.items()]
+        self.roundoff = _ROUNDOFF * math.hypot(*terms, *self.sizes.values())
 
     def change(self, directions: Named, step: float) -> float:
-        moved = {n: torch.addcmul(self.inputs[n], self.scales[n], d, value=step) for n, d in directions.items()}
-        outputs = self.reference.forward(self.inputs | moved, self.reference.mode())
-        return sum(_dot(outputs[name] - self.run.outputs[name], seed) for name, seed in self.seeds.items())
+        moved = wide_copies(self.inputs)
+        for name, direction in directions.items():
+            for values, along in pieces(moved[name], direction):
+                values.add_(along, alpha=step)
+        outputs = self.reference.forward(moved)
+        return sum(
+            dot(after - before, seed)
+            for name, whole in self.seeds.items()
+            for after, before, seed in pieces(outputs[name], self.run.outputs[name], whole)
+        )
 
     def _lengths(self, name: str) -> Tensor:
-        """Never near zero, so that no element goes unexamined."""
-        return scattered(self.inputs[name].shape, self.generator, lambda u: u.double() + 0.5)
+        """About each element's scale, and never near zero, so that none goes unexamined."""
+        scale = self.scales[name]
+        return scattered(scale.shape, self.generator, lambda u: u.to(scale.dtype) + 0.5).mul_(scale)
 
     def agrees(self, names: list[str]) -> bool:
         """Inputs of like effect are screened together, since a large one would hide the error of a small one."""
@@ -99,8 +104,10 @@ class _Point:
 
     def _screen(self, names: list[str]) -> bool:
         """A one-sided difference, uphill in every element, so that a small error in scale adds up."""
-        directions = {name: self._lengths(name).copysign_(self.slopes[name]) for name in names}
-        expected = sum(_dot(self.slopes[name], direction) for name, direction in directions.items())
+        directions, expected = {name: self._lengths(name) for name in names}, 0.0
+        for name in names:
+            for direction, gradient in pieces(directions[name], self.gradients[name]):
+                expected += dot(gradient, direction.copysign_(gradient.to(direction.dtype)))
         tolerance = limits.SCREEN_TOLERANCE * self.sizes[names[-1]]
         # A weak input takes a longer step, to rise above the forward's roundoff.
         shortest, longest = limits.SCREEN_STEPS
@@ -129,7 +136,7 @@ class _Point:
             estimates.append((up - down) / (2 * step))
             bends.append(abs(up + down) / (2 * step))
         own = abs(estimates[0] - estimates[1]) + bends[1] + self.roundoff / steps[1]
-        return _dot(self.slopes[name], direction), estimates[1], own
+        return dot(self.gradients[name], direction), estimates[1], own
 
     def measure(self, name: str, found: Differences) -> None:
         size, shape = self.sizes[name], self.inputs[name].shape
@@ -144,7 +151,7 @@ class _Point:
                 found.unsure[name] = "its forward is too rough for differences to confirm the float64 gradient"
             return
         # A forward such as 1 + erf(x) is off by a rounding of 1, however small its result.
-        absorbed = _ROUNDOFF * math.hypot(*(float(vector_norm(seed)) for seed in self.seeds.values())) / limits.STEPS[0]
+        absorbed = _ROUNDOFF * self.reference.seed_norm / limits.STEPS[0]
         if all(abs(got - true) < absorbed for got, true, _ in trials):
             found.unsure[name] = "it is too small for differences to confirm"
             return
@@ -152,8 +159,8 @@ class _Point:
             found.wrong[name] = Disagreement(0.0, 1.0)
             return
         # The true derivative's part along the gradient is one more difference. The trials estimate the rest of it.
-        peak = float(self.slopes[name].abs().max())
-        got, true, _ = self.central(name, self.slopes[name] / peak)
+        slopes = product(self.gradients[name], self.scales[name])
+        got, true, _ = self.central(name, slopes.div_(slopes.abs().max()).mul_(self.scales[name]))
         share = true / got
         rest = math.sqrt(fmean((true - share * got) ** 2 for got, true, _ in trials)) / size
         norm, error = math.hypot(share, rest), math.hypot(1 - share, rest)
@@ -165,13 +172,13 @@ class _Point:
 
 def _off_the_kinks(reference: Reference, scales: Named, jittered: list[str], found: Differences) -> list[str]:
     """Examines the inputs in `jittered`, once they are. Returns those that then have no gradient left to examine."""
-    generator, inputs = stream("jitter"), dict(reference.wide_inputs)
+    generator, inputs = stream("jitter"), dict(reference.values)
     for name in jittered:
         jitter = torch.rand(scales[name].shape, generator=generator, dtype=torch.float64, device="cpu").mul_(2).sub_(1)
-        inputs[name] = torch.addcmul(inputs[name], scales[name], jitter, value=limits.JITTER)
+        inputs[name] = torch.addcmul(inputs[name].double(), scales[name], jitter, value=limits.JITTER)
     mode = reference.mode(derivative=True)
     try:
-        point = _Point(reference, inputs, reference.run(inputs, reference.wide_grad_outputs, mode), scales)
+        point = _Point(reference, inputs, reference.run(inputs, reference.seeds, mode), scales)
         suspects = [] if point.agrees(jittered) else [name for name in jittered if not point.agrees([name])]
         undefined = suspects and any(output.isnan().any() for output in point.run.outputs.values())
         for name in suspects:
@@ -191,7 +198,7 @@ def _off_the_kinks(reference: Reference, scales: Named, jittered: list[str], fou
 
 
 def _examine(reference: Reference) -> Differences:
-    found, inputs = Differences(), reference.wide_inputs
+    found, inputs = Differences(), reference.values
     scales = {name: _scale(inputs[name]) for name in reference.differentiated if inputs[name].numel()}
     exact = reference.exact
     for name in scales.keys() & reference.overlapping:

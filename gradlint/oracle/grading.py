@@ -12,6 +12,7 @@ from torch.linalg import vector_norm
 
 from gradlint.oracle import limits
 from gradlint.oracle.budget import Budget
+from gradlint.oracle.measure import drift
 from gradlint.results import STATUSES, Status, Test
 
 
@@ -47,7 +48,7 @@ def _row_test(budget: Budget) -> Iterator[Grade]:
         return
     least = max(limits.FINEST * measure.size.norm, budget.underflow.norm)
     # A row that cancels to nearly zero keeps a rounding of its terms, which are like those of other rows.
-    grown = vector_norm(measure.got[wrong].double(), dim=-1) > errors[wrong] / 2
+    grown = measure.got_rows[wrong] > errors[wrong] / 2
     floors = torch.where(grown, max(least, limits.floor(budget.unit) * measure.size.norm), errors.new_tensor(least))
     budgets = allowed[wrong].maximum(floors / math.sqrt(errors.numel()))
     worst = (errors[wrong] / budgets).argmax()
@@ -98,12 +99,12 @@ def _vacuous(budget: Budget) -> bool:
     near = limits.PASS * max(limits.floor(budget.unit) * budget.magnitude.norm, budget.underflow.norm)
     if measure.error.norm <= near:
         return False
-    drift = measure.drift(budget.reference.ideal)
+    moved = drift(measure.reference, measure.in_run(budget.reference.ideal))
     # An ideal run that is far worse than the real one is no model of it, and vouches for nothing.
-    ideal = float(vector_norm(drift))
+    ideal = float(vector_norm(moved))
     most = min(limits.AS_GOOD_AS_IDEAL * ideal, limits.ROW_ERROR * measure.size.norm)
     return (
-        not ideal / limits.PASS <= measure.error.norm <= most and float(vector_norm(measure.difference - drift)) > near
+        not ideal / limits.PASS <= measure.error.norm <= most and float(vector_norm(measure.difference - moved)) > near
     )
 
 

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import math
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 from functools import cached_property
 from typing import Literal
@@ -12,9 +13,15 @@ from torch import Tensor
 from torch.linalg import vector_norm
 
 from gradlint.oracle import limits
+from gradlint.oracle.pieces import pieces
 from gradlint.oracle.run import Run
 
 Part = Literal["gradients", "outputs"]
+
+
+def _row_length(tensor: Tensor) -> int:
+    """0 where it has no rows that are long enough to judge."""
+    return tensor.shape[-1] if tensor.dim() >= 2 and tensor.numel() and tensor.shape[-1] >= limits.ROW_LENGTH else 0
 
 
 @dataclass(frozen=True)
@@ -31,10 +38,18 @@ class Size:
             return Size(0.0, 0.0, None)
         low, high = torch.aminmax(tensor)
         peak = max(-float(low), float(high))
-        if tensor.dim() < 2 or tensor.shape[-1] < limits.ROW_LENGTH:
+        if not _row_length(tensor):
             return Size(float(vector_norm(tensor)), peak, None)
-        rows = vector_norm(tensor, dim=-1)
+        rows = vector_norm(tensor, dim=-1).flatten()
         return Size(float(vector_norm(rows)), peak, rows)
+
+    @staticmethod
+    def joined(parts: Sequence[Size]) -> Size:
+        if len(parts) == 1:
+            return parts[0]
+        rows = [part.rows for part in parts if part.rows is not None]
+        norm, peak = math.hypot(*(part.norm for part in parts)), max(part.peak for part in parts)
+        return Size(norm, peak, torch.cat(rows) if rows else None)
 
     def times(self, factor: float) -> Size:
         return Size(self.norm * factor, self.peak * factor, None if self.rows is None else self.rows * factor)
@@ -47,20 +62,26 @@ class Size:
         return Size(max(self.norm, other.norm), max(self.peak, other.peak), rows)
 
 
+def drift(exact: Tensor, other: Tensor) -> Tensor:
+    """How far another float64 run is from the exact one. An overflow there excuses no finite error in the real run."""
+    return (other - exact).nan_to_num(0.0, 0.0, 0.0)
+
+
 class Measure:
     """Elements are left out where the reference is not finite or does not fit the dtype."""
 
     def __init__(self, name: str, part: Part, got: Tensor, exact: Run) -> None:
         self.name, self.part, self.dtype = name, part, got.dtype
-        self.got, self.reference = got.detach().cpu(), getattr(exact, part)[name]
+        self.got, self.reference = got.detach().cpu(), getattr(exact, part)[name].contiguous()
+        # The real tensor, with the reference's values in the elements that are left out.
+        self._compared = self.got
         self.judged: Tensor | None = None
         self.nan = self.inf = 0
         # The reference is not a number anywhere, or else is infinite or too large where the real run is not.
         self.undefined = False
         # Elements of a gradient that are not finite in the real run, and NaN in float64 too.
         self.shared_nan = 0
-        self.difference = self.got.to(torch.float64, copy=True).sub_(self.reference)
-        self.size, self.error = Size.of(self.reference), Size.of(self.difference)
+        self._compare()
         # Close to the largest value, a rounding decides whether it fits.
         largest = torch.finfo(self.dtype).max * (1 - limits.PASS * limits.roundoff(self.dtype))
         if not (math.isfinite(self.error.norm) and self.size.peak <= largest):
@@ -72,46 +93,56 @@ class Measure:
             overflows = self.got * self.reference.sign() > largest / 2
             self.undefined = not bool((self.judged | overflows).any())
             self.reference = self.reference.where(self.judged, 0.0)
-            self.difference = self.difference.where(self.judged & self.got.isfinite(), 0.0)
-            self.size, self.error = Size.of(self.reference), Size.of(self.difference)
+            self._compared = self.got.double().where(self.judged & self.got.isfinite(), self.reference)
+            self._compare()
+
+    def _compare(self) -> None:
+        self.size = Size.of(self.reference)
+        # The tilt is the slope of the real tensor against the reference, less one.
+        self.error, self.tilt = self.survey(lambda exact, got: got.double() - exact, self._compared)
+
+    def survey(self, make: Callable[..., Tensor], *others: Tensor) -> tuple[Size, float]:
+        """The size of `make(reference, *others)`, which is made piece by piece, and its slope against the reference."""
+        sizes, along = [], 0.0
+        for exact, *rest in pieces(self.reference, *others, width=_row_length(self.reference)):
+            made = make(exact, *rest)
+            sizes.append(Size.of(made))
+            along += float(made.flatten() @ exact.flatten())
+        return Size.joined(sizes), along / self.size.norm / self.size.norm if self.size.norm else 0.0
+
+    @cached_property
+    def difference(self) -> Tensor:
+        return self._compared.to(torch.float64, copy=True).sub_(self.reference)
+
+    @cached_property
+    def got_rows(self) -> Tensor:
+        """The norm of each last-axis row of the real tensor."""
+        parts = pieces(self.got, width=self.got.shape[-1])
+        return torch.cat([vector_norm(rows.double(), dim=-1) for (rows,) in parts])
 
     def in_run(self, run: Run) -> Tensor:
-        """The same tensor of another float64 run, with zeros where it cannot be compared."""
-        tensor = getattr(run, self.part)[self.name].nan_to_num(0.0, 0.0, 0.0)
+        """The same tensor of another float64 run, with zeros in the elements that are left out."""
+        tensor = getattr(run, self.part)[self.name]
         return tensor if self.judged is None else tensor.where(self.judged, 0.0)
-
-    def drift(self, run: Run) -> Tensor:
-        """How far another float64 run is from the exact one. An overflow there excuses no finite error here."""
-        return (getattr(run, self.part)[self.name] - self.reference).nan_to_num_(0.0, 0.0, 0.0).mul_(self._mask)
-
-    @property
-    def _mask(self) -> Tensor | float:
-        return 1.0 if self.judged is None else self.judged
 
     def lost(self, least: float) -> Tensor | None:
         """Where the real tensor is exactly zero and the reference is over `least`, if anywhere."""
         if self.error.peak <= least or self.got.count_nonzero() == self.got.numel():
             return None
+        largest = self.survey(lambda exact, got: exact * (got == 0), self.got)[0].peak
+        if largest <= least:
+            return None
         sizes, zero = self.reference.abs(), self.got == 0
-        largest = float(sizes.where(zero, 0.0).max())
         # A kernel that rounds an intermediate reaches zero now and then, but is as far off in other small elements.
         alike = ~zero & (sizes <= limits.PASS * largest)
         noise = float(self.difference.where(alike, 0.0).abs_().max())
-        return zero & (sizes > least) if largest > max(least, limits.PASS * noise) else None
-
-    def along(self, tensor: Tensor) -> float:
-        """The share of the reference that `tensor` holds: its slope against it."""
-        return float(tensor.flatten() @ self.reference.flatten()) / self.size.norm**2 if self.size.norm else 0.0
-
-    @cached_property
-    def tilt(self) -> float:
-        """The slope of the real tensor against the reference, less one."""
-        return self.along(self.difference)
+        return zero & (sizes > least) if largest > limits.PASS * noise else None
 
     @cached_property
     def spread(self) -> float:
         """How many elements carry the reference's norm: (Σr²)² / Σr⁴."""
-        return 1 / float(vector_norm((self.reference / self.size.norm).square_())) ** 2 if self.size.norm else 0.0
+        norm = self.size.norm
+        return 1 / self.survey(lambda exact: (exact / norm).square_())[0].norm ** 2 if norm else 0.0
 
     @property
     def relative_error(self) -> float | None:

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import math
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager, nullcontext, suppress
 from dataclasses import dataclass, field
@@ -18,8 +19,9 @@ from gradlint.oracle import limits
 from gradlint.oracle.float64 import Float64, NanFinder
 from gradlint.oracle.ideal import AutocastWatcher, Ideal, Noise
 from gradlint.oracle.narrowing import Narrowing
-from gradlint.oracle.run import Run, Scratch, overlaps, run_once, scattered, stream, widen
-from gradlint.torch_private import eagerly
+from gradlint.oracle.pieces import dot
+from gradlint.oracle.run import Run, Scratch, at_least_single, overlaps, run_once, scattered, stream, wide_copies, widen
+from gradlint.torch_private import eagerly, writable_alias
 from gradlint.workload.execute import Named, named_tensors
 
 
@@ -34,7 +36,12 @@ def _plain_host() -> Iterator[None]:
 
 
 def _flipped(tensor: Tensor, generator: torch.Generator) -> Tensor:
-    return scattered(tensor.shape, generator, lambda u: (u < 0.5).double() * 2 - 1).mul_(tensor)
+    values = at_least_single(tensor)
+    return scattered(tensor.shape, generator, lambda u: (u < 0.5).to(values.dtype) * 2 - 1).mul_(values)
+
+
+def _dense_on_host(tensors: Named) -> Named:
+    return {name: tensor.detach().cpu().contiguous() for name, tensor in tensors.items()}
 
 
 @dataclass(eq=False)
@@ -85,12 +92,17 @@ class Reference:
         return max(limits.roundoff(self.dtype), self._narrowed)
 
     @cached_property
-    def wide_inputs(self) -> Named:
-        return {name: widen(tensor.detach()).contiguous() for name, tensor in self.inputs.items()}
+    def values(self) -> Named:
+        """The inputs in their own dtypes. Each run widens them anew, since it needs copies that it may change."""
+        return _dense_on_host(self.inputs)
 
     @cached_property
-    def wide_grad_outputs(self) -> Named:
-        return {name: widen(tensor.detach()).contiguous() for name, tensor in self.grad_outputs.items()}
+    def seeds(self) -> Named:
+        return _dense_on_host(self.grad_outputs)
+
+    @cached_property
+    def seed_norm(self) -> float:
+        return math.sqrt(sum(dot(seed, seed) for seed in self.seeds.values()))
 
     @cached_property
     def differentiated(self) -> list[str]:
@@ -112,34 +124,37 @@ class Reference:
     def mode(self, *, derivative: bool = False) -> Float64:
         return Float64(self.dtype, self.tape, derivative=derivative)
 
-    def _call(self, **inputs: Tensor) -> Any:
-        if self._strides:
-            return self.fn(**{name: Scratch.apply(t, self._strides[name]) for name, t in inputs.items()})
-        return self.fn(**{name: tensor.clone() for name, tensor in inputs.items()})
+    def _arguments(self, copies: Named) -> Named:
+        """Makes leaves of these float64 inputs, and gives what `fn` takes for them, which it may change in place."""
+        leaves = {name: tensor.requires_grad_(name in self.differentiated) for name, tensor in copies.items()}
+        with torch.enable_grad():
+            if self._strides:
+                return {name: Scratch.apply(leaf, self._strides[name]) for name, leaf in leaves.items()}
+            return {name: writable_alias(leaf) if leaf.requires_grad else leaf for name, leaf in leaves.items()}
 
-    def forward(self, inputs: Named, mode: Float64) -> Named:
-        """The outputs alone. Autograd stays on, since some modules take another path without it."""
-        leaves = {name: t.detach().requires_grad_(name in self.differentiated) for name, t in inputs.items()}
-        with _plain_host(), torch.enable_grad(), mode:
-            outputs = named_tensors(self._call(**leaves))
+    def forward(self, copies: Named) -> Named:
+        """The outputs at these float64 inputs, which it uses up. Some modules take another path without autograd."""
+        arguments = self._arguments(copies)
+        with _plain_host(), torch.enable_grad(), self.mode():
+            outputs = named_tensors(self.fn(**arguments))
         return {name: output.detach() for name, output in outputs.items()}
 
     def run(self, inputs: Named, grad_outputs: Named, mode: Float64) -> Run:
-        leaves = {name: t.detach().requires_grad_(name in self.differentiated) for name, t in inputs.items()}
-        # Copied, because a custom backward may write into its grad_output.
-        seeds = {name: tensor.clone() for name, tensor in grad_outputs.items()}
+        # A custom backward may write into its grad_output.
+        leaves, seeds = wide_copies(inputs), wide_copies(grad_outputs)
+        arguments = self._arguments(leaves)
         watcher: Any = nullcontext()
         if isinstance(mode, Ideal):
             watcher = AutocastWatcher(mode, self.device.type, self._narrowing.dtype if self.independent else None)
-            for wide, real in ((leaves, self.inputs), (seeds, self.grad_outputs)):
+            for wide, real in ((arguments, self.inputs), (seeds, self.grad_outputs)):
                 for name, tensor in wide.items():
                     # A coarser constant, such as a mask, is promoted by the ops that take it.
                     own = min(limits.coarsest([real[name].dtype]), self.dtype, key=limits.roundoff)
                     mode.admit(tensor, torch.float32 if self.fused else own)
 
-        def call(**tensors: Tensor) -> Any:
+        def call(**_: Tensor) -> Any:
             with watcher:
-                return self._call(**tensors)
+                return self.fn(**arguments)
 
         with _plain_host(), mode:
             return run_once(call, leaves, lambda name, _: seeds.get(name))
@@ -151,7 +166,7 @@ class Reference:
         while True:
             mode, may_restride = self.mode(), laid_out and not self._strides
             try:
-                run = self.run(self.wide_inputs, self.wide_grad_outputs, mode)
+                run = self.run(self.values, self.seeds, mode)
             except Unsupported:
                 raise
             except Exception as error:
@@ -174,27 +189,27 @@ class Reference:
         if self.independent:
             return False
         mode = NanFinder(self.dtype, self.tape)
-        outputs = self.run(self.wide_inputs, self.wide_grad_outputs, mode).outputs
+        outputs = self.run(self.values, self.seeds, mode).outputs
         return bool(mode.custom) and all(output.isfinite().all() for output in outputs.values())
 
     @cached_property
     def flipped(self) -> Run:
         """With the signs of grad_output flipped at random: the size of the terms, where the exact ones cancel."""
         generator = stream("flips")
-        inputs = dict(self.wide_inputs)
+        inputs = dict(self.values)
         if not self.differentiated:
             if "grad_output" not in inputs:
                 return self.exact
             inputs["grad_output"] = _flipped(inputs["grad_output"], generator)
         elif all(tensor.numel() <= 1 for tensor in self.grad_outputs.values()) and len(self.grad_outputs) <= 1:
             return self.exact
-        seeds = {name: _flipped(tensor, generator) for name, tensor in self.wide_grad_outputs.items()}
+        seeds = {name: _flipped(tensor, generator) for name, tensor in self.seeds.items()}
         return self.run(inputs, seeds, self.mode())
 
     @cached_property
     def unsigned(self) -> Run:
         """With grad_output made positive: for an op that scatters it, all that each element sums."""
-        return self.run(self.wide_inputs, {name: t.abs() for name, t in self.wide_grad_outputs.items()}, self.mode())
+        return self.run(self.values, {name: at_least_single(t).abs() for name, t in self.seeds.items()}, self.mode())
 
     def _rounded(self, inputs: Named, grad_outputs: Named, noise: Noise | None) -> Run:
         kinds: tuple[Literal["matmul", "conv", "rnn"], ...] = ("matmul", "conv", "rnn")
@@ -214,19 +229,20 @@ class Reference:
 
     @cached_property
     def ideal(self) -> Run:
-        return self._rounded(self.wide_inputs, self.wide_grad_outputs, None)
+        return self._rounded(self.values, self.seeds, None)
 
     def _noisy(self, noise: Noise) -> Run:
-        def shaken(tensor: Tensor, always: bool) -> Tensor:
-            if not tensor.is_floating_point():
-                return tensor
+        def shaken(values: Tensor, always: bool) -> Tensor:
+            if not values.is_floating_point():
+                return values
+            tensor = widen(values)
             # A label of 1, or a constant that is short in binary such as a box corner, is meant exactly.
             inexact = tensor.abs() != 1 if always else tensor.half() != tensor
-            return noise.of(tensor).mul_(inexact).mul_(limits.INPUT_NOISE).add_(1).mul_(tensor).float().double()
+            return noise.of(tensor).mul_(inexact).mul_(limits.INPUT_NOISE).add_(1).mul_(tensor).float()
 
         varied = self.differentiated or list(self.inputs)
-        inputs = {name: shaken(tensor, name in varied) for name, tensor in self.wide_inputs.items()}
-        return self._rounded(inputs, {name: shaken(t, True) for name, t in self.wide_grad_outputs.items()}, noise)
+        inputs = {name: shaken(tensor, name in varied) for name, tensor in self.values.items()}
+        return self._rounded(inputs, {name: shaken(t, True) for name, t in self.seeds.items()}, noise)
 
     @cached_property
     def noisy(self) -> tuple[Run, Run]:

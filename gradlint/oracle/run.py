@@ -37,12 +37,18 @@ def run_once(fn: Callable[..., Any], inputs: Named, grad_output: Callable[[str, 
     return Run({name: output.detach() for name, output in outputs.items()}, gradients, used)
 
 
-def widen(tensor: Tensor) -> Tensor:
+def widen(tensor: Tensor, *, copy: bool = False) -> Tensor:
     """On the host, and in float64 if it holds floats. The move comes first, since some devices have no float64."""
-    tensor = tensor.cpu()
-    if tensor.is_floating_point():
-        return tensor.double()
-    return tensor.to(torch.complex128) if tensor.is_complex() else tensor
+    dtype = torch.float64 if tensor.is_floating_point() else torch.complex128 if tensor.is_complex() else tensor.dtype
+    return tensor.cpu().to(dtype, copy=copy)
+
+
+def wide_copies(tensors: Named) -> Named:
+    return {name: widen(tensor, copy=True) for name, tensor in tensors.items()}
+
+
+def at_least_single(tensor: Tensor) -> Tensor:
+    return tensor if tensor.itemsize >= 4 else tensor.float()
 
 
 def stream(purpose: str) -> torch.Generator:

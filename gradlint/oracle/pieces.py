@@ -1,0 +1,44 @@
+"""Passes over large tensors, a piece at a time.
+
+A new float64 tensor costs ten times as much in page faults as a pass over it. The temporaries of a piece stay in the
+cache, and the allocator hands the same memory out again.
+"""
+
+from __future__ import annotations
+
+import math
+from collections.abc import Iterable, Sequence
+
+import torch
+from torch import Tensor
+from torch.linalg import vector_norm
+
+# Elements for each thread: half a megabyte in float64.
+SHARE = 1 << 16
+
+
+def pieces(*tensors: Tensor, width: int = 0) -> Iterable[Sequence[Tensor]]:
+    """Matching parts of tensors of one shape: flat, or whole rows of `width`. Those of a dense tensor are views."""
+    flat = [tensor.reshape(-1, width) if width else tensor.flatten() for tensor in tensors]
+    most = SHARE * torch.get_num_threads()
+    if tensors[0].numel() <= most:
+        return [flat]
+    return zip(*(tensor.split(max(most // (width or 1), 1)) for tensor in flat), strict=True)
+
+
+def dot(left: Tensor, right: Tensor) -> float:
+    """In float64, over the products that are finite."""
+    total = 0.0
+    for ours, theirs in pieces(left, right):
+        part = float(ours.double() @ theirs.double())
+        total += part if math.isfinite(part) else float(product(ours, theirs).sum())
+    return total
+
+
+def product(left: Tensor, right: Tensor) -> Tensor:
+    """In float64, with zeros where it is not finite."""
+    return (left.double() * right).nan_to_num(0.0, 0.0, 0.0)
+
+
+def norm_of_product(left: Tensor, right: Tensor) -> float:
+    return math.hypot(*(float(vector_norm(product(*pair))) for pair in pieces(left, right)))
