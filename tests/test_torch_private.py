@@ -159,3 +159,18 @@ def test_a_writable_alias_shares_memory_and_passes_its_gradient_on():
     alias = torch_private.writable_alias(leaf)
     assert alias.data_ptr() == leaf.data_ptr()
     assert torch.autograd.grad(alias.mul_(2).sum(), leaf)[0].tolist() == [2, 2, 2]
+
+
+def test_every_backward_pass_starts_at_the_entry(monkeypatch):
+    seen, original = [], getattr(*torch_private.BACKWARD_ENTRY)
+
+    def entry(roots, *args, **kwargs):
+        seen.append((roots[0] is loss, kwargs["accumulate_grad"]))
+        return original(roots, *args, **kwargs)
+
+    monkeypatch.setattr(*torch_private.BACKWARD_ENTRY, entry)
+    x = torch.ones(2, requires_grad=True)
+    loss = x.sum()
+    loss.backward()
+    torch.autograd.grad(loss, x)
+    assert seen == [(True, True), (True, False)]

@@ -147,10 +147,12 @@ class Capture:
     `like` has the sizes of the outputs. It is a guess for a call that must be copied before it runs.
     """
 
-    def __init__(self, call: Invocation, inputs: Named, like: Named, allowance: Allowance) -> None:
+    def __init__(
+        self, call: Invocation, inputs: Named, like: Named, allowance: Allowance, generators: list[Tensor] | None
+    ) -> None:
         self.call, self.output_elements = call, sum(tensor.numel() for tensor in like.values())
-        # Before the call, if it was known then that the call would be judged.
-        self.generators: list[Tensor] | None = None
+        # Their states before the call, if it was known then that the call would be judged.
+        self.generators = generators
         self.differentiated: dict[str, None] = {}
         self.choices: list[Tensor] = []
         self.pieces = [Piece()]

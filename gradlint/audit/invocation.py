@@ -98,6 +98,7 @@ class Invocation:
         first = next(iter(self.given.values()), None)
         # The tensor that it changes.
         self.target = first.name if kind == "torch" and in_place and type(first) is Slot else None
+        self.may_change_inputs = self.target is not None or kind != "torch"
         self.key = (signed or fn, *self._traits, *self.kwargs, self.autocast, torch.is_grad_enabled())
 
     def _template(self, value: Any, label: str) -> Any:
@@ -140,6 +141,11 @@ class Invocation:
         with torch.autocast(self.device.type, self.autocast, cache_enabled=False) if self.autocast else nullcontext():
             result = self.fn(*args, **kwargs)
         return tensors[self.target] if self.target else result
+
+
+def is_capturing(device: torch.device) -> bool:
+    """While a CUDA graph is being captured, no value can be read."""
+    return device.type == "cuda" and torch.cuda.is_current_stream_capturing()
 
 
 def local(tensor: Tensor) -> Tensor:

@@ -13,10 +13,7 @@ import psutil
 import torch
 from torch import Tensor
 
-from gradlint.audit.capture import (
-    generator_states,
-    set_generator_states,
-)
+from gradlint.audit.capture import generator_states, set_generator_states
 from gradlint.torch_private import TorchDispatchMode, unobserved
 
 COLLECTIVE = "it communicates with other ranks, and a collective is never made twice"

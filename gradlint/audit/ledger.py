@@ -5,7 +5,7 @@ from __future__ import annotations
 import time
 from collections import Counter
 from collections.abc import Callable, Hashable, Iterable
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from typing import Any
 
 from torch import Tensor
@@ -20,6 +20,7 @@ MOST_ENTRIES = 2048
 MOST_FINDINGS_PER_OP = 64
 # In each round, a call whose gradient keeps being unusable is tried this often.
 ATTEMPTS = 3
+REPEATS = "repeated calls"
 WAITING = "its turn did not come within the time and memory limits"
 
 
@@ -36,14 +37,22 @@ class Entry:
     checked: bool = False
     backward_checked: bool = False
     reason: str = WAITING
-    # Copies of it wait to be judged.
-    taken: bool = False
     # Tries left in this round.
     due: int = ATTEMPTS
     # Layers share a call, and take turns: `met` counts them in this pass, and `layers` in the last.
     met: int = 0
     layers: int = 1
     turn: int = 0
+    # Its uses, by their place in a pass: those whose copies wait, and those that have been judged.
+    taken: set[int] = field(default_factory=set)
+    judged: set[int] = field(default_factory=set)
+    # What its last check took.
+    seconds: float = 0.0
+
+    @property
+    def unjudged(self) -> int:
+        """How many other uses of a call that was checked were not."""
+        return sum(use not in self.judged for use in range(self.layers)) if self.covered and self.judged else 0
 
     @property
     def covered(self) -> bool:
@@ -71,12 +80,12 @@ class Entry:
     def result(self) -> Result:
         fields = self.fields if self.fields and (self.covered or self.is_finding) else None
         where = self.place.module or self.place.source
-        alike = f" (one of {self.layers:,} such calls)" if self.layers > 1 else ""
+        alike = f" ({self.layers - self.unjudged:,} of {self.layers:,} such calls judged)" if fields else ""
         return Result(
             id="/".join(filter(None, ("run", self.op, self.dtype, where, self.shapes.replace(" ", "")))),
             probe="run",
             dtype=self.dtype,
-            conditions=(f"shapes {self.shapes}{alike}",) if self.shapes else (),
+            conditions=(f"shapes {self.shapes}{alike * (self.layers > 1)}",) if self.shapes else (),
             op=self.op,
             **self.place._asdict(),
             **fields or {"status": "skip", "message": self.reason, "params": {"shapes": self.shapes}},
@@ -98,6 +107,7 @@ class Job:
     place: Place
     step: int
     work: Callable[[], dict[str, Any]]
+    use: int | None = None
     # It explains a NaN, so it goes first and is never dropped.
     urgent: bool = False
 
@@ -107,8 +117,12 @@ class Job:
             fields = self.work()
         except Exception as error:
             fields = {"status": "skip", "message": trouble(error)}
-        self.entry.taken = False
-        self.entry.record(fields | {"seconds": time.perf_counter() - started}, self.place, self.step)
+        entry = self.entry
+        entry.seconds = time.perf_counter() - started
+        entry.record(fields | {"seconds": entry.seconds}, self.place, self.step)
+        if self.use is not None:
+            entry.taken.discard(self.use)
+            entry.judged |= {self.use} if fields["status"] != "skip" else set()
 
 
 def trouble(error: Exception) -> str:
@@ -121,7 +135,18 @@ class Ledger:
         self.jobs: list[Job] = []
         # The step that is running, counted from 1.
         self.step = 1
+        # Whether all layers that share a call are checked on it.
+        self.every_use = False
+        # What to tell a user about something that happens now, and is not watched.
+        self.advice = ""
         self._dropped: Counter[tuple[bool, bool]] = Counter()
+
+    def has_room(self, entry: Entry, use: int) -> bool:
+        return use not in entry.taken if self.every_use else not entry.taken
+
+    def queue(self, job: Job) -> None:
+        self.jobs.append(job)
+        job.entry.taken |= set() if job.use is None else {job.use}
 
     def wants(self, key: Hashable) -> bool:
         entry = self.entries.get(key)
@@ -129,7 +154,8 @@ class Ledger:
             return True
         # Once a layer has been tried in vain, all are copied, and the first that gets a gradient is judged.
         its_turn = entry.met == entry.turn % entry.layers or (entry.turn > 0 and not entry.covered)
-        return entry.due > 0 and not entry.taken and its_turn
+        its_turn |= self.every_use and entry.met not in entry.judged
+        return entry.due > 0 and self.has_room(entry, entry.met) and its_turn
 
     def meet(self, key: Hashable, make: Callable[[], Entry]) -> Entry:
         if key not in self.entries:
@@ -145,9 +171,11 @@ class Ledger:
         for entry in self.entries.values():
             entry.layers, entry.met = entry.met or entry.layers, 0
 
-    def new_round(self) -> None:
+    def new_round(self, whole: bool) -> None:
+        """For new code it need not be `whole`: only calls that may now get their first gradient are due."""
         for entry in self.entries.values():
-            entry.due = ATTEMPTS if entry.dtype else 0
+            if entry.shapes and (whole or not entry.backward_checked):
+                entry.due = ATTEMPTS
 
     @property
     def has_retries(self) -> bool:
@@ -160,15 +188,20 @@ class Ledger:
             counts[job.entry.op] += 1
             ranks[id(job)] = not job.urgent, job.entry.covered, not job.entry.backward, counts[job.entry.op]
         self.jobs.sort(key=lambda job: ranks[id(job)], reverse=True)
-        while self.jobs:
-            self.jobs.pop().do()
-            if time.perf_counter() > deadline and not (self.jobs and self.jobs[-1].urgent):
-                break
-        # A second check is worth making only on fresh values, and its copies would hold memory until the next round.
-        for job in self.jobs:
-            if job.entry.covered:
-                job.entry.taken, job.entry.due, job.entry.turn = False, 0, job.entry.turn - 1
-        self.jobs = [job for job in reversed(self.jobs) if job.entry.taken]
+        waiting, first = [], True
+        try:
+            while self.jobs:
+                job = self.jobs.pop()
+                if first or job.urgent or time.perf_counter() + job.entry.seconds < deadline:
+                    job.do()
+                    first = False
+                elif job.entry.covered:
+                    # A second check is worth making only on fresh values, and its copies would hold memory till then.
+                    job.entry.taken, job.entry.due, job.entry.turn = set(), 0, job.entry.turn - 1
+                else:
+                    waiting.append(job)
+        finally:
+            self.jobs += waiting
         self._trim()
 
     def _trim(self) -> None:
@@ -186,6 +219,10 @@ class Ledger:
             counts[result.id] += 1
             numbered = f"{result.id}/{counts[result.id]}"
             results.append(result if counts[result.id] == 1 else result.model_copy(update={"id": numbered}))
+        if unjudged := sum(entry.unjudged for entry in self.entries.values()):
+            reason = f"{unjudged:,} in each step, as in identical layers, share a checked call and were not judged"
+            reason += " on their own values; --at STEP judges every one"
+            results.append(Entry(REPEATS, "", "", Place(), reason=reason).result())
         return tuple(results)
 
     def coverage(self, checked_steps: int) -> Coverage:

@@ -1,17 +1,17 @@
-"""What is still noticed between checked steps: gradients that stop being finite, and a loss scale that collapses."""
+"""What is still noticed between checked steps: a loss or gradients that are not finite, and a collapsing loss scale."""
 
 from __future__ import annotations
 
 import math
 from collections import Counter
-from typing import Any
+from typing import Any, NamedTuple
 from weakref import WeakKeyDictionary
 
 import torch
 from torch import Tensor
 from torch.optim import Optimizer
 
-from gradlint.audit.invocation import is_plain, local
+from gradlint.audit.invocation import is_capturing, is_plain, local
 from gradlint.audit.ledger import Entry, Job, Ledger
 from gradlint.audit.nonfinite import Origin, Trail
 from gradlint.audit.place import Place
@@ -19,7 +19,7 @@ from gradlint.audit.place import Place
 # A NaN spreads to every earlier layer, so a few small gradients are enough to show it.
 SENTRIES, SENTRY_ELEMENTS = 4, 1 << 16
 # Reading a value makes the host wait for an accelerator.
-ACCELERATOR_LAG = 16
+ACCELERATOR_LAG, MOST_READINGS = 16, 256
 # A scaler that grows its scale overflows once. One that overflows twice in a row is worth watching.
 SUSPICIOUS_OVERFLOWS = 2
 # Under this, scaling no longer protects small gradients, and the overflow is the model's own.
@@ -33,15 +33,26 @@ def _sentries(optimizer: Optimizer) -> list[Tensor]:
     return small[:: len(small) // SENTRIES + 1]
 
 
+class _Reading(NamedTuple):
+    step: int
+    of_loss: bool
+    value: Tensor
+    advice: str
+
+
 class Lookout:
     def __init__(self, ledger: Ledger, trail: Trail) -> None:
         self.ledger, self.trail = ledger, trail
-        self._sums: list[tuple[int, Tensor]] = []
+        self._readings: list[_Reading] = []
         self._sentries: WeakKeyDictionary[Optimizer, list[Tensor]] = WeakKeyDictionary()
         self._stepped = False
         self._overflows = 0
         self._culprits: Counter[tuple[Entry, Place, str]] = Counter()
         self.collapsed = False
+
+    def before_backward(self, roots: list[Tensor]) -> None:
+        if self.trail.reported_on is None and not self.collapsed:
+            self._note([root.detach() for root in map(local, roots) if root.numel() == 1 and is_plain(root)], True)
 
     def before_step(self, optimizer: Optimizer) -> None:
         self._stepped = True
@@ -49,34 +60,44 @@ class Lookout:
             return
         if (found_inf := getattr(optimizer, "found_inf", None)) is not None:
             self.trail.scaled = True
-            self._sums.append((self.ledger.step, found_inf.masked_fill(found_inf != 0, torch.inf)))
+            self._note([found_inf.masked_fill(found_inf != 0, torch.inf)], False)
         else:
             if optimizer not in self._sentries:
                 self._sentries[optimizer] = _sentries(optimizer)
-            gradients = [local(param.grad) for param in self._sentries[optimizer] if param.grad is not None]
-            self._sums += [(self.ledger.step, gradient.sum(dtype=torch.float32)) for gradient in gradients]
-        if self._sums and (self._sums[-1][1].is_cpu or self._lag >= ACCELERATOR_LAG or self.alarmed):
+            gradients = [param.grad for param in self._sentries[optimizer]]
+            self._note([local(g).sum(dtype=torch.float32) for g in gradients if g is not None], False)
+
+    def _note(self, values: list[Tensor], of_loss: bool) -> None:
+        if not values or is_capturing(values[0].device):
+            return
+        self._readings += [_Reading(self.ledger.step, of_loss, value, self.ledger.advice) for value in values]
+        if values[0].is_cpu or self._lag >= ACCELERATOR_LAG or len(self._readings) >= MOST_READINGS or self.alarmed:
             self.read()
 
     @property
     def _lag(self) -> int:
-        return self.ledger.step - self._sums[0][0] if self._sums else 0
+        return self.ledger.step - self._readings[0].step if self._readings else 0
 
     def read(self) -> None:
         late = self._lag > 0
-        sums, self._sums = self._sums, []
-        step = next((step for step, value in sums if not math.isfinite(value.item())), None)
-        if step is None:
-            return
-        if self.trail.scaled:
-            self._stepped = False
-            self._overflows = max(self._overflows, SUSPICIOUS_OVERFLOWS * late)
-        elif self.trail.reported_on is None:
-            self.trail.reported_on = step
-            message = f"the gradients stopped being finite on step {step}, where no op was seen to cause it"
-            message += f"; to watch that step closely, run again with --at {step}"
+        readings, self._readings = self._readings, []
+        for reading in readings:
+            if math.isfinite(value := reading.value.item()):
+                continue
+            # A scale can turn a finite loss into Inf, but not into NaN.
+            if not self.trail.scaled or (reading.of_loss and math.isnan(value)):
+                self._report_reading(reading)
+            elif not reading.of_loss:
+                self._stepped = False
+                self._overflows = max(self._overflows, SUSPICIOUS_OVERFLOWS * late)
+
+    def _report_reading(self, reading: _Reading) -> None:
+        if self.trail.reported_on is None:
+            self.trail.reported_on = reading.step
+            message = f"the {'loss' if reading.of_loss else 'gradients'} stopped being finite on step {reading.step}"
+            message += f", where no op was seen to cause it; {reading.advice}"
             entry = self.ledger.meet("non-finite", lambda: Entry("training step", "", "", Place(), due=0))
-            entry.record({"status": "fail", "cause": "non-finite value", "message": message}, Place(), step)
+            entry.record({"status": "fail", "cause": "non-finite value", "message": message}, Place(), reading.step)
 
     @property
     def alarmed(self) -> bool:
@@ -95,10 +116,10 @@ class Lookout:
             self._culprits[origin.entry, origin.place, origin.what] += 1
         if self.alarmed and (scale := scaler.get_scale()) < COLLAPSED_SCALE and self._overflows > SUSPICIOUS_OVERFLOWS:
             self.collapsed = True
-            self._report(origin, scale)
+            self._report_collapse(origin, scale)
         return skipped
 
-    def _report(self, origin: Origin | None, scale: float) -> None:
+    def _report_collapse(self, origin: Origin | None, scale: float) -> None:
         found = f"the loss scale fell to {scale:.3g} after {self._overflows} overflows in a row"
         entry, place = Entry("GradScaler", "", "", Place(), due=0), Place()
         if origin:
@@ -110,4 +131,4 @@ class Lookout:
             return fields | {"cause": "loss scale collapsed", "message": f"{found}: {fields['message']}"}
 
         self.ledger.entries["collapse"] = entry
-        self.ledger.jobs.append(Job(entry, place, self.ledger.step, explain, urgent=True))
+        self.ledger.queue(Job(entry, place, self.ledger.step, explain, urgent=True))

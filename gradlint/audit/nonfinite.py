@@ -5,6 +5,7 @@ from __future__ import annotations
 import math
 from collections.abc import Iterable
 from dataclasses import dataclass
+from functools import partial
 from typing import Any
 
 from torch import Tensor
@@ -106,8 +107,8 @@ class Trail:
         if self.reported_on is None:
             self.reported_on = origin.step
             origin.entry.fields = None
-            job = Job(origin.entry, origin.place, origin.step, lambda: origin.explain(self.settings), urgent=True)
-            self.ledger.jobs.append(job)
+            explain = partial(origin.explain, self.settings)
+            self.ledger.queue(Job(origin.entry, origin.place, origin.step, explain, urgent=True))
 
     def reached_weight(self, origin: Origin) -> None:
         if not self.scaled:

@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import time
-from collections.abc import Callable, Iterable
+from collections.abc import Callable
 from typing import Any, TypeVar
 from weakref import WeakSet
 
@@ -11,15 +11,15 @@ import torch
 from torch import Tensor
 
 from gradlint.audit.capture import Allowance
-from gradlint.audit.invocation import Invocation
+from gradlint.audit.census import Census
+from gradlint.audit.invocation import Invocation, is_capturing
 from gradlint.audit.latitude import ambiguity
 from gradlint.audit.ledger import Ledger, trouble
 from gradlint.audit.nonfinite import Trail
 from gradlint.audit.place import Places
 from gradlint.audit.settings import Settings
 from gradlint.audit.trace import Trace
-from gradlint.audit.wiring import reachable
-from gradlint.torch_private import is_transforming, next_sequence_number, sequence_number, unobserved
+from gradlint.torch_private import is_transforming, next_sequence_number, unobserved
 
 T = TypeVar("T")
 Begun = tuple[Trace, dict[str, Tensor]]
@@ -28,14 +28,13 @@ Begun = tuple[Trace, dict[str, Tensor]]
 HELD_BYTES = 256 << 20
 # A step that goes on past either of these is no longer watched.
 MOST_CALLS, MOST_PASSES = 100_000, 8
-# Autograd makes these anew when a view's base changes.
-_BOOKKEEPING = ("AsStridedBackward", "ViewBackward", "torch::autograd::")
 
 
 class Observer:
     def __init__(self, ledger: Ledger, settings: Settings) -> None:
         self.ledger, self.settings = ledger, settings
         self.places, self.trail = Places(), Trail(ledger, settings)
+        self.census = Census(ledger)
         self.copies, self.held = Allowance(settings.half_memory), Allowance(0)
         self.device = torch.device("cpu")
         # A trace lives as long as the autograd nodes that it listens to, unless it has a capture.
@@ -46,9 +45,8 @@ class Observer:
         self.started: float | None = None
         self.own_seconds = 0.0
         self.calls = self.passes = 0
-        # The sequence numbers of the autograd nodes that watched calls made, and of the first since watching began.
-        self._claimed: set[int] = set()
-        self._first_node = next_sequence_number()
+        # Whether gradlint's own code is running.
+        self.busy = 0
 
     def start(self) -> None:
         self.started = self.started or time.perf_counter()
@@ -57,7 +55,8 @@ class Observer:
         """`closely` where a NaN is expected, and worth more memory."""
         self.held.limit = self.settings.half_memory if closely else min(HELD_BYTES, self.settings.half_memory)
         self.calls = self.passes = 0
-        self._claimed, self._first_node = set(), next_sequence_number()
+        self.census.begin_step()
+        self.ledger.advice = f"run again with --at {self.ledger.step}"
 
     @property
     def tired(self) -> bool:
@@ -66,6 +65,7 @@ class Observer:
     def shielded(self, work: Callable[..., T]) -> Callable[..., T | None]:
         def shield(*args: Any) -> T | None:
             started = time.perf_counter()
+            self.busy += 1
             try:
                 with unobserved():
                     return work(*args)
@@ -73,6 +73,7 @@ class Observer:
                 self.ledger.unchecked("a call", trouble(error))
                 return None
             finally:
+                self.busy -= 1
                 self.own_seconds += time.perf_counter() - started
 
         return shield
@@ -82,7 +83,7 @@ class Observer:
         tensors = call.take_tensors()
         if not any(tensor.is_floating_point() or tensor.is_complex() for tensor in tensors.values()):
             return None
-        if call.device.type == "cuda" and torch.cuda.is_current_stream_capturing():
+        if is_capturing(call.device):
             self.ledger.unchecked(call.name, "it ran while a CUDA graph was being captured")
             return None
         if call.device.type not in ("cpu", "meta"):
@@ -109,23 +110,13 @@ class Observer:
         result = run()
         self.finish(begun, result)
         if begun:
-            self._claimed.update(range(first, next_sequence_number()))
+            self.census.claim(range(first, next_sequence_number()))
         return result
-
-    def claim(self, node: Any) -> None:
-        self._claimed.add(sequence_number(node))
-
-    def before_backward(self, roots: Iterable[Tensor]) -> None:
-        for node in reachable(root.grad_fn for root in roots):
-            number = sequence_number(node)
-            if number >= self._first_node and number not in self._claimed and not node.name().startswith(_BOOKKEEPING):
-                reason = (
-                    "it was made out of sight: in TorchScript, a backward pass, earlier compiled code or a graph break"
-                )
-                self.ledger.unchecked(node.name(), reason, backward=True)
 
     def after_backward(self, whole: bool) -> None:
         self.passes += 1
+        if self.tired:
+            self.ledger.advice = f"only {MOST_PASSES} backward passes and {MOST_CALLS:,} calls of a step are watched"
         for trace in [trace for trace in self.traces if trace.parts]:
             trace.close(whole)
         self.captured = [trace for trace in self.captured if trace.capture]

@@ -9,11 +9,7 @@ from functools import partial
 import torch
 from torch import Tensor
 
-from gradlint.audit.capture import (
-    Capture,
-    Piece,
-    set_generator_states,
-)
+from gradlint.audit.capture import Capture, Piece, set_generator_states
 from gradlint.audit.invocation import RECURRENT
 from gradlint.oracle import Experiments, Run, run_once
 from gradlint.oracle.run import Scratch, strided_copy
@@ -25,17 +21,17 @@ def rerun(capture: Capture, piece: Piece, change: Callable[[Tensor], Tensor] = l
     """The call once more on its device, from the generator states that it had."""
     call = capture.call
 
-    def moved(tensor: Tensor) -> Tensor:
-        return change(strided_copy(tensor.detach().to(call.device), tensor))
+    def moved(tensor: Tensor, device: torch.device) -> Tensor:
+        return change(strided_copy(tensor.detach().to(device), tensor))
 
-    inputs = {n: t if n in call.on_host else moved(t) for n, t in piece.inputs.items()}
+    inputs = {n: t if n in call.on_host else moved(t, call.device) for n, t in piece.inputs.items()}
     inputs = {n: t.detach().requires_grad_(n in piece.gradients) for n, t in inputs.items()}
     if capture.generators:
         set_generator_states(call.device, capture.generators)
     return run_once(
         lambda **tensors: call(**{name: Scratch.apply(t, t.detach()) for name, t in tensors.items()}),
         inputs,
-        lambda name, output: moved(piece.seeds[name]).to(output.dtype) if name in piece.seeds else None,
+        lambda name, output: moved(piece.seeds[name], output.device).to(output.dtype) if name in piece.seeds else None,
     )
 
 

@@ -6,11 +6,6 @@ from dataclasses import dataclass
 
 from gradlint.errors import InputError
 
-# The second step is checked too, since only then does an optimizer have state.
-FIRST_STEPS = 2
-# What those two left over is worked off until this step.
-CATCH_UP_STEPS = 10
-
 
 class Stop(BaseException):
     """Ends the program after its last step. Not an Exception, so that a training loop does not catch it."""

@@ -18,13 +18,7 @@ from torch.overrides import TorchFunctionMode
 from gradlint.audit.functions import FunctionTap
 from gradlint.audit.invocation import Invocation, public_name
 from gradlint.audit.observer import Observer
-from gradlint.torch_private import (
-    compiler_classes,
-    function_modes,
-    is_default_device_mode,
-    set_function_modes,
-    tree_flatten,
-)
+from gradlint.torch_private import compiler_classes, function_modes, is_default_device_mode, set_function_modes
 
 _BACKWARD = (Tensor.backward, torch.autograd.backward, torch.autograd.grad)
 # These compute nothing from the values of their inputs, or change something other than values.
@@ -85,9 +79,9 @@ class _CompiledCallHooks:
 class Taps:
     """Function modes belong to a thread: only the one that made this is watched."""
 
-    def __init__(self, observer: Observer, after_backward: Callable[[], None]) -> None:
-        self.observer, self._after_backward = observer, after_backward
-        self._thread, self._mode = threading.get_ident(), _Mode(self)
+    def __init__(self, observer: Observer) -> None:
+        self.observer, self._mode = observer, _Mode(self)
+        self._thread: int | None = threading.get_ident()
         self._installed: ExitStack | None = None
         self.on = False
         self.in_compiled = self.in_backward = 0
@@ -111,6 +105,10 @@ class Taps:
         elif self._installed:
             self._installed.close()
             self._installed = None
+
+    def close(self) -> None:
+        self.switch(False)
+        self._thread = None
 
     def place_mode(self, present: bool) -> None:
         """Outside the program's own modes, whose blocks may end at any time."""
@@ -183,13 +181,12 @@ class Taps:
         if self.in_backward:
             return fn(*args, **kwargs)
         observer = self.observer
-        if not observer.tired:
-            observer.shielded(observer.before_backward)(t for t in tree_flatten(args[:1])[0] if isinstance(t, Tensor))
         self.in_backward += 1
         try:
             result = fn(*args, **kwargs)
             observer.shielded(observer.after_backward)(fn is not torch.autograd.grad and not kwargs.get("inputs"))
-            self._after_backward()
+            if observer.tired:  # a long accumulation, or a loop with no optimizer
+                self.switch(False)
         finally:
             self.in_backward -= 1
         return result

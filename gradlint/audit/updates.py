@@ -1,4 +1,4 @@
-"""Checks an optimizer's step on samples of its parameters, and looks for updates that rounding takes away."""
+"""Checks an optimizer's step on samples of its parameters."""
 
 from __future__ import annotations
 
@@ -13,17 +13,17 @@ from torch.optim import Optimizer
 
 from gradlint.audit.invocation import is_plain, local
 from gradlint.audit.isolation import apart
-from gradlint.audit.ledger import Entry, Job, Ledger, new_entry
+from gradlint.audit.ledger import ATTEMPTS, Entry, Job, Ledger, new_entry
 from gradlint.audit.nonfinite import level
-from gradlint.audit.place import Place, Places
+from gradlint.audit.observer import Observer
+from gradlint.audit.place import Place
 from gradlint.audit.rules import Rule, rule_of
+from gradlint.audit.stalls import Movement, Stalls
 from gradlint.oracle import Reference, Run, judge
 from gradlint.torch_private import has_step_hooks
 from gradlint.workload.execute import Named
 
 SAMPLE = 2048
-# An update is lost when this share of it, by size, leaves its weights as they were.
-LOST = 0.5
 
 
 def _numbers(value: Any) -> Any:
@@ -48,7 +48,8 @@ def _split(state: dict[str, Any], param: Tensor) -> tuple[Named, dict[str, float
 class _Update:
     entry: Entry
     place: Place
-    count: int
+    use: int
+    elements: int
     # The rule, at this step's options and state.
     rule: partial[Named]
     before: Named
@@ -66,40 +67,19 @@ class _Update:
             got = {name: self.after[name] for name in reference.exact.outputs if name in self.after}
             return judge(Run({"update": update.float(), **got}, {}), reference, step=True, forward=()).fields()
 
-    def sizes(self) -> tuple[float, float]:
-        """The mean size of the exact update, and of the part of it that did not move its weight."""
-        exact = Reference(self.formula, self.before, {}).exact.outputs["update"].abs()
-        return float(exact.mean()), float((exact * (self.after["param"] == self.before["param"])).mean())
-
-
-def _lost(updates: list[_Update]) -> dict[str, Any]:
-    with apart(None):
-        sizes = [update.sizes() for update in updates]
-    total = sum(size * update.count for (size, _), update in zip(sizes, updates, strict=True))
-    lost = sum(part * update.count for (_, part), update in zip(sizes, updates, strict=True))
-    dtype = updates[0].entry.dtype
-    half = dtype in ("float16", "bfloat16")
-    if lost > LOST * total:
-        found = f"{lost / total:.0%} of the update to the weights"
-    else:
-        # In float32 some parameter always has next to no gradient. In half, ordinary ones such as a norm's gain stall.
-        least = total / sum(update.count for update in updates) / 10
-        shares = [(part / size, u) for (size, part), u in zip(sizes, updates, strict=True) if size > least]
-        share, worst = max(shares, key=lambda pair: pair[0], default=(0.0, updates[0]))
-        if share <= LOST or not half:
-            return {"status": "pass"}
-        found = f"{share:.0%} of the update to {worst.place.module or f'the {worst.entry.shapes} parameter'}"
-    cure = "keep a copy of the weights in float32" if half else "unless this is a warm-up, raise the learning rate"
-    message = f"{found} is too small for {dtype} to hold, and changes nothing; {cure}"
-    return {"status": "warn", "cause": "lost updates", "message": message}
+    def movement(self) -> Movement:
+        exact = self.formula(**{name: tensor.double() for name, tensor in self.before.items()})["update"].abs()
+        lost = exact * (self.after["param"] == self.before["param"])
+        name = self.place.module or f"the {self.entry.shapes} parameter"
+        return Movement(name, self.elements, float(exact.mean()), float(lost.mean()))
 
 
 class Step:
-    """One call of `optimizer.step`. Made once the gradients are there."""
+    """One call of `optimizer.step`, made once the gradients are there. `afresh` checks it though no round is due."""
 
-    def __init__(self, optimizer: Optimizer, rule: Rule, ledger: Ledger, places: Places) -> None:
-        self.optimizer, self.ledger, self.op = optimizer, ledger, name_of(optimizer)
-        self.source = places.here().source
+    def __init__(self, optimizer: Optimizer, rule: Rule, observer: Observer, stalls: Stalls, afresh: bool) -> None:
+        self.optimizer, self.ledger, self.op, self.stalls = optimizer, observer.ledger, name_of(optimizer), stalls
+        self.source, ledger = observer.places.here().source, observer.ledger
         self.updates: dict[Tensor, _Update] = {}
         # A GradScaler leaves it to a fused optimizer to unscale, and to skip the step.
         if getattr(optimizer, "found_inf", 0):
@@ -113,23 +93,18 @@ class Step:
                 if not (is_plain(local(param)) and is_plain(local(param.grad))):
                     ledger.unchecked(self.op, "a parameter or its gradient is sparse, complex or subclassed")
                     continue
-                state, place = optimizer.state.get(param, {}), Place(places.name_of(param), self.source)
-                key: Any = (
-                    type(optimizer),
-                    number,
-                    param.shape,
-                    param.stride(),
-                    param.dtype,
-                    param.device,
-                    bool(state),
-                )
+                state, place = optimizer.state.get(param, {}), Place(observer.places.name_of(param), self.source)
+                key = self.op, number, param.shape, param.stride(), param.dtype, param.device, bool(state)
+                if afresh and key in ledger.entries:
+                    ledger.entries[key].due = ATTEMPTS
                 wanted = ledger.wants(key)
                 entry = ledger.meet(key, partial(new_entry, self.op, [param], [], place))
                 if wanted:
                     tensors, numbers = _split(state, param)
                     gradient = _sample(param.grad) / (1 if scale is None else float(scale))
                     before = {"param": _sample(param), "grad": gradient, **tensors}
-                    self.updates[param] = _Update(entry, place, param.numel(), partial(rule, options, numbers), before)
+                    formula = partial(rule, options, numbers)
+                    self.updates[param] = _Update(entry, place, entry.met - 1, param.numel(), formula, before)
 
     def taken(self) -> None:
         ledger, usable = self.ledger, defaultdict(list)
@@ -139,14 +114,12 @@ class Step:
                 update.entry.reason, update.entry.due = "its inputs were not finite", 0
                 continue
             update.after = {"param": _sample(param), **_split(self.optimizer.state.get(param, {}), param)[0]}
-            update.entry.taken = True
-            ledger.jobs.append(Job(update.entry, update.place, ledger.step, update.check))
+            ledger.queue(Job(update.entry, update.place, ledger.step, update.check, update.use))
             usable[update.entry.dtype].append(update)
         for dtype, updates in usable.items():
-            place = Place(None, self.source)
-            entry = ledger.meet((self.op, dtype), partial(Entry, self.op, dtype, "", place))
-            entry.taken = True
-            ledger.jobs.append(Job(entry, place, ledger.step, partial(_lost, updates)))
+            entry = ledger.entries.setdefault((self.op, dtype), Entry(self.op, dtype, "", Place(None, self.source)))
+            with apart(None):
+                self.stalls.measure(entry, [update.movement() for update in updates], ledger.step)
 
 
 def name_of(optimizer: Optimizer) -> str:

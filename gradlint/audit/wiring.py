@@ -7,8 +7,9 @@ from __future__ import annotations
 
 import re
 from collections import Counter, defaultdict
-from collections.abc import Callable, Iterable, Iterator
+from collections.abc import Callable
 from functools import partial
+from itertools import count
 from typing import Any, NamedTuple
 
 from torch import Tensor
@@ -17,8 +18,14 @@ from gradlint.errors import Unsupported
 from gradlint.torch_private import next_sequence_number, sequence_number, view_base
 from gradlint.workload.execute import Named
 
-# A node's sequence number and one of its slots, or for a leaf, None and the tensor's id.
+# A node's token and one of its slots, or for a leaf, None and the tensor's id.
 Edge = tuple[int | None, int]
+_tokens = count()
+
+
+def _token(node: Any) -> int:
+    """Unlike a sequence number, it is unique across threads: an accelerator's own thread reruns a checkpoint."""
+    return int(node.metadata.setdefault("gradlint", next(_tokens)))
 
 
 class Port(NamedTuple):
@@ -38,7 +45,7 @@ class Port(NamedTuple):
 
 def _port(name: str, tensor: Tensor, base: Tensor | None) -> Port:
     owner = tensor if base is None else base
-    edge = (None, id(owner)) if owner.grad_fn is None else (sequence_number(owner.grad_fn), owner.output_nr)
+    edge = (None, id(owner)) if owner.grad_fn is None else (_token(owner.grad_fn), owner.output_nr)
     if base is None:
         return Port(name, edge)
     offset = tensor.storage_offset() - base.storage_offset()
@@ -46,21 +53,11 @@ def _port(name: str, tensor: Tensor, base: Tensor | None) -> Port:
 
 
 def _edge(node: Any, slot: int) -> Edge:
-    return (None, id(node.variable)) if is_leaf(node) else (sequence_number(node), slot)
+    return (None, id(node.variable)) if is_leaf(node) else (_token(node), slot)
 
 
 def is_leaf(node: Any) -> bool:
     return type(node).__name__ == "AccumulateGrad"
-
-
-def reachable(roots: Iterable[Any]) -> Iterator[Any]:
-    nodes, seen = list(roots), set()
-    while nodes:
-        node = nodes.pop()
-        if node is not None and node not in seen and not is_leaf(node):
-            seen.add(node)
-            yield node
-            nodes += [following for following, _ in node.next_functions]
 
 
 class Wiring:
@@ -71,6 +68,7 @@ class Wiring:
         # Changing a view in place rewrites the history of its base.
         ports = (_port(n, t, view_base(t) if n == target else None) for n, t in tensors.items() if t.requires_grad)
         self._candidates = {port.edge: port for port in ports}
+        self._given = {token for token, _ in self._candidates}
         self._first = next_sequence_number()
         self.inputs: dict[str, Port] = {}
         self.outputs: dict[str, Port] = {}
@@ -78,7 +76,9 @@ class Wiring:
         self.parts: Counter[str] = Counter()
 
     def _own(self, node: Any) -> bool:
-        return node is not None and not is_leaf(node) and sequence_number(node) >= self._first
+        """An input that another thread made may have any number."""
+        new = node is not None and not is_leaf(node) and self._first <= sequence_number(node) < next_sequence_number()
+        return new and _token(node) not in self._given
 
     def _input(self, node: Any, slot: int) -> Port | None:
         port = self._candidates.get(_edge(node, slot))
@@ -92,9 +92,7 @@ class Wiring:
         if custom is not None:
             # Its slots are the places in the tuple that it returns.
             slots = {name: re.fullmatch(r"output(?:\[(\d+)\])?", name) for name in outputs}
-            self.outputs = {
-                n: Port(n, (sequence_number(custom), int(slot[1] or 0))) for n, slot in slots.items() if slot
-            }
+            self.outputs = {n: Port(n, (_token(custom), int(slot[1] or 0))) for n, slot in slots.items() if slot}
             return {custom: list(self.outputs.values())}
         roots = defaultdict(list)
         for name, output in outputs.items():

@@ -3,11 +3,11 @@ import torch
 from torch import nn, optim
 
 
-def gan(critic_steps, reuse):
+def gan(critic_steps, reuse, rounds=3):
     def program():
         generator, critic = nn.Sequential(nn.Linear(8, 4), nn.Tanh()), nn.Linear(4, 1)
         ours, theirs = optim.Adam(generator.parameters()), optim.RMSprop(critic.parameters())
-        for _ in range(3):
+        for _ in range(rounds):
             for _ in range(critic_steps):
                 theirs.zero_grad()
                 fake = generator(torch.randn(6, 8))
@@ -26,12 +26,29 @@ def test_a_backward_pass_that_comes_after_another_optimizers_step_is_checked(aud
         assert [finding.op for finding in audit(gan(1, reuse=True)).findings] == ["tanh"]
 
 
-def test_an_optimizer_that_steps_only_between_rounds_is_listed(audit, planted):
+@pytest.mark.parametrize("reuse", [False, True])
+def test_a_network_that_trains_only_between_rounds_is_checked_when_it_comes_again(audit, planted, reuse):
     with planted(torch.ops.aten.tanh_backward.default, in_float64=False):
-        [skip] = [result for result in audit(gan(5, reuse=False)).results if result.op == "Adam.step"]
-        assert skip.status == "skip" and "--at 6" in skip.message
-        report = audit(gan(5, reuse=False), at=[6])
-    assert [finding.op for finding in report.findings] == ["tanh"]
+        short, report = audit(gan(5, reuse, rounds=1)), audit(gan(5, reuse))
+    assert [r.status for r in short.results if "Adam.step" in r.message and "--at 6" in r.message] == ["skip"]
+    assert [finding.op for finding in report.findings] == ["tanh"] and report.coverage.steps == 15
+    assert {result.status for result in report.results if result.op == "Adam.step"} == {"pass"}
+
+
+@pytest.mark.parametrize("new_model", [False, True])
+@pytest.mark.parametrize("lifetime", [1, 5])
+def test_an_optimizer_that_replaces_another_goes_on_counting(audit, new_model, lifetime):
+    def program():
+        layer, kept = nn.Linear(4, 4), []
+        for kind in (optim.SGD, optim.SGD, optim.SGD, optim.Adam):
+            layer = nn.Linear(4, 4) if new_model and lifetime > 1 else layer
+            kept.append(kind(layer.parameters(), 0.01))
+            for _ in range(lifetime):
+                layer(torch.randn(2, 4)).sum().backward()
+                kept[-1].step()
+
+    report = audit(program)
+    assert report.coverage.steps == 4 * lifetime
     assert {result.status for result in report.results if result.op == "Adam.step"} == {"pass"}
 
 
@@ -63,12 +80,6 @@ def test_torchs_own_gradients_that_are_not_derivatives_are_no_finding(audit, fn)
     weight = nn.Parameter(torch.randn(10, 8))
     report = audit(lambda: fn(weight).sin().sum().backward())
     assert report.coverage.backward_checked and not report.findings
-
-
-def test_a_lost_update_in_float32_does_not_advise_float32(audit, net, train):
-    model = net()
-    [finding] = audit(lambda: train(model, optimizer=optim.AdamW(model.parameters(), lr=1e-10))).findings
-    assert finding.cause == "lost updates" and finding.message.endswith("raise the learning rate")
 
 
 @pytest.mark.parametrize("norm", [nn.BatchNorm2d, nn.InstanceNorm2d])

@@ -60,6 +60,21 @@ def test_a_nan_between_checks_is_noticed_and_named_on_request(audit):
     assert (finding.op, finding.params["step"]) == ("sqrt", 15)
 
 
+@pytest.mark.parametrize("scaled", [False, True])
+def test_a_nan_loss_with_finite_gradients_is_noticed_between_checks(audit, scaled):
+    def program():
+        weight = nn.Parameter(torch.ones(4))
+        optimizer, scaler = torch.optim.SGD([weight], 0.01), torch.amp.GradScaler("cpu", enabled=scaled)
+        for step in range(1, 20):
+            scaler.scale(weight.sum() + torch.tensor(-1.0 if step == 15 else 1.0).log()).backward()
+            scaler.step(optimizer)
+            scaler.update()
+
+    [finding] = audit(program).findings
+    assert finding.status == "fail" and "the loss" in finding.message and "--at 15" in finding.message
+    assert [finding.op for finding in audit(program, at=[15]).findings] == ["log"]
+
+
 @pytest.mark.parametrize("fused", [False, True])
 @pytest.mark.parametrize("breaks_at", [None, 0, 20])
 def test_a_scaler_may_find_its_scale_but_not_collapse(audit, fused, breaks_at):

@@ -130,6 +130,31 @@ def test_layers_that_share_a_call_take_turns(audit):
     assert [place.module for op, place in seen if op == "linear"] == ["0", "1", "2"]
 
 
+def test_layers_that_had_no_turn_are_listed_and_checked_on_request(audit):
+    class Square(torch.autograd.Function):
+        @staticmethod
+        def forward(ctx, x, slope):
+            ctx.save_for_backward(x, slope)
+            return x * x
+
+        @staticmethod
+        def backward(ctx, gradient):
+            return ctx.saved_tensors[0] * ctx.saved_tensors[1] * gradient, None
+
+    def program():
+        x = (torch.rand(64) + 0.5).requires_grad_()
+        for slope in (2.0, 2.0, 2.1):
+            x = Square.apply(x, torch.tensor(slope))
+        x.sum().backward()
+
+    report = audit(program)
+    [skip] = [result for result in report.results if result.status == "skip"]
+    assert skip.message.startswith("2 in each step") and "repeated calls" in str(report) and not report.findings
+    assert "1 of 3 such calls" in report.results[0].conditions[0]
+    report = audit(program, at=[1])
+    assert [(result.op, result.status) for result in report.results] == [("Square", "fail"), ("sum", "pass")]
+
+
 def test_it_is_switched_off_between_checks_and_finds_a_later_fault(net, train, audit, planted):
     model, modes = net(), []
     optimizer = torch.optim.SGD(model.parameters(), 0.01)
@@ -148,7 +173,7 @@ def test_it_is_switched_off_between_checks_and_finds_a_later_fault(net, train, a
 def test_work_that_does_not_fit_the_budget_waits(net, train):
     with gradlint.watch(budget=1e-9, save=False) as watcher:
         train(net(), 3)
-        assert sum(entry.checked for entry in watcher.ledger.entries.values()) == 3
+        assert sum(len(entry.judged) for entry in watcher.ledger.entries.values()) == 3
     assert watcher.report.coverage.checked == watcher.report.coverage.calls
 
 

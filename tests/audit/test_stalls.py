@@ -1,0 +1,84 @@
+import math
+
+import pytest
+import torch
+from torch import nn, optim
+
+
+def verdict(audit, rates, dtype=torch.float32, scheduled=False, **settings):
+    def program():
+        layer = nn.Linear(70, 50).to(dtype)
+        optimizer = optim.AdamW(layer.parameters(), 1e-3)
+        if scheduled:
+            optim.lr_scheduler.LambdaLR(optimizer, lambda _: 1.0)
+        for rate in rates:
+            optimizer.param_groups[0]["lr"] = rate
+            optimizer.zero_grad()
+            layer(torch.randn(4, 70, dtype=dtype)).square().mean().backward()
+            optimizer.step()
+
+    report = audit(program, **settings)
+    [result] = [result for result in report.results if result.op == "AdamW.step" and not result.params["shapes"]]
+    assert report.findings == [result] * (result.status == "warn")
+    return result
+
+
+def ramp(peak):
+    return [1e-10 * (peak / 1e-10) ** (step / 19) for step in range(20)]
+
+
+def decay(peak):
+    return [peak * (1 + math.cos(math.pi * step / 19)) / 2 + 1e-12 for step in range(20)]
+
+
+@pytest.mark.parametrize(
+    ("rates", "dtype", "status"),
+    [
+        ([*ramp(1e-3), 1e-3], torch.float32, "pass"),
+        (ramp(1e-2) + decay(1e-2), torch.bfloat16, "pass"),
+        (decay(1e-3), torch.float32, "pass"),
+        (ramp(1e-3)[:3], torch.float32, "skip"),
+        ([0.0], torch.float32, "skip"),
+        (ramp(1e-5) + decay(1e-5), torch.bfloat16, "warn"),
+        ([0.0, 1e-5, 1e-5], torch.bfloat16, "warn"),
+        ([1e-10] * 3, torch.float32, "warn"),
+    ],
+)
+def test_lost_updates_are_judged_at_the_rate_that_the_run_trains_at(audit, rates, dtype, status):
+    assert verdict(audit, rates, dtype, at=[len(rates)] * (0 < rates[-1] < 1e-11)).status == status
+
+
+def test_a_scheduler_shows_a_warm_up_on_its_first_step(audit):
+    result = verdict(audit, [1e-10], scheduled=True)
+    assert result.status == "skip" and "only during a warm-up" in result.message
+
+
+def test_the_advice_fits_the_dtype(audit):
+    assert verdict(audit, [1e-10] * 2).message.endswith("raise the learning rate")
+    assert verdict(audit, [1e-5] * 2, torch.bfloat16).message.endswith("in float32")
+
+
+def test_weights_that_have_converged_lose_nothing(audit):
+    def program():
+        weight = nn.Parameter(torch.ones(100))
+        optimizer = optim.SGD([weight], 0.1)
+        for scale in (1, 1, 1e-12):
+            optimizer.zero_grad()
+            (weight.sum() * scale).backward()
+            optimizer.step()
+
+    assert not audit(program, at=[3]).findings
+
+
+def test_a_wrong_step_that_a_warm_up_hides_is_found_after_it(audit, monkeypatch):
+    def program():
+        weight = nn.Parameter(torch.randn(100) + 3)
+        optimizer = optim.AdamW([weight])
+        for rate in [*ramp(1e-2), 1e-2]:
+            optimizer.param_groups[0]["lr"] = rate
+            weight.square().sum().backward()
+            optimizer.step()
+
+    original = torch.Tensor.addcdiv_
+    monkeypatch.setattr(torch.Tensor, "addcdiv_", lambda *args, value: original(*args, value=1.05 * value))
+    assert [(finding.cause, finding.params["step"]) for finding in audit(program).findings] == [("wrong step", 21)]
