@@ -2,6 +2,8 @@
 
 from __future__ import annotations
 
+import ctypes
+import platform
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager, nullcontext, suppress
 from copy import copy
@@ -19,6 +21,23 @@ from gradlint.torch_private import reset_compiler
 from gradlint.workload import Input, Workload
 from gradlint.workload.execute import then_sum
 from gradlint.workload.tensors import collapse, dirty_memory, draw_values, lay_out
+
+_M_PERTURB = -6
+_GLIBC = ctypes.CDLL(None) if platform.libc_ver()[0] == "glibc" else None
+
+
+@contextmanager
+def _new_memory_holds(byte: int) -> Iterator[None]:
+    """A host kernel that reads memory which it never wrote then does the same each time. All bits set is NaN."""
+    if _GLIBC is None:
+        yield
+        return
+    # glibc fills with the complement of the low byte, and takes 0 for off.
+    _GLIBC.mallopt(_M_PERTURB, 0x1FF ^ byte)
+    try:
+        yield
+    finally:
+        _GLIBC.mallopt(_M_PERTURB, 0)
 
 
 @contextmanager
@@ -61,10 +80,10 @@ class Trial:
             inputs[name] = lay_out(values, declared.layout, self.device).requires_grad_(declared.grad)
         return inputs
 
-    def run(self, workload: Workload, *, widened: bool = False) -> Run:
-        """The real run. `widened` gives it the same values in float32."""
+    def run(self, workload: Workload, *, widened: bool = False, clean: bool = False) -> Run:
+        """The real run. `widened` gives it the same values in float32, and `clean` zeros in new memory for NaN."""
         prepared = workload.prepare(self.device) if workload.prepare else nullcontext()
-        with threads(self.threads), prepared as note:
+        with threads(self.threads), prepared as note, _new_memory_holds(0 if clean else 0xFF):
             self.note = note
             return self._run(workload, widened)
 
@@ -137,6 +156,8 @@ class Trial:
             return twin.run(replace(workload, inputs=inputs, grad_output=dense(workload.grad_output)))
 
         found: dict[str, Callable[[], Run]] = {"again": partial(self.run, workload)}
+        if _GLIBC is not None and self.device.type == "cpu":
+            found["clean"] = partial(self.run, workload, clean=True)
         if workload.compiled:
             found["eager"] = partial(self.run, replace(workload, compiled=False))
         if any(declared.layout != "dense" for declared in (*workload.inputs.values(), workload.grad_output)):

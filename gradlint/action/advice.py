@@ -60,7 +60,7 @@ CAUSES = {
         "It is no evidence of a fault. Try another seed: a fault stays, and this goes away.",
     ),
     "garbage values": (
-        "The result is over a million times too large.",
+        "The result is over a million times too large, or has NaN only where new memory does.",
         f"Suspect a read of uninitialised or out-of-bounds memory. {_REPORT}, and avoid the trigger.",
     ),
     "lost updates": (

@@ -16,7 +16,8 @@ from gradlint.oracle.run import Run
 from gradlint.results import FINDINGS
 
 # Ways to repeat the real run with one thing changed, made only to find a cause: "again" (nothing), "eager" (not
-# compiled), "dense" (contiguous tensors), "fresh" (no earlier call) and "float32" (the same values in float32).
+# compiled), "dense" (contiguous tensors), "fresh" (no earlier call), "clean" (zeros in new memory) and "float32"
+# (the same values in float32).
 Experiments = Mapping[str, Callable[[], Run]]
 
 _CONDITIONS = {"eager": "compiled only", "dense": "layout-dependent", "fresh": "stale state"}
@@ -65,6 +66,10 @@ class _Evidence:
     def only_in_half(self) -> bool:
         narrow = self.budget.reference.is_half or self.budget.unit > limits.TF32_ROUNDOFF
         return narrow and self.cured_by("float32") is not False
+
+    def reads_new_memory(self) -> bool:
+        clean = self._repeat("clean") if self.measure.nan else None
+        return clean is not None and clean.nan != self.measure.nan
 
     def varies(self) -> bool:
         # Half-precision atomics vary too, but their fault is the precision.
@@ -120,6 +125,8 @@ def cause_of(budget: Budget, found: Grade, experiments: Experiments, *, step: bo
     evidence = _Evidence(budget, experiments)
     # Memory that was never written holds something else on each run, so no experiment is evidence.
     if not step and evidence.error > _GARBAGE and not budget.scaled:
+        return "garbage values"
+    if not step and evidence.reads_new_memory():
         return "garbage values"
     if not step and evidence.varies():
         return "varies between runs"

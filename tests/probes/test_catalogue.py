@@ -1,5 +1,6 @@
 """What holds for every probe of the catalogue."""
 
+import platform
 import subprocess
 import sys
 from dataclasses import replace
@@ -69,6 +70,27 @@ def test_the_sound_form_passes_and_a_planted_fault_in_any_gradient_fails(probe, 
         result = examined(instance, seed)
         assert result.status == "fail", compared.name
         assert [found.name for found in result.gradients if found.status == "fail"] == [compared.name]
+
+
+class Unwritten(Overweight):
+    """Adds its gradient to a buffer that it never cleared."""
+
+    @staticmethod
+    def backward(ctx, gradient):
+        new = torch.zeros_like if gradient.dtype == torch.float64 else torch.empty_like
+        return new(gradient).add_(gradient)
+
+
+@pytest.mark.skipif(platform.libc_ver()[0] != "glibc" or platform.machine() != "x86_64", reason="needs glibc's malloc")
+def test_a_read_of_memory_that_was_never_written_fails_alike_on_every_run(monkeypatch):
+    probe = BY_NAME["softmax"]
+    instance = configured(probe, {"rows": 200, "columns": 300})
+    workload = instance.workload()
+    faulty = replace(workload, fn=lambda input, **options: workload.fn(Unwritten.apply(input), **options))
+    monkeypatch.setattr(probe, "workload", lambda self: faulty)
+    for seed in range(100, 103):
+        result = examined(instance, seed)
+        assert (result.status, result.cause, result.gradients[0].nan) == ("fail", "garbage values", 60_000)
 
 
 @every_probe
