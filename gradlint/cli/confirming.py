@@ -9,18 +9,17 @@ from contextlib import contextmanager
 from gradlint.config.model import Config
 from gradlint.report.changes import compare
 from gradlint.results import Report
-
-_THREAD_VARIABLES = ("OMP_NUM_THREADS", "MKL_NUM_THREADS")
+from gradlint.runner.messages import THREAD_VARIABLES
 
 
 @contextmanager
 def _workers_use(threads: int | None) -> Iterator[None]:
-    before = {name: os.environ.pop(name) for name in _THREAD_VARIABLES if name in os.environ}
-    os.environ.update(dict.fromkeys(_THREAD_VARIABLES, str(threads)) if threads else before)
+    before = {name: os.environ.pop(name) for name in THREAD_VARIABLES if name in os.environ}
+    os.environ.update(dict.fromkeys(THREAD_VARIABLES, str(threads)) if threads else before)
     try:
         yield
     finally:
-        for name in _THREAD_VARIABLES:
+        for name in THREAD_VARIABLES:
             os.environ.pop(name, None)
         os.environ.update(before)
 

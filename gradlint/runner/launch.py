@@ -33,7 +33,7 @@ sys.modules["gradlint"] = importlib.util.module_from_spec(spec)
 spec.loader.exec_module(sys.modules["gradlint"])
 importlib.import_module(module).main()
 """
-# Workers keep all of torch's threads, so that races can show. Idle threads must then sleep rather than spin.
+# Workers keep torch's threads, so that races can show. Idle threads must then sleep rather than spin.
 _QUIET_THREADS = {"OMP_WAIT_POLICY": "PASSIVE", "KMP_BLOCKTIME": "0"}
 # glibc then keeps freed tensors' pages, which spares page faults, and hands the history axis its dirty memory back.
 _KEPT_MEMORY = {"MALLOC_MMAP_THRESHOLD_": str(32 << 20), "MALLOC_TRIM_THRESHOLD_": str(256 << 20)}

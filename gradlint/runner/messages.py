@@ -4,6 +4,9 @@ from __future__ import annotations
 
 from gradlint.results import Case, Environment, Flags, Record, Result
 
+# A worker takes its thread count from these.
+THREAD_VARIABLES = ("OMP_NUM_THREADS", "MKL_NUM_THREADS")
+
 
 class Setup(Record):
     device: str | None

@@ -21,9 +21,11 @@ from gradlint.errors import InputError, Unsupported
 from gradlint.probes.registry import installed
 from gradlint.results import Record, Result
 from gradlint.runner.group import has_nccl, join, select
-from gradlint.runner.messages import Ready, Reply, Request, Setup
+from gradlint.runner.messages import THREAD_VARIABLES, Ready, Reply, Request, Setup
 
 _PR_SET_PDEATHSIG = 1
+# Some kernels wake every thread for each sample of a batch, which on a large server would pass for a hang.
+MOST_THREADS = 16
 
 
 def preload() -> None:
@@ -124,6 +126,8 @@ def main() -> None:
     preload()
     from gradlint.native import where
 
+    if torch.get_num_threads() > MOST_THREADS and not os.environ.keys() & THREAD_VARIABLES:
+        torch.set_num_threads(MOST_THREADS)
     apply_flags(setup.flags)
     select(device)
     environment = describe(device).model_copy(update={"fixed_kernels": where(device)})

@@ -6,6 +6,7 @@ import pytest
 
 from gradlint.errors import InputError
 from gradlint.runner import Runner, launch, outcomes
+from gradlint.runner.messages import THREAD_VARIABLES
 from gradlint.runner.outcomes import Limits
 
 
@@ -18,6 +19,15 @@ def test_a_worker_is_reused_and_keeps_its_threads(runner, case):
     (third,) = runner.run([case(number=3)])
     assert pid(first) == pid(second) == pid(third) != os.getpid()
     assert int(first.note.split()[1]) == runner.environment.threads == min(2, psutil.cpu_count(logical=False))
+
+
+def test_a_worker_on_a_large_server_takes_a_bounded_number_of_threads(tmp_path, monkeypatch):
+    (tmp_path / "sitecustomize.py").write_text("import torch; torch.set_num_threads(40)")
+    monkeypatch.setenv("PYTHONPATH", str(tmp_path))
+    for name in THREAD_VARIABLES:
+        monkeypatch.delenv(name, raising=False)
+    with Runner("cpu") as runner:
+        assert runner.environment.threads == 16
 
 
 def test_cases_that_share_a_reference_stay_together(runner, case, monkeypatch):
