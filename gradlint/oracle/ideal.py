@@ -41,8 +41,9 @@ class Noise:
 
     def of(self, values: Tensor) -> Tensor:
         """Of either sign and about 1 in size, and a function of the value, so that what was tied stays tied."""
-        mantissas = torch.frexp(values.nan_to_num(0.0, 0.0, 0.0)).mantissa
-        wave = mantissas.abs_().mul_(1234567.891).sin_()
+        mantissas = values.double().view(torch.int64) & (2**52 - 1)
+        # One step of a linear congruential generator spreads them evenly over int64.
+        wave = mantissas.mul_(6364136223846793005).add_(1442695040888963407).double().mul_(1.25 * 2.0**-63)
         return wave.add_(wave.sign(), alpha=0.5).mul_(self.sign)
 
 
