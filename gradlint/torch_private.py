@@ -52,6 +52,8 @@ def uncompiled(fn: Any) -> Any:
 
 def eagerly() -> AbstractContextManager[Any]:
     """Compiled functions run as they were written, and are still compiled afterwards."""
+    if "torch._dynamo" not in sys.modules:  # nothing is compiled, and the import takes most of a second
+        return nullcontext()
     if hasattr(torch.compiler, "set_stance"):
         return torch.compiler.set_stance("force_eager")
     from unittest.mock import patch
@@ -59,6 +61,14 @@ def eagerly() -> AbstractContextManager[Any]:
     frames = import_module("torch._dynamo.eval_frame")
     switch = "_maybe_set_eval_frame" if hasattr(frames, "_maybe_set_eval_frame") else "set_eval_frame"
     return patch.object(frames, switch, lambda callback: None)
+
+
+class EagerDispatchMode(TorchDispatchMode):
+    """For use inside `eagerly()`. Any other mode imports the compiler, to hide each of its calls from it."""
+
+    @classmethod
+    def _should_skip_dynamo(cls) -> bool:
+        return False
 
 
 def writable_alias(leaf: torch.Tensor) -> torch.Tensor:

@@ -1,3 +1,6 @@
+import subprocess
+import sys
+
 import pytest
 import torch
 
@@ -174,3 +177,13 @@ def test_every_backward_pass_starts_at_the_entry(monkeypatch):
     loss.backward()
     torch.autograd.grad(loss, x)
     assert seen == [(True, True), (True, False)]
+
+
+def test_an_eager_mode_leaves_the_compiler_unloaded():
+    script = """
+import sys, torch, gradlint
+before = "torch._dynamo" in sys.modules
+assert gradlint.check(torch.sin, torch.ones(3, requires_grad=True)).ok
+assert ("torch._dynamo" in sys.modules) == before
+"""
+    subprocess.run([sys.executable, "-c", script], check=True)

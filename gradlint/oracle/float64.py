@@ -13,7 +13,7 @@ from torch import Tensor
 from gradlint.errors import Unsupported
 from gradlint.oracle import randomness
 from gradlint.oracle.run import widen
-from gradlint.torch_private import TorchDispatchMode, current_node, op_name
+from gradlint.torch_private import EagerDispatchMode, current_node, op_name
 
 _HOST = torch.device("cpu")
 _NARROW = {torch.float32, torch.float16, torch.bfloat16, torch.complex64, torch.complex32}
@@ -33,7 +33,7 @@ def in_custom_backward() -> bool:
     return isinstance(current_node(), torch.autograd.function.FunctionCtx)
 
 
-class Float64(TorchDispatchMode):
+class Float64(EagerDispatchMode):
     """Gives every op float64 host tensors: casts, factories and captured tensors are promoted too.
 
     `derivative` turns off the options under which torch's gradient is by design not the derivative.

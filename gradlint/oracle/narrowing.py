@@ -11,7 +11,7 @@ from torch.overrides import TorchFunctionMode
 
 from gradlint.oracle import limits
 from gradlint.oracle.ideal import autocast_dtype, product_kind
-from gradlint.torch_private import TorchDispatchMode, op_name
+from gradlint.torch_private import EagerDispatchMode, op_name
 
 
 @dataclass(frozen=True)
@@ -23,7 +23,7 @@ class Narrowing:
     autocast: bool = False
 
 
-class _Tracer(TorchDispatchMode):
+class _Tracer(EagerDispatchMode):
     def __init__(self) -> None:
         super().__init__()
         self.casts: set[torch.dtype] = set()
