@@ -2,9 +2,11 @@
 
 from __future__ import annotations
 
+import gc
 import os
 import sys
 from collections.abc import Sequence
+from functools import partial
 from importlib.metadata import PackageNotFoundError, version
 from typing import Annotated
 
@@ -56,6 +58,11 @@ def _root(
     if context.invoked_subcommand is None:
         typer.echo(context.get_help(), err=True)
         raise typer.Exit(ExitStatus.BAD_INPUT)
+    # Records hold no cycles, and looking for some among so many takes twice as long as making them.
+    # Under `run` the process is the script's.
+    if context.invoked_subcommand != "run":
+        context.call_on_close(partial(gc.set_threshold, *gc.get_threshold()))
+        gc.set_threshold(1_000_000)
 
 
 def main(args: Sequence[str] | None = None) -> int:

@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import gc
 import os
 import time
 from contextlib import suppress
@@ -23,14 +22,7 @@ _ABANDONED_AFTER_SECONDS = 3600
 
 
 def load(path: Path) -> Report:
-    # Records hold no cycles, and looking for some among so many new objects takes twice as long as making them.
-    collecting = gc.isenabled()
-    gc.disable()
-    try:
-        return json.parse(files.read(path, MAX_BYTES), str(path))
-    finally:
-        if collecting:
-            gc.enable()
+    return json.parse(files.read(path, MAX_BYTES), str(path))
 
 
 def saved() -> list[Path]:
