@@ -9,10 +9,12 @@ from math import prod
 import torch
 
 from gradlint.audit.invocation import Invocation, Slot, aten_overloads
+from gradlint.torch_private import tree_flatten
 
 _ELEMENTWISE = {"relu", "relu6", "leaky_relu", "elu", "gelu", "silu", "mish", "hardswish", "hardsigmoid", "hardtanh"}
 _ELEMENTWISE |= {"softplus", "masked_fill", "float", "half", "bfloat16", "contiguous", "clone", "rsub", "rdiv", "to"}
 _RESHAPING = {"view", "reshape", "flatten", "unflatten", "squeeze", "unsqueeze", "ravel"}
+CONVOLUTIONS = ("conv1d", "conv2d", "conv3d")
 _BY_PLANE = ("max_pool", "avg_pool", "adaptive_avg_pool", "adaptive_max_pool", "interpolate")
 
 
@@ -52,6 +54,14 @@ def _longest(shapes: dict[str, torch.Size], dims: range | list[int]) -> list[Cut
     return found
 
 
+def _order(call: Invocation, rank: int) -> list[int]:
+    """The dimension of the input that each one of a transposed or permuted output is."""
+    dims = [dim % max(rank, 1) for dim in tree_flatten((call.args, call.kwargs))[0] if type(dim) is int]
+    if call.name == "permute":
+        return dims
+    return [sum(dims) - dim if dim in dims else dim for dim in range(rank)] if len(dims) == 2 else []
+
+
 def _rules(call: Invocation) -> list[Cut]:
     name, shapes, given = call.name, call.shapes, call.given
     first = next(iter(shapes))
@@ -64,8 +74,16 @@ def _rules(call: Invocation) -> list[Cut]:
         return _longest(shapes, range(-max(map(len, shapes.values())), 0))
     if name in _RESHAPING and len(shapes) == 1 and not any(type(value) is torch.dtype for value in given.values()):
         return [Cut({first: 0}, 0, flat=True)]
-    if name in ("conv1d", "conv2d", "conv3d") and rank == len(shapes["weight"]):
+    if name in CONVOLUTIONS and rank == len(shapes["weight"]):
         return [Cut({"input": 0}, 0)] + [Cut(by_channel, 1)] * (argument(6, "groups", 1) == 1)
+    if name.startswith("conv_transpose") and rank == len(shapes["weight"]):
+        return [Cut({"input": 0}, 0)] + [Cut({"weight": 1, "bias": 0}, 1)] * (argument(6, "groups", 1) == 1)
+    if name in ("transpose", "permute") and (order := _order(call, rank)):
+        longest = max(range(rank), key=shapes[first].__getitem__)
+        return [Cut({first: longest}, order.index(longest))]
+    if name in ("cat", "concat") and {len(shape) for shape in shapes.values()} == {rank}:
+        joined = argument(1, "dim", call.kwargs.get("axis", 0))
+        return _longest(shapes, [dim for dim in range(-rank, 0) if type(joined) is int and (dim - joined) % rank])
     if name == "linear" and len(shapes["weight"]) == 2 and len(shapes.get("bias", "1")) == 1:
         return [*_longest({"input": shapes["input"]}, range(-rank, -1)), Cut(by_channel, -1)]
     if name in ("mm", "bmm", "matmul", "addmm") and len(shapes) == 2 + (name == "addmm"):
@@ -84,7 +102,7 @@ def _rules(call: Invocation) -> list[Cut]:
         return _longest(shapes, [other for other in range(-rank, 0) if (other - dim) % rank])
     if name.startswith(_BY_PLANE) and len(shapes) == 1 and rank > 3 and "3d" not in name:
         return [Cut({first: 1}, 1)]
-    if name == "embedding" and given.get("max_norm") is None:
+    if name in ("embedding", "embedding_bag") and given.get("max_norm") is None:
         return [Cut({"weight": 1}, -1)]
     if name == "scaled_dot_product_attention" and rank > 2:
         # Grouped heads do not line up, so then only the batch can be cut.

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import inspect
 from collections.abc import Callable
-from contextlib import nullcontext, suppress
+from contextlib import AbstractContextManager, nullcontext, suppress
 from dataclasses import dataclass
 from functools import lru_cache
 from typing import Any, Literal
@@ -136,9 +136,13 @@ class Invocation:
     def arguments(self, tensors: Named) -> tuple[tuple[Any, ...], dict[str, Any]]:
         return _filled(self.args, tensors), _filled(self.kwargs, tensors)
 
+    def precision(self) -> AbstractContextManager[Any]:
+        """The autocast region that it was made in."""
+        return torch.autocast(self.device.type, self.autocast, cache_enabled=False) if self.autocast else nullcontext()
+
     def __call__(self, /, **tensors: Tensor) -> Any:
         args, kwargs = self.arguments(tensors)
-        with torch.autocast(self.device.type, self.autocast, cache_enabled=False) if self.autocast else nullcontext():
+        with self.precision():
             result = self.fn(*args, **kwargs)
         return tensors[self.target] if self.target else result
 

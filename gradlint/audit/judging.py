@@ -5,66 +5,21 @@ from __future__ import annotations
 from contextlib import nullcontext
 from dataclasses import replace
 from functools import partial
-from typing import Any
 
 import torch
-from torch import Tensor
 
 from gradlint.audit.capture import SLICE_ELEMENTS, TOO_BIG, Capture, Piece, choices, slices
 from gradlint.audit.invocation import RECURRENT
 from gradlint.audit.isolation import Fence, Refused
-from gradlint.audit.latitude import is_derivative
+from gradlint.audit.references import is_plain_rnn, reference_of
 from gradlint.audit.rerun import experiments_on, rerun
 from gradlint.errors import Unsupported
 from gradlint.oracle import Reference, Run, Verdict, judge
-from gradlint.oracle.float64 import Float64
-from gradlint.oracle.randomness import record
 from gradlint.oracle.run import wide_copies
 from gradlint.results import FINDINGS, STATUSES
 
 # Torch functions that keep far more than their inputs and outputs.
 _COMPOSITES = {"multi_head_attention_forward", "einsum", "cdist", *RECURRENT}
-
-
-class _Absent(Float64):
-    def __enter__(self) -> _Absent:
-        return self
-
-    def __exit__(self, *details: Any) -> None:
-        pass
-
-
-class _Direct(Reference):
-    """For an RNN, which is thousands of small ops that cast nothing: promoting each costs more than the arithmetic."""
-
-    def mode(self, *, derivative: bool = False) -> Float64:
-        return _Absent(self.dtype, None)
-
-
-def _is_plain_rnn(capture: Capture) -> bool:
-    """One without dropout, whose probability is its only float argument."""
-    call = capture.call
-    return (
-        call.kind == "torch" and call.name in RECURRENT and not any(type(x) is float and x for x in call.given.values())
-    )
-
-
-def reference_of(capture: Capture, piece: Piece) -> Reference:
-    call, repeatable = capture.call, piece.cut is None and capture.generators is not None
-
-    def formula(**tensors: Tensor) -> Any:
-        if piece.cut and piece.cut.flat:
-            return next(iter(tensors.values()))
-        return call(**tensors) if piece.weight == 1 else call(**tensors) * piece.weight
-
-    return (_Direct if _is_plain_rnn(capture) else Reference)(
-        formula,
-        {name: tensor.detach().requires_grad_(name in piece.gradients) for name, tensor in piece.inputs.items()},
-        piece.seeds,
-        record=partial(record, partial(rerun, capture, piece), Run(piece.outputs, {})) if repeatable else None,
-        derivative=is_derivative(call),
-        device=call.device,
-    )
 
 
 def passes_again(capture: Capture) -> bool:
@@ -141,7 +96,7 @@ def verdict_on(capture: Capture, memory: int, *, screen: bool = True) -> Verdict
     """Call it inside `apart`."""
     call, first = capture.call, capture.pieces[0]
     try:
-        fenced = call.kind != "torch" or (call.name in _COMPOSITES and not _is_plain_rnn(capture))
+        fenced = call.kind != "torch" or (call.name in _COMPOSITES and not is_plain_rnn(call))
         with Fence(memory) if fenced else nullcontext():
             if first.cut is None:
                 return _screened(capture, first) if screen else _judged(capture, first)

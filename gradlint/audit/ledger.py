@@ -108,7 +108,7 @@ class Job:
     step: int
     work: Callable[[], dict[str, Any]]
     use: int | None = None
-    # It explains a NaN, so it goes first and is never dropped.
+    # It explains a NaN, so it goes first and never waits.
     urgent: bool = False
 
     def do(self) -> None:
@@ -182,11 +182,11 @@ class Ledger:
         return any(entry.due and not (entry.taken or entry.covered) for entry in self.entries.values())
 
     def work(self, seconds: float) -> None:
-        """Does at least one job. Backward calls go first, and one of each op before a second of any."""
+        """Does one job, and others that should fit. Backward calls go first, and one of each op before a second."""
         deadline, ranks, counts = time.perf_counter() + seconds, {}, Counter[str]()
-        for job in sorted(self.jobs, key=lambda job: job.entry.turn):
+        for job in self.jobs:
             counts[job.entry.op] += 1
-            ranks[id(job)] = not job.urgent, job.entry.covered, not job.entry.backward, counts[job.entry.op]
+            ranks[id(job)] = not job.urgent, job.entry.covered, job.step, not job.entry.backward, counts[job.entry.op]
         self.jobs.sort(key=lambda job: ranks[id(job)], reverse=True)
         waiting, first = [], True
         try:
@@ -195,9 +195,6 @@ class Ledger:
                 if first or job.urgent or time.perf_counter() + job.entry.seconds < deadline:
                     job.do()
                     first = False
-                elif job.entry.covered:
-                    # A second check is worth making only on fresh values, and its copies would hold memory till then.
-                    job.entry.taken, job.entry.due, job.entry.turn = set(), 0, job.entry.turn - 1
                 else:
                     waiting.append(job)
         finally:
@@ -220,7 +217,7 @@ class Ledger:
             numbered = f"{result.id}/{counts[result.id]}"
             results.append(result if counts[result.id] == 1 else result.model_copy(update={"id": numbered}))
         if unjudged := sum(entry.unjudged for entry in self.entries.values()):
-            reason = f"{unjudged:,} in each step, as in identical layers, share a checked call and were not judged"
+            reason = f"{unjudged:,} more, as in identical layers, are like a call that was checked, but were not judged"
             reason += " on their own values; --at STEP judges every one"
             results.append(Entry(REPEATS, "", "", Place(), reason=reason).result())
         return tuple(results)

@@ -11,8 +11,8 @@ from gradlint.audit.taps import Taps
 
 # The second step is checked too, since only then does an optimizer have state.
 FIRST_STEPS = 2
-# After the first look at some code, what was left over is worked off for this many steps.
-CATCH_UP_STEPS = 8
+# After the first look at some code, calls that could not be judged are tried again for this many steps.
+RETRY_STEPS = 8
 # From one round to the next, new code and optimizers get at most this many checks.
 EXTRA_CHECKS = 16
 
@@ -22,15 +22,16 @@ class Schedule:
         self.taps, self.observer, self.ledger = taps, taps.observer, taps.observer.ledger
         self.lookout = Lookout(self.ledger, self.observer.trail)
         self.checked, self.checked_steps = False, 0
-        self._extra_checks, self._caught_up_by = EXTRA_CHECKS, FIRST_STEPS + CATCH_UP_STEPS
-        self._step_began = time.perf_counter()
+        self._extra_checks, self._last_retry = EXTRA_CHECKS, FIRST_STEPS + RETRY_STEPS
+        # When this step began, and how long the last unchecked one took.
+        self._step_began, self._plain_seconds = time.perf_counter(), 0.0
 
     def extra_check(self) -> bool:
         """Takes one, if any is left."""
         if not self._extra_checks:
             return False
         self._extra_checks -= 1
-        self._caught_up_by = self.ledger.step + CATCH_UP_STEPS
+        self._last_retry = self.ledger.step + RETRY_STEPS
         return True
 
     def begin_step(self) -> None:
@@ -42,7 +43,7 @@ class Schedule:
         new_code = self.observer.census.asks_for(step) and self.extra_check()
         if due or new_code:
             ledger.new_round(whole=due)
-        retrying = step <= self._caught_up_by and ledger.has_retries
+        retrying = step <= self._last_retry and ledger.has_retries
         self.watch(step <= FIRST_STEPS or due or new_code or retrying or self.lookout.alarmed, ledger.every_use)
         self._step_began, self.observer.own_seconds = time.perf_counter(), 0.0
 
@@ -52,17 +53,19 @@ class Schedule:
         self.taps.switch(checked)
 
     def _work(self) -> None:
-        """Judges what waits, for the budget's multiple of the time that the program itself has just taken."""
+        """Judges what waits, until checks have added the budget's multiple of a plain step to this one."""
         observer = self.observer
         elapsed = time.perf_counter() - max(self._step_began, observer.started or 0)
         observer.end_step()
-        seconds = observer.settings.budget * (elapsed - observer.own_seconds) - observer.own_seconds
-        self.ledger.work(math.inf if self.ledger.every_use else seconds)
+        plain = self._plain_seconds or elapsed - observer.own_seconds
+        self.ledger.work(math.inf if self.ledger.every_use else (1 + observer.settings.budget) * plain - elapsed)
 
     def end_step(self) -> None:
         ledger, last = self.ledger, self.observer.settings.steps
         self.taps.switch(False)
-        if self.checked or self.observer.captured or (ledger.jobs and ledger.step <= self._caught_up_by):
+        if not self.checked:
+            self._plain_seconds = time.perf_counter() - self._step_began
+        if self.checked or self.observer.captured or ledger.jobs:
             self.checked_steps += self.checked
             self.observer.shielded(self._work)()
         ledger.step += 1

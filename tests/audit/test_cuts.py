@@ -9,6 +9,11 @@ LABELS = torch.arange(600) % 90 - 100 * (torch.arange(600) % 90 == 0)
 
 CALLS = {
     "conv2d": (F.conv2d, (64, 3, 12, 12), (64, 3, 3, 3), (64,)),
+    "conv_transpose2d": (lambda *given: F.conv_transpose2d(*given, 2), (64, 3, 6, 6), (3, 64, 2, 2), (64,)),
+    "embedding_bag": (lambda weight: F.embedding_bag(LABELS.clamp(min=0).view(-1, 2), weight), (90, 500)),
+    "cat": (lambda *parts: torch.cat(parts, -2), (30, 40, 50), (30, 20, 50)),
+    "transpose": (lambda x: x.transpose(-1, 0), (30, 40, 90)),
+    "permute": (lambda x: x.permute(1, -1, 0), (90, 30, 40)),
     "linear": (F.linear, (4, 300, 16), (256, 16), (256,)),
     "addmm": (torch.addmm, (256,), (900, 16), (16, 256)),
     "matmul": (torch.matmul, (3, 300, 8), (8, 300)),
@@ -44,6 +49,24 @@ def test_slices_show_a_fault(audit, planted, op, kernel, memory):
     with planted(getattr(aten, kernel).default, in_float64=True):
         [finding] = audit(lambda: program(*CALLS[op]), memory=memory).findings
     assert finding.op == op and finding.worst_comparison.ratio == pytest.approx(1.05, abs=1e-3)
+
+
+@pytest.mark.parametrize(
+    ("fn", "sides", "kernel", "options"),
+    [
+        (F.conv2d, (12, 10), (3, 2), {"padding": (1, 0), "dilation": (2, 3)}),
+        (F.conv2d, (12, 10), (3, 3), {"padding": "same", "dilation": 2, "groups": 1}),
+        (F.conv2d, (12, 10), (2, 3), {"padding": "same"}),
+        (F.conv2d, (12, 10), (1, 1), {"padding": 1}),
+        (F.conv2d, (12, 10), (3, 3), {"stride": (1, 2)}),
+        (F.conv1d, (120,), (4,), {"padding": "valid"}),
+        (F.conv3d, (5, 4, 6), (3, 2, 3), {"padding": [1]}),
+    ],
+)
+@pytest.mark.filterwarnings("ignore:Using padding")
+def test_a_few_filters_have_the_reference_that_they_have_among_all(audit, fn, sides, kernel, options):
+    report = audit(lambda: program(lambda x, w: fn(x, w, **options), (48, 12, *sides), (24, 12, *kernel)), memory=20)
+    assert [(r.status, len(r.gradients), "slices" in r.note) for r in report.results[:1]] == [("pass", 2, True)]
 
 
 def test_a_sparse_gradient_is_not_missed_between_slices(audit, planted):

@@ -29,7 +29,7 @@ def test_a_backward_pass_that_comes_after_another_optimizers_step_is_checked(aud
 @pytest.mark.parametrize("reuse", [False, True])
 def test_a_network_that_trains_only_between_rounds_is_checked_when_it_comes_again(audit, planted, reuse):
     with planted(torch.ops.aten.tanh_backward.default, in_float64=False):
-        short, report = audit(gan(5, reuse, rounds=1)), audit(gan(5, reuse))
+        short, report = audit(gan(5, reuse, rounds=1)), audit(gan(5, reuse), budget=1e6)
     assert [r.status for r in short.results if "Adam.step" in r.message and "--at 6" in r.message] == ["skip"]
     assert [finding.op for finding in report.findings] == ["tanh"] and report.coverage.steps == 15
     assert {result.status for result in report.results if result.op == "Adam.step"} == {"pass"}

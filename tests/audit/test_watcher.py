@@ -8,7 +8,7 @@ from torch import nn
 from torch.utils.checkpoint import checkpoint
 
 import gradlint
-from gradlint.audit import checks, judging, ledger, trace
+from gradlint.audit import checks, ledger, references, trace
 from gradlint.errors import InputError
 from gradlint.report import store
 from gradlint.torch_private import function_modes, unregister
@@ -149,7 +149,7 @@ def test_layers_that_had_no_turn_are_listed_and_checked_on_request(audit):
 
     report = audit(program)
     [skip] = [result for result in report.results if result.status == "skip"]
-    assert skip.message.startswith("2 in each step") and "repeated calls" in str(report) and not report.findings
+    assert skip.message.startswith("2 more") and "repeated calls" in str(report) and not report.findings
     assert "1 of 3 such calls" in report.results[0].conditions[0]
     report = audit(program, at=[1])
     assert [(result.op, result.status) for result in report.results] == [("Square", "fail"), ("sum", "pass")]
@@ -175,6 +175,17 @@ def test_work_that_does_not_fit_the_budget_waits(net, train):
         train(net(), 3)
         assert sum(len(entry.judged) for entry in watcher.ledger.entries.values()) == 3
     assert watcher.report.coverage.checked == watcher.report.coverage.calls
+
+
+def test_a_later_round_is_finished_on_the_steps_after_it(net, train, planted):
+    model = net()
+    optimizer = torch.optim.SGD(model.parameters(), 0.01)
+    with gradlint.watch(every=40, budget=1e-9, save=False) as watcher:
+        train(model, 39, optimizer)
+        with planted(aten.silu_backward.default, False):
+            train(model, 1, optimizer)
+        train(model, 39, optimizer)
+        assert [entry.op for entry in watcher.ledger.entries.values() if entry.is_finding] == ["silu"]
 
 
 def test_memory_does_not_grow_with_new_shapes(monkeypatch):
@@ -261,7 +272,7 @@ def test_a_tie_that_is_broken_another_way_is_no_finding(audit):
 
 
 def test_attention_whose_dropout_mask_is_hidden_is_judged_without_dropout(audit, monkeypatch):
-    monkeypatch.setattr(judging, "record", lambda *_: [])  # as a fused GPU kernel leaves it
+    monkeypatch.setattr(references, "record", lambda *_: [])  # as a fused GPU kernel leaves it
     tensors = [torch.randn(2, 2, 8, 16, requires_grad=True) for _ in range(3)]
     report = audit(lambda: nn.functional.scaled_dot_product_attention(*tensors, dropout_p=0.5).sum().backward())
     assert (report.results[0].status, len(report.results[0].gradients)) == ("pass", 3)
