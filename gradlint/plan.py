@@ -17,11 +17,15 @@ from gradlint.probes import Probe
 from gradlint.results import Case
 
 MAX_SWEEP = 10_000
+# Each is a process of this machine.
+MAX_RANKS = 64
 # A case holds about twelve float64 copies of its tensors: the reference, its gradients, the ideal run, differences.
 BYTES_PER_ELEMENT = 96
 
 
 def _refuse_if_too_large(probe: Probe) -> None:
+    if probe.ranks > MAX_RANKS:
+        raise InputError(f"{probe.name}: {probe.ranks:,} ranks, and the limit is {MAX_RANKS}; for more, use torchrun")
     needed, free = probe.workload().elements * BYTES_PER_ELEMENT, psutil.virtual_memory().available
     if needed > free:
         raise InputError(

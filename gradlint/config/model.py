@@ -14,6 +14,8 @@ from gradlint.results import Case, Flags, Result, Status
 
 # The cause of an `error` result that stands for a whole probe.
 BROKEN = "broken probe"
+# Keeps a report under the size that gradlint opens.
+MAX_CASES = 200_000
 
 
 @dataclass(frozen=True)
@@ -98,6 +100,8 @@ class Config:
                     raise
                 reason = f"Its cases could not be made: {type(error).__name__}: {error}"
                 unplanned.append(_unplanned(name, "error", reason))
+            if len(cases) > MAX_CASES:
+                raise InputError(f"the run has more than {MAX_CASES:,} cases; split it by seed or by probe")
         return cases, unplanned
 
 

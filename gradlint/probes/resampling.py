@@ -196,4 +196,5 @@ class Pad(AnyRank):
 
     def workload(self) -> Workload:
         options = {"pad": (self.before, self.after) * self.dims, "mode": self.mode}
-        return Workload(pad, {"input": Input(self.shape)}, options)
+        padded = self.batch * self.channels * prod(extent + self.before + self.after for extent in self.spatial)
+        return Workload(pad, {"input": Input(self.shape)}, options, scratch=max(padded - prod(self.shape), 0))

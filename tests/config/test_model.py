@@ -35,6 +35,13 @@ def test_seeds_count_up_from_the_seed():
     assert {case.seed for case in CONFIG.overridden(seed=5, seeds=3).planned()[0]} == {5, 6, 7}
 
 
+def test_a_run_of_too_many_cases_is_refused(monkeypatch):
+    monkeypatch.setattr("gradlint.config.model.MAX_CASES", 100)
+    assert len(CONFIG.planned()[0]) < 100
+    with pytest.raises(InputError, match="more than 100 cases"):
+        CONFIG.overridden(seeds=10).planned()
+
+
 def test_a_probe_without_the_dtype_is_a_skip():
     cases, (skipped,) = Config({"cdist": Entry()}, dtype=("float16",)).planned()
     assert cases == [] and (skipped.status, skipped.message) == ("skip", "It runs only in float32.")
