@@ -6,6 +6,7 @@ import gc
 import os
 import sys
 from collections.abc import Sequence
+from contextlib import suppress
 from functools import partial
 from importlib.metadata import PackageNotFoundError, version
 from typing import Annotated
@@ -77,4 +78,9 @@ def main(args: Sequence[str] | None = None) -> int:
         output.say(f"error: {error}")
     except _UsageError as error:
         output.say(f"error: {error.format_message()}")
+    except OSError as error:
+        # Typer prints help by itself, and status 1 would say that a case failed.
+        with suppress(InputError):
+            output.write("")
+        output.say(f"error: {error}")
     return ExitStatus.BAD_INPUT

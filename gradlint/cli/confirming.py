@@ -9,11 +9,12 @@ from contextlib import contextmanager
 from gradlint.config.model import Config
 from gradlint.report.changes import compare
 from gradlint.results import Report
-from gradlint.runner.messages import THREAD_VARIABLES
 
 
 @contextmanager
 def _workers_use(threads: int | None) -> Iterator[None]:
+    from gradlint.runner.messages import THREAD_VARIABLES
+
     before = {name: os.environ.pop(name) for name in THREAD_VARIABLES if name in os.environ}
     os.environ.update(dict.fromkeys(THREAD_VARIABLES, str(threads)) if threads else before)
     try:

@@ -34,8 +34,9 @@ def _find(result_id: str, file: Path | None) -> tuple[Result, Report]:
             f"{file} has no results" if file else "no run is saved in this folder; run `gradlint scan` first"
         )
     alike = [name for name in known if name.partition("/")[0] == result_id.partition("/")[0]] or known
-    nearest = get_close_matches(result_id, alike[:2000], n=1, cutoff=0.0)[0]
-    raise InputError(f"no saved result has the id {result_id!r}; did you mean {nearest!r}?")
+    nearest = get_close_matches(result_id, alike[:2000], n=1, cutoff=0.5 if alike is known else 0.0)
+    hint = f"did you mean {nearest[0]!r}?" if nearest else "`gradlint report -v` lists them"
+    raise InputError(f"no saved result has the id {result_id!r}; {hint}")
 
 
 def _shrunk(result: Result, environment: Environment, seconds: float) -> Result:

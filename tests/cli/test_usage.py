@@ -39,6 +39,8 @@ def _in_scratch(tmp_path, monkeypatch):
         ("scan --device GPU", "--device: expected a kind of device, such as cuda"),
         ("probe roi_align --sampling_ratio x", "--sampling-ratio: expected"),
         ("probe roi_align --rois 1e12", "GiB of host memory"),
+        ("probe pad --mode constant --after 1e7", "GiB of host memory"),
+        ("probe ddp --world-size 5000", "the limit is 64"),
         ("probe roi_align --fault over-acumulation", "did you mean 'over-accumulation'?"),
         ("probe embedding --tokens hto", "--tokens: unknown value 'hto'; did you mean 'hot'?"),
         ("report SAVED --format htlm", "did you mean 'html'?"),
@@ -53,6 +55,13 @@ def test_bad_usage_gets_one_line_and_status_2(args, message, capsys):
     assert main([SAVED if arg == "SAVED" else arg for arg in args.split()]) == 2
     out, err = capsys.readouterr()
     assert out == "" and message in err and err.count("\n") == 1
+
+
+@pytest.mark.skipif(not Path("/dev/full").exists(), reason="needs /dev/full")
+def test_help_to_a_full_disk_gets_one_line_and_status_2():
+    with open("/dev/full", "w") as full:
+        done = subprocess.run([sys.executable, "-m", "gradlint", "--help"], stdout=full, stderr=subprocess.PIPE)
+    assert (done.returncode, done.stderr.count(b"\n")) == (2, 1) and b"No space left" in done.stderr
 
 
 def test_every_probe_has_help_that_names_its_params(capsys):
