@@ -9,7 +9,7 @@ from contextlib import suppress
 from functools import cache
 from importlib.metadata import PackageNotFoundError, version
 from pathlib import Path
-from typing import Any, Literal
+from typing import Any, Literal, get_args
 
 import torch
 
@@ -19,6 +19,8 @@ from gradlint.torch_private import fp32_precision
 
 # ROCm builds call their devices "cuda" too.
 ACCELERATORS = ("cuda", "xpu", "mps")
+Tf32Kind = Literal["matmul", "conv", "rnn"]
+TF32_KINDS: tuple[Tf32Kind, ...] = get_args(Tf32Kind)
 _REDUCTION_FLAGS = (
     "allow_fp16_reduced_precision_reduction",
     "allow_bf16_reduced_precision_reduction",
@@ -66,7 +68,7 @@ def apply_flags(flags: Flags) -> None:
         torch.backends.cudnn.benchmark = flags.cudnn_benchmark
 
 
-def tf32_requested(kind: Literal["matmul", "conv", "rnn"]) -> bool:
+def tf32_requested(kind: Tf32Kind) -> bool:
     """Whether the settings allow TF32 for this kind of op on a GPU that has it."""
     if os.environ.get("NVIDIA_TF32_OVERRIDE") == "0":
         return False
@@ -84,7 +86,7 @@ def _has_tf32(device: torch.device) -> bool:
     return capability in ((9, 4), (9, 5)) if torch.version.hip else capability >= (8, 0)
 
 
-def tf32_enabled(device: torch.device, kind: Literal["matmul", "conv", "rnn"]) -> bool:
+def tf32_enabled(device: torch.device, kind: Tf32Kind) -> bool:
     """Whether float32 ops of this kind may round their operands to TF32 on `device`."""
     if device.type == "xpu":
         return kind != "matmul" and bool(getattr(torch.backends.mkldnn, "allow_tf32", False))
@@ -146,8 +148,7 @@ def _libraries(kind: str) -> dict[str, str]:
 def _flags(device: torch.device) -> dict[str, Any]:
     flags: dict[str, Any] = {"deterministic": torch.are_deterministic_algorithms_enabled()}
     if device.type in ("cuda", "xpu"):
-        flags |= {"tf32_matmul": tf32_enabled(device, "matmul"), "tf32_conv": tf32_enabled(device, "conv")}
-        flags["tf32_rnn"] = tf32_enabled(device, "rnn")
+        flags |= {f"tf32_{kind}": tf32_enabled(device, kind) for kind in TF32_KINDS}
     if device.type == "cuda":
         matmul = torch.backends.cuda.matmul
         flags["cudnn_benchmark"] = torch.backends.cudnn.benchmark

@@ -87,17 +87,19 @@ def _judged(case: Case, device: torch.device) -> dict[str, Any]:
     verdict = min(verdicts, key=lambda each: STATUSES.index(each.status))
     if verdict.status in FINDINGS and not plain.step and any(each.status == "pass" for each in verdicts):
         verdict = replace(verdict, cause="varies between runs")
-    fields = verdict.fields() | {"note": "; ".join(filter(None, (note, verdict.note)))}
+    fields, notes = verdict.fields(), [note, verdict.note]
 
     if plain.fixed is not None:
         if shared.control is None:
             shared.control = _control(plain, workload, trial, verdict_on)
         fields |= _beside(verdict, shared.control)
+        if not shared.control.gradients + shared.control.outputs:
+            notes.append(f"the fixed kernel did not run beside it: {shared.control.message}")
         # A control that ran on host copies says nothing about the device.
         fields["control"] = shared.control.status if native.on_device(device) else None
     if verdict.status in FINDINGS and probe.cure and not case.fault and case.ranks == 1:
         fields["cure"] = _cure(probe.cure, workload, trial, verdict_on)
-    return fields
+    return fields | {"note": "; ".join(filter(None, notes))}
 
 
 def _control(plain: Workload, workload: Workload, trial: Trial, verdict_on: Callable[[Run], Verdict]) -> Verdict:

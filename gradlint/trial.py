@@ -15,9 +15,11 @@ from typing import Any
 import torch
 from torch import Tensor
 
+from gradlint.environment import TF32_KINDS, tf32_enabled
 from gradlint.oracle import Experiments, Reference, Run, run_once
+from gradlint.oracle.narrowing import Narrowing, trace
 from gradlint.oracle.randomness import record
-from gradlint.torch_private import reset_compiler
+from gradlint.torch_private import eagerly, reset_compiler
 from gradlint.workload import Input, Workload
 from gradlint.workload.execute import then_sum
 from gradlint.workload.tensors import collapse, dirty_memory, draw_values, lay_out
@@ -119,6 +121,14 @@ class Trial:
         dirty(*inputs.values())
         return run_once(forward, inputs, grad_output)
 
+    def _products(self, run: Callable[[], Run]) -> Narrowing:
+        """The kinds of op in a real run that TF32 applies to. One rank cannot run again by itself."""
+        ranked = torch.distributed.is_available() and torch.distributed.is_initialized()
+        if ranked or not any(tf32_enabled(self.device, kind) for kind in TF32_KINDS):
+            return Narrowing()
+        with eagerly():
+            return Narrowing(kinds=trace(run, self.device.type).kinds)
+
     def reference(self, plain: Workload, workload: Workload, run: Run) -> Reference:
         """For `workload`, and for every other that differs from it only in how it runs.
 
@@ -129,6 +139,7 @@ class Trial:
             name: self.values(name, declared).detach().requires_grad_(plain.inputs[name].grad)
             for name, declared in workload.inputs.items()
         }
+        eager = partial(self.run, replace(workload, compiled=False, earlier=None))
         seeded = run.outputs if plain.differentiated else {}
         return Reference(
             partial(then_sum(fn) if workload.summed else fn, **plain.options),
@@ -137,7 +148,8 @@ class Trial:
             independent=fn is not plain.fn,
             derivative=plain.derivative,
             fused=fn is plain.fixed and not workload.summed,
-            record=partial(record, partial(self.run, replace(workload, compiled=False, earlier=None)), run),
+            record=partial(record, eager, run),
+            narrowing=partial(self._products, eager),
             device=self.device,
         )
 

@@ -7,13 +7,13 @@ from collections.abc import Callable, Iterator
 from contextlib import contextmanager, nullcontext, suppress
 from dataclasses import dataclass, field
 from functools import cached_property
-from typing import Any, Literal
+from typing import Any
 
 import torch
 from torch import Tensor
 from torch.nn.attention import SDPBackend, sdpa_kernel
 
-from gradlint.environment import tf32_enabled
+from gradlint.environment import TF32_KINDS, tf32_enabled
 from gradlint.errors import Unsupported, first_line
 from gradlint.oracle import limits
 from gradlint.oracle.float64 import Float64, NanFinder
@@ -212,10 +212,9 @@ class Reference:
         return self.run(self.values, {name: at_least_single(t).abs() for name, t in self.seeds.items()}, self.mode())
 
     def _rounded(self, inputs: Named, grad_outputs: Named, noise: Noise | None) -> Run:
-        kinds: tuple[Literal["matmul", "conv", "rnn"], ...] = ("matmul", "conv", "rnn")
-        tf32: dict[str, bool] = {kind: not self.fused and tf32_enabled(self.device, kind) for kind in kinds}
+        tf32: dict[str, bool] = {kind: not self.fused and tf32_enabled(self.device, kind) for kind in TF32_KINDS}
         if self.independent and any(tf32[kind] for kind in self._narrowing.kinds):
-            tf32 = dict.fromkeys(kinds, True)  # a formula may write a convolution as a matrix product
+            tf32 = dict.fromkeys(TF32_KINDS, True)  # a formula may write a convolution as a matrix product
         if self._narrowing.dtype is not None:
             self._narrowed = limits.roundoff(self._narrowing.dtype)
         mode = Ideal(self.dtype, self.tape, tf32, noise)

@@ -12,7 +12,7 @@ import torch.utils.checkpoint
 from gradlint.cases import configured, make_case
 from gradlint.errors import InputError
 from gradlint.examine import examine
-from gradlint.probes import kinks
+from gradlint.probes import Input, Workload, kinks, layer_norm
 from gradlint.probes.catalogue import PROBES
 from gradlint.probes.resampling import between_pixels
 
@@ -137,6 +137,34 @@ def test_settings_that_cannot_be_judged_are_refused(name, settings, cause):
 def test_an_attention_backend_that_the_device_lacks_is_a_skip(target):
     result = examined(configured(BY_NAME["attention"], {"target": target}))
     assert (result.status, result.message) == ("skip", f"there is no {target} attention on cpu")
+
+
+def test_a_formula_gets_the_tf32_allowance_of_the_op_that_it_stands_for(monkeypatch):
+    def shortened(input, weight):
+        # As many bits as TF32.
+        return torch.conv1d(*(t + (t.half().float() - t).detach() for t in (input, weight)))
+
+    def formula(input, weight):
+        return torch.einsum("nclk,ock->nol", input.unfold(2, 3, 1), weight)
+
+    workload = Workload(shortened, {"input": Input((2, 8, 40)), "weight": Input((4, 8, 3))}, reference=formula)
+    instance = configured(BY_NAME["conv1d"], {})
+    monkeypatch.setattr(type(instance), "workload", lambda self: workload)
+    assert examined(instance, 200).is_finding
+    for module in ("gradlint.trial", "gradlint.oracle.reference"):
+        monkeypatch.setattr(f"{module}.tf32_enabled", lambda device, kind: kind == "conv")
+    assert examined(instance, 201).status == "pass"
+
+
+def test_a_control_that_cannot_run_is_named_and_the_verdict_stands(monkeypatch):
+    def refuses(input, **arguments):
+        if input.dtype != torch.float64:
+            raise RuntimeError("no kernel image")
+        return layer_norm.formula(input, **arguments)
+
+    monkeypatch.setattr(layer_norm, "fixed", refuses)
+    result = examined(configured(layer_norm.LayerNorm, {}), 202)
+    assert (result.status, result.control) == ("pass", "skip") and "no kernel image" in result.note
 
 
 def test_checkpointing_that_forgets_the_random_state_fails(monkeypatch):
