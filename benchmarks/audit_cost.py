@@ -1,17 +1,24 @@
-"""What an audit costs, in plain steps: on checked steps, over a whole run, and in memory.
+"""What an audit costs, in plain float32 steps on one thread.
 
-python -m benchmarks.audit_cost [--models M ...] [--steps N]
+python -m benchmarks.audit_cost [rounds | runs | memory] [--models M ...] [--repeats N]
 
-It runs on one thread and counts processor time, which other programs disturb less.
-Plain steps are timed before and after the audited run. Between checks the audit runs only its step hooks, so the
-cost of a long run is given both as timed and from the steps that did checking.
+rounds: processor time of the steps that do checking, in a process that has audited before.
+runs:   wall time of a 1,000-step script from start to exit: plain, inside watch(), and under `gradlint run`.
+memory: what is allocated after each of several dozen rounds. It needs glibc.
 """
 
 from __future__ import annotations
 
 import argparse
+import ctypes
+import os
+import subprocess
+import sys
+import tempfile
 import time
 from collections.abc import Callable
+from functools import partial
+from pathlib import Path
 from statistics import median
 
 import psutil
@@ -19,48 +26,111 @@ import torch
 
 import gradlint
 from benchmarks.audit_models import MODELS, build, stepper
+from benchmarks.audit_wide import WIDE
 
-PLAIN_STEPS = 10
+# A round has this many steps in which to finish.
+EVERY = 14
+SCRIPT = """
+import contextlib, sys, time, torch
+from benchmarks.audit_models import stepper
+from benchmarks.audit_wide import WIDE
+if "--watch" in sys.argv:
+    import gradlint
+torch.set_num_threads(1)
+torch.manual_seed(0)
+step = stepper(*WIDE[sys.argv[1]](), "float32")
+with gradlint.watch() if "--watch" in sys.argv else contextlib.nullcontext():
+    for _ in range(1000):
+        step()
+"""
 
 
-def timed(step: Callable[[], object]) -> float:
-    started = time.process_time()
-    step()
-    return time.process_time() - started
+def timed(work: Callable[[], object], clock: Callable[[], float] = time.process_time) -> float:
+    started = clock()
+    work()
+    return clock() - started
 
 
-def measure(name: str, steps: int) -> None:
-    step = stepper(*build(name, "float32"), "float32")
-    plain = [timed(step) for _ in range(PLAIN_STEPS)][2:]
-    watcher, times, sizes = gradlint.watch(save=False), [], []
-    ends = timed(watcher.__enter__)
-    for _ in range(steps):
-        times.append(timed(step))
-        sizes.append(psutil.Process().memory_info().rss >> 20)
-    ends += timed(lambda: watcher.__exit__(None))
-    unit = median(plain + [timed(step) for _ in range(PLAIN_STEPS)])
-    busy = [seconds / unit for seconds in times[:10] + times[499::500]]
-    coverage = watcher.report.coverage
-    print(f"{name}: a plain step takes {unit * 1e3:.0f} ms; {coverage.checked} of {coverage.calls} calls checked")
+def new_step(name: str) -> Callable[[], None]:
+    torch.manual_seed(0)
+    return stepper(*(WIDE[name]() if name in WIDE else build(name, "float32")), "float32")
+
+
+def one_audit(name: str) -> tuple[float, ...]:
+    step = new_step(name)
+    for _ in range(2):
+        step()
+    with gradlint.watch(every=EVERY, save=False) as watcher:
+        times, busy = [], []
+        while len(times) < EVERY or watcher.ledger.jobs:
+            waiting = bool(watcher.ledger.jobs) or watcher.taps.on
+            times.append(timed(step))
+            busy.append(waiting)
+    plain = median([seconds for seconds, working in zip(times, busy, strict=True) if not working] or [timed(step)])
+    costs = [seconds / plain if working else 1 for seconds, working in zip(times, busy, strict=True)]
+    first, later = costs[: EVERY - 1], costs[EVERY - 1 :]
+    return plain * 1e3, max(first), max(later), sum(first) - len(first), sum(later) - len(later)
+
+
+def rounds(name: str, repeats: int) -> None:
+    plain, first, later, *added = map(median, zip(*(one_audit(name) for _ in range(repeats)), strict=True))
     print(
-        f"    first steps: {', '.join(f'{share:.1f}' for share in busy[:10])}; entering and leaving: {ends / unit:.1f}"
+        f"{name}: plain step {plain:.1f} ms; dearest step of the first round {first:.1f}, of a later one {later:.1f}; "
+        f"they add {added[0]:.1f} and {added[1]:.1f} steps, so 1,000 take {1 + (added[0] + 2 * added[1]) / 1000:.3f}"
     )
-    print(f"    every 500th step: {', '.join(f'{share:.1f}' for share in busy[10:]) or 'none'}")
-    print(f"    an unchecked step: {median(times[10:]) / unit:.3f}")
-    extra = sum(busy) - len(busy) + ends / unit
-    print(f"    {steps} steps: {(sum(times) + ends) / unit / steps:.3f} as timed, {1 + extra / steps:.3f} from checks")
-    print(f"    MiB after step 20: {sizes[19]}, after the last: {sizes[-1]}")
+
+
+def runs(name: str, repeats: int) -> None:
+    ways = [["train.py", name], ["train.py", name, "--watch"], ["-m", "gradlint", "run", "train.py", name]]
+    environment = os.environ | {"PYTHONPATH": str(Path(__file__).parents[1])}
+    with tempfile.TemporaryDirectory() as folder:
+        Path(folder, "train.py").write_text(SCRIPT)
+        run = partial(subprocess.run, cwd=folder, env=environment, check=True, capture_output=True)
+        times = [
+            [timed(partial(run, [sys.executable, *way]), time.perf_counter) for way in ways] for _ in range(repeats)
+        ]
+    plain, watched, command = map(median, zip(*times, strict=True))
+    print(
+        f"{name}: python {plain:.2f} s; watch() {watched / plain:.3f} times; gradlint run {command / plain:.3f} times"
+    )
+
+
+class _Mallinfo(ctypes.Structure):
+    _fields_ = (("before", ctypes.c_size_t * 4), ("mapped", ctypes.c_size_t), ("unused", ctypes.c_size_t * 2))
+    _fields_ += (("in_use", ctypes.c_size_t), ("free", ctypes.c_size_t), ("top", ctypes.c_size_t))
+
+
+def memory(name: str, repeats: int) -> None:
+    step, mallinfo = new_step(name), ctypes.CDLL(None).mallinfo2
+    mallinfo.restype = _Mallinfo
+    with gradlint.watch(every=1, budget=1e6, save=False):
+        for done in range(1, 20 * repeats + 1):
+            step()
+            if done % 10 == 0:
+                heap, resident = mallinfo(), psutil.Process().memory_info().rss
+                used = (heap.in_use + heap.mapped) / 2**20
+                print(f"{name}, round {done}: {used:.2f} MiB in use, {heap.free >> 20} free, {resident >> 20} resident")
 
 
 def main() -> None:
-    parser = argparse.ArgumentParser(description=__doc__)
-    parser.add_argument("--models", nargs="+", choices=list(MODELS), default=list(MODELS))
-    parser.add_argument("--steps", type=int, default=1000, help="at least 20")
+    parts = {
+        "rounds": (rounds, [*MODELS, *WIDE]),
+        "runs": (runs, ["mlp", "mlp_x10", "vit"]),
+        "memory": (memory, ["lstm"]),
+    }
+    parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter)
+    parser.add_argument("part", nargs="?", choices=list(parts), default="rounds")
+    parser.add_argument("--models", nargs="+", choices=[*MODELS, *WIDE])
+    parser.add_argument("--repeats", type=int, default=3)
     given = parser.parse_args()
+    measure, models = parts[given.part]
+    if measure is runs and not set(given.models or ()) <= set(WIDE):
+        parser.error(f"runs takes only {', '.join(WIDE)}")
     torch.set_num_threads(1)
     print(f"torch {torch.__version__}")
-    for name in given.models:
-        measure(name, given.steps)
+    one_audit("mlp")
+    for name in given.models or models:
+        measure(name, given.repeats)
 
 
 if __name__ == "__main__":

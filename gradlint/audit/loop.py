@@ -86,6 +86,8 @@ class Loop:
 
     def _before_step(self, optimizer: Optimizer, args: Any, kwargs: Any) -> Any:
         if not self._is_a_step():
+            if not (self._in_the_loop or self.observer.busy):
+                self.observer.ledger.unchecked(name_of(optimizer), "it steps in a backward pass, or in another thread")
             return None
         closure = args[1] if len(args) > 1 else kwargs.get("closure")
         if not callable(closure):

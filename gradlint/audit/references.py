@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import copy
 from functools import partial
 from typing import Any
 
@@ -66,6 +67,9 @@ def _as_transposed(
 
 def reference_of(capture: Capture, piece: Piece) -> Reference:
     call, repeatable = capture.call, piece.cut is None and capture.generators is not None
+    if call.kind == "torch" and call.kwargs.get("sparse") is True:  # an embedding, whose gradient was copied as dense
+        call = copy.copy(call)
+        call.kwargs = call.kwargs | {"sparse": False}
 
     def formula(**tensors: Tensor) -> Any:
         if piece.cut and piece.cut.flat:

@@ -12,6 +12,7 @@ from functools import partial
 from itertools import count
 from typing import Any, NamedTuple
 
+import torch
 from torch import Tensor
 
 from gradlint.errors import Unsupported
@@ -142,9 +143,12 @@ class Wiring:
             node.register_hook(partial(_leave, leaving, indexed))
 
 
+# Inside a compiled training step, the compiler would take these hooks for the program's own code.
+@torch.compiler.disable
 def _enter(listener: Any, ports: list[Port], gradients: Any) -> None:
     listener({port.name: port.gradient(gradients[port.edge[1]]) for port in ports})
 
 
+@torch.compiler.disable
 def _leave(listener: Any, ports: list[tuple[int, Port]], gradients: Any, _: Any) -> None:
     listener([(port.name, port.gradient(gradients[index])) for index, port in ports])

@@ -69,6 +69,14 @@ def test_a_few_filters_have_the_reference_that_they_have_among_all(audit, fn, si
     assert [(r.status, len(r.gradients), "slices" in r.note) for r in report.results[:1]] == [("pass", 2, True)]
 
 
+@pytest.mark.parametrize("memory", [20, 4096])
+@pytest.mark.parametrize("fn", [F.embedding, F.embedding_bag])
+def test_an_embedding_with_a_sparse_gradient_is_checked(audit, fn, memory):
+    rows = LABELS.clamp(min=0).view(-1, 2)
+    report = audit(lambda: program(lambda weight: fn(rows, weight, sparse=True), (90, 500)), memory=memory)
+    assert [(result.status, len(result.gradients)) for result in report.results] == [("pass", 1)]
+
+
 def test_a_sparse_gradient_is_not_missed_between_slices(audit, planted):
     x = torch.randn(5000, 64, requires_grad=True)
     with planted(aten.tanh_backward.default, False):

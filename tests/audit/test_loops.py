@@ -52,6 +52,14 @@ def test_an_optimizer_that_replaces_another_goes_on_counting(audit, new_model, l
     assert {result.status for result in report.results if result.op == "Adam.step"} == {"pass"}
 
 
+def test_an_optimizer_that_steps_in_the_backward_pass_is_listed(audit):
+    weight = nn.Parameter(torch.randn(8))
+    optimizer = optim.SGD([weight], 0.1)
+    weight.register_post_accumulate_grad_hook(lambda _: optimizer.step())
+    report = audit(lambda: weight.sin().sum().backward())
+    assert [result.status for result in report.results if result.op == "SGD.step"] == ["skip"]
+
+
 @pytest.mark.parametrize("when", ["pre", "post"])
 def test_what_a_step_hook_does_is_no_wrong_step(audit, net, train, when):
     def clip(*_):

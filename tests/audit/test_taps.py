@@ -133,6 +133,23 @@ def test_compiled_code_stays_compiled_and_is_judged_whole(audit, factor):
     assert report.findings == [result] * (factor != 1)
 
 
+@pytest.mark.filterwarnings("ignore")
+def test_a_compiled_training_step_gains_no_graph(audit):
+    def program():
+        reset_compiler()
+        graphs.append(0)
+        step = torch.compile(lambda x: x.sin().sum().backward(), backend=backend)
+        step(torch.randn(8, requires_grad=True))
+
+    def backend(graph, inputs):
+        graphs[-1] += 1
+        return graph
+
+    graphs = []
+    program()
+    assert audit(program).ok and graphs[0] == graphs[1]
+
+
 def test_code_that_was_compiled_earlier_stays_compiled_and_is_listed(audit):
     compiles = []
     reset_compiler()
