@@ -13,6 +13,7 @@ from torch import Tensor
 from torch.overrides import TorchFunctionMode
 
 from gradlint.oracle import limits
+from gradlint.oracle.absorption import absorbed
 from gradlint.oracle.float64 import Float64, in_custom_backward
 from gradlint.oracle.randomness import by_name
 from gradlint.oracle.run import overlaps
@@ -126,6 +127,10 @@ class Ideal(Float64):
         if torch.Tag.inplace_view in op.tags:
             return result
         fresh = [tensor for tensor in _tensors([result]) if _address(tensor) not in operands]
+        if dtype not in (None, torch.float64) and (lost := absorbed(name, given, result)) is not None:
+            result.sub_(
+                result.clamp(-lost, lost) if self.noise is None else 2 * lost * self.noise.of(result + torch.pi)
+            )
         # What a forward op returns after its first result is a saved statistic.
         saves = isinstance(result, tuple) and "backward" not in name and dtype is not None
         results = [(t, torch.float32 if saves and index else dtype) for index, t in enumerate(fresh)]
