@@ -11,8 +11,9 @@ import torch
 from torch import Tensor
 from torch.optim import Optimizer
 
+from gradlint.audit.entry import Entry, Job
 from gradlint.audit.invocation import is_capturing, is_plain, local
-from gradlint.audit.ledger import Entry, Job, Ledger
+from gradlint.audit.ledger import Ledger
 from gradlint.audit.nonfinite import Origin, Trail
 from gradlint.audit.place import Place
 

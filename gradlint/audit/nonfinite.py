@@ -12,9 +12,10 @@ from torch import Tensor
 
 from gradlint.audit.advice import advice
 from gradlint.audit.capture import Capture
+from gradlint.audit.entry import Entry, Job
 from gradlint.audit.isolation import apart
 from gradlint.audit.judging import verdict_on
-from gradlint.audit.ledger import Entry, Job, Ledger
+from gradlint.audit.ledger import Ledger
 from gradlint.audit.place import Place
 from gradlint.audit.references import reference_of
 from gradlint.audit.settings import Settings

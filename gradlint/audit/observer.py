@@ -12,9 +12,10 @@ from torch import Tensor
 
 from gradlint.audit.capture import Allowance
 from gradlint.audit.census import Census
+from gradlint.audit.entry import trouble
 from gradlint.audit.invocation import Invocation, is_capturing
 from gradlint.audit.latitude import ambiguity
-from gradlint.audit.ledger import Ledger, trouble
+from gradlint.audit.ledger import Ledger
 from gradlint.audit.nonfinite import Trail
 from gradlint.audit.place import Places
 from gradlint.audit.settings import Settings

@@ -10,7 +10,7 @@ from typing import NamedTuple
 from torch import Tensor
 from torch.optim import Optimizer
 
-from gradlint.audit.ledger import Entry
+from gradlint.audit.entry import Entry
 
 # An update is lost when this share of it, by size, leaves its weights as they were.
 LOST = 0.5

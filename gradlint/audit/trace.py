@@ -13,8 +13,8 @@ from torch import Tensor
 
 from gradlint.audit.capture import Capture, Full, choices, generator_states
 from gradlint.audit.checks import check, flaw_in
+from gradlint.audit.entry import Entry, Job, new_entry
 from gradlint.audit.invocation import Invocation, is_plain
-from gradlint.audit.ledger import Entry, Job, new_entry
 from gradlint.audit.wiring import Wiring
 from gradlint.audit.witness import Witness
 from gradlint.errors import Unsupported

@@ -11,9 +11,10 @@ import torch
 from torch import Tensor
 from torch.optim import Optimizer
 
+from gradlint.audit.entry import ATTEMPTS, Entry, Job, new_entry
 from gradlint.audit.invocation import is_plain, local
 from gradlint.audit.isolation import apart
-from gradlint.audit.ledger import ATTEMPTS, Entry, Job, Ledger, new_entry
+from gradlint.audit.ledger import Ledger
 from gradlint.audit.nonfinite import level
 from gradlint.audit.observer import Observer
 from gradlint.audit.place import Place

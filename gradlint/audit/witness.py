@@ -10,8 +10,8 @@ import torch
 from torch import Tensor
 
 from gradlint.audit.capture import Capture, Full
+from gradlint.audit.entry import Entry
 from gradlint.audit.invocation import Invocation
-from gradlint.audit.ledger import Entry
 from gradlint.audit.nonfinite import FINITE, INF, NAN, Origin, address, level
 from gradlint.audit.place import Place
 from gradlint.audit.wiring import Wiring

@@ -8,7 +8,7 @@ from torch import nn
 from torch.utils.checkpoint import checkpoint
 
 import gradlint
-from gradlint.audit import checks, ledger, references, trace
+from gradlint.audit import checks, entry, ledger, references, trace
 from gradlint.errors import InputError
 from gradlint.report import store
 from gradlint.torch_private import function_modes, unregister
@@ -123,9 +123,9 @@ def test_layers_that_share_a_call_take_turns(audit):
             model(torch.randn(4, 16, requires_grad=True)).sum().backward()
             optimizer.step()
 
-    original = ledger.Entry.record
+    original = entry.Entry.record
     with pytest.MonkeyPatch.context() as patch:
-        patch.setattr(ledger.Entry, "record", lambda *args: seen.append((args[0].op, args[2])) or original(*args))
+        patch.setattr(entry.Entry, "record", lambda *args: seen.append((args[0].op, args[2])) or original(*args))
         audit(program, every=1, budget=1e6)
     assert [place.module for op, place in seen if op == "linear"] == ["0", "1", "2"]
 
