@@ -105,7 +105,7 @@ class Ledger:
             results.append(result if counts[result.id] == 1 else result.model_copy(update={"id": numbered}))
         if unjudged := sum(entry.unjudged for entry in self.entries.values()):
             reason = f"{unjudged:,} more, as in identical layers, are like a call that was checked, but were not judged"
-            reason += " on their own values; --at STEP judges every one"
+            reason += " on their own values; --at STEP judges all that a step makes"
             results.append(Entry("repeated calls", "", "", Place(), reason=reason).result())
         return tuple(results)
 

@@ -95,3 +95,16 @@ def test_a_dummy_batch_of_zeros_is_no_finding(audit, norm):
     model = nn.Sequential(nn.Conv2d(3, 8, 3), norm(8))
     report = audit(lambda: model(torch.zeros(1, 3, 16, 16)))
     assert report.coverage.calls == 2 and not report.findings
+
+
+def test_a_model_that_fits_its_data_is_no_finding(audit):
+    labels = torch.randint(10, (32,))
+    targets = nn.functional.one_hot(labels, 10).float()
+    logits = (torch.randn(32, 10) / 2 + 28 * targets - 14).requires_grad_()
+
+    def program():
+        nn.functional.cross_entropy(logits / 2, labels).backward()
+        nn.functional.binary_cross_entropy_with_logits(logits, targets).backward()
+
+    report = audit(program)
+    assert report.coverage.backward_calls == 3 and not report.findings
