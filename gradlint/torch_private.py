@@ -88,9 +88,23 @@ def unregister(library: torch.library.Library) -> None:
     library._destroy()
 
 
-def assert_on_device(condition: torch.Tensor) -> None:
-    """Stops a GPU's stream unless the condition holds, as torch's own kernels do, without making the host wait."""
-    torch._assert_async(condition)
+def only_a_backend_follows(keys: Any) -> bool:
+    """Whether no mode, subclass or lazy view stands between a call's autograd kernel and its CPU or CUDA kernel."""
+    return (keys & torch._C._after_autograd_keyset).highestPriorityTypeId() in _BACKEND_KEYS
+
+
+_BACKEND_KEYS = (torch._C.DispatchKey.CPU, torch._C.DispatchKey.CUDA)
+
+
+def below_autograd(op: Any, keys: Any, *arguments: Any) -> Any:
+    """Carries on with a call that has reached its autograd kernel."""
+    with torch._C._AutoDispatchBelowAutograd():
+        return op.redispatch(keys & torch._C._after_autograd_keyset, *arguments)
+
+
+def is_forward_mode() -> bool:
+    """Whether a tensor may carry a tangent."""
+    return torch.autograd.forward_ad._current_level >= 0
 
 
 def function_modes() -> list[Any]:

@@ -23,10 +23,27 @@ def test_unregister_removes_a_kernel_while_the_library_is_still_held():
         torch.ops.gradlint_unregister.double(torch.ones(()))
 
 
-def test_assert_on_device_stops_only_a_false_condition():
-    torch_private.assert_on_device(torch.tensor(True))
-    with pytest.raises(RuntimeError):
-        torch_private.assert_on_device(torch.tensor(False))
+def test_an_autograd_kernel_can_tell_what_follows_it_and_carry_on():
+    def kernel(keys, tensor):
+        plain.append(torch_private.only_a_backend_follows(keys))
+        return torch_private.below_autograd(torch.ops.gradlint_below.double.default, keys, tensor)
+
+    plain, library = [], torch.library.Library("gradlint_below", "DEF")
+    library.define("double(Tensor x) -> Tensor")
+    library.impl("double", lambda tensor: 2 * tensor, "CompositeExplicitAutograd")
+    library.impl("double", kernel, "Autograd", with_keyset=True)
+    one = torch.ones((), requires_grad=True)
+    results = [torch.ops.gradlint_below.double(tensor) for tensor in (one, torch._neg_view(one), one.to("meta"))]
+    torch_private.unregister(library)
+    assert plain == [True, False, False]
+    assert results[:2] == [2, -2]
+    assert not results[0].requires_grad
+
+
+def test_is_forward_mode_only_inside_a_dual_level():
+    with torch.autograd.forward_ad.dual_level():
+        assert torch_private.is_forward_mode()
+    assert not torch_private.is_forward_mode()
 
 
 def test_an_op_tells_its_name_its_arguments_and_what_it_writes():

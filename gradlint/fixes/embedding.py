@@ -8,13 +8,13 @@ from torch.nn import functional
 
 from gradlint.fixes.registry import define, differentiate
 from gradlint.native import embedding as kernels
-from gradlint.native.formats import accumulator
+from gradlint.native.formats import FORMATS, accumulator
 
 _MODES = {"sum": kernels.SUM, "mean": kernels.MEAN, "max": kernels.MAX}
 
 
 def _fake_bag(weight: Tensor, indices: Tensor, offsets: Tensor, *options: Any) -> tuple[Tensor, ...]:
-    _, mode, _, _, include_last_offset, _ = options
+    mode, _, include_last_offset, *_ = options
     bags, columns = offsets.shape[0] - int(include_last_offset), weight.shape[1]
     bag_of, sizes = (indices.new_empty(length, dtype=torch.int64) for length in (indices.numel(), bags))
     winners = indices.new_empty((bags, columns if mode == kernels.MAX else 0), dtype=torch.int32)
@@ -33,9 +33,9 @@ _backward = define(
     lambda grad, indices, rows, *_: grad.new_empty((rows, grad.shape[-1])),
 )
 _bag = define(
-    "embedding_bag(Tensor weight, Tensor indices, Tensor offsets, bool scale_grad_by_freq, int mode, bool sparse, "
-    "Tensor? per_sample_weights, bool include_last_offset, SymInt padding_idx) -> (Tensor, Tensor, Tensor, Tensor)",
-    kernels.embedding_bag,
+    "embedding_bag(Tensor weight, Tensor indices, Tensor offsets, int mode, Tensor? per_sample_weights, "
+    "bool include_last_offset, SymInt padding_idx, bool scale_grad_by_freq) -> (Tensor, Tensor, Tensor, Tensor)",
+    lambda *arguments: kernels.embedding_bag(*arguments[:-1]),
     _fake_bag,
 )
 _bag_backward = define(
@@ -70,7 +70,7 @@ def _second_gradient(ctx: Any, grad: Tensor) -> tuple[Tensor | None, ...]:
 
 
 def _save_bag(ctx: Any, inputs: tuple[Any, ...], output: tuple[Tensor, ...]) -> None:
-    weight, indices, _, ctx.by_frequency, ctx.mode, _, factors, _, ctx.padding = inputs
+    weight, indices, _, ctx.mode, factors, _, ctx.padding, ctx.by_frequency = inputs
     ctx.rows = weight.shape[0]
     ctx.set_materialize_grads(False)
     ctx.save_for_backward(
@@ -80,12 +80,12 @@ def _save_bag(ctx: Any, inputs: tuple[Any, ...], output: tuple[Tensor, ...]) -> 
 
 def _bag_gradients(ctx: Any, grad: Tensor | None, *_: None) -> tuple[Tensor | None, ...]:
     weight, factors, indices, bag_of, sizes, winners = ctx.saved_tensors
-    grads: list[Tensor | None] = [None] * 9
+    grads: list[Tensor | None] = [None] * 8
     if grad is not None and ctx.needs_input_grad[0]:
         options = (ctx.rows, ctx.by_frequency, ctx.mode, factors, ctx.padding)
         grads[0] = _bag_backward(grad, indices, bag_of, sizes, winners, *options)
-    if grad is not None and ctx.needs_input_grad[6]:
-        grads[6] = _factor_backward(grad, weight, indices, bag_of, ctx.padding).to(factors.dtype)
+    if grad is not None and ctx.needs_input_grad[4]:
+        grads[4] = _factor_backward(grad, weight, indices, bag_of, ctx.padding).to(factors.dtype)
     return tuple(grads)
 
 
@@ -109,8 +109,8 @@ def embedding(
     scale_grad_by_freq: bool = False,
     sparse: bool = False,
 ) -> Tensor:
-    """`torch.nn.functional.embedding` on the fixed kernels. A sparse gradient holds no sums, so torch makes it."""
-    if sparse:
+    """`torch.nn.functional.embedding` on the fixed kernels. Torch serves a sparse gradient and other dtypes."""
+    if sparse or weight.dtype not in FORMATS:
         return functional.embedding(input, weight, padding_idx, max_norm, norm_type, scale_grad_by_freq, sparse)
     padding = _padding_row(padding_idx, weight, AssertionError)
     _renorm(weight, input, max_norm, norm_type)
@@ -152,8 +152,7 @@ def embedding_bag(
         raise ValueError("input has to be 2D with offsets=None, or 1D with offsets a 1D Tensor")
     padding = _padding_row(padding_idx, weight, RuntimeError)
     _renorm(weight, input, max_norm, norm_type)
-    settings = (scale_grad_by_freq, _MODES[mode], False, factors, include_last_offset, padding)
-    return _bag(weight, input, offsets, *settings)[0]
+    return _bag(weight, input, offsets, _MODES[mode], factors, include_last_offset, padding, scale_grad_by_freq)[0]
 
 
 def _padding_row(padding_idx: int | None, weight: Tensor, error: type[Exception]) -> int:

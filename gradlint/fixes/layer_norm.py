@@ -48,17 +48,22 @@ def _gradients(ctx: Any, grad: Tensor | None, *_: None) -> tuple[Tensor | None, 
     if grad is None:
         return (None,) * 5
     input, mean, rstd, weight, bias = ctx.saved_tensors
-    wanted = [ctx.needs_input_grad[i] for i in (0, 2, 3)]
+    needed = ctx.needs_input_grad
+    backward = _differentiable_backward if torch.is_grad_enabled() else _backward
+    dx, dweight, dbias = backward(grad, input, ctx.shape, mean, rstd, weight, bias, [needed[0], needed[2], needed[3]])
+    return dx, None, dweight, dbias, None
+
+
+def _differentiable_backward(*arguments: Any) -> list[Tensor | None]:
+    """For a double backward: the values stay the fixed kernel's, and torch's formula gives their derivative."""
     with torch.no_grad():
-        grads = _backward(grad, input, ctx.shape, mean, rstd, weight, bias, wanted)
-    if torch.is_grad_enabled():
-        # For a double backward: the values stay the fixed kernel's, and torch's formula gives their derivative.
-        grad, input, weight, bias = (t if t is None else t.to(mean.dtype) for t in (grad, input, weight, bias))
-        if weight is None:  # without one, that formula leaves out the derivative of dbias
-            weight = mean.new_ones(ctx.shape)
-        stock = torch.ops.aten.native_layer_norm_backward(grad, input, ctx.shape, mean, rstd, weight, bias, wanted)
-        grads = [g if g is None else g + (s - s.detach()).to(g.dtype) for g, s in zip(grads, stock, strict=True)]
-    return grads[0], None, grads[1], grads[2], None
+        grads = _backward(*arguments)
+    grad, input, shape, mean, rstd, weight, bias, wanted = arguments
+    grad, input, weight, bias = (t if t is None else t.to(mean.dtype) for t in (grad, input, weight, bias))
+    if weight is None:  # without one, that formula leaves out the derivative of dbias
+        weight = mean.new_ones(shape)
+    stock = torch.ops.aten.native_layer_norm_backward(grad, input, shape, mean, rstd, weight, bias, wanted)
+    return [g if g is None else g + (s - s.detach()).to(g.dtype) for g, s in zip(grads, stock, strict=True)]
 
 
 differentiate(_forward, _save, _gradients)
@@ -73,7 +78,11 @@ def layer_norm(
 ) -> Tensor:
     """`torch.nn.functional.layer_norm` on the fixed kernels. The parameters may be float32 beside half input."""
     # Autocast runs torch's layer norm in float32 on accelerators, and leaves it alone on the CPU.
-    if input.device.type in ("cuda", "mps", "xpu") and torch.is_autocast_enabled(input.device.type):
+    if (
+        not input.is_cpu
+        and input.device.type in ("cuda", "mps", "xpu")
+        and torch.is_autocast_enabled(input.device.type)
+    ):
         input = input.to(accumulator(input.dtype))
         weight, bias = (t if t is None else t.to(accumulator(t.dtype)) for t in (weight, bias))
     return _forward(input, normalized_shape, weight, bias, eps)[0]

@@ -7,6 +7,14 @@ import torch
 from torch import Tensor
 
 from gradlint.native import batch_norm, embedding, grad_scaler, layer_norm, roi_align
+from gradlint.native.launch import dense
+
+
+def _embedding_backward(grad: Tensor, *arguments: Any) -> Tensor:
+    if not grad.is_complex():
+        return embedding.embedding_backward(grad, *arguments)
+    parts = embedding.embedding_backward(torch.view_as_real(grad).flatten(-2), *arguments)
+    return torch.view_as_complex(parts.view(len(parts), grad.shape[-1], 2))
 
 
 def _embedding_bag(
@@ -20,23 +28,30 @@ def _embedding_bag(
     factors: Tensor | None = None,
     include_last_offset: bool = False,
     padding: int = -1,
-) -> tuple[Tensor, ...]:
-    pooled, bag_of, sizes, winners = embedding.embedding_bag(
-        weight, indices, offsets, by_frequency, mode, sparse, factors, include_last_offset, padding
+) -> tuple[Tensor | None, ...]:
+    fast_path = (  # as torch calls it
+        weight.is_cpu
+        and mode != embedding.MAX
+        and padding < 0
+        and weight.dtype != torch.float64
+        and weight.stride(-1) == 1
+        and (factors is None or factors.stride(0) == 1)
     )
-    # Compiled code asserts that these have the shapes that torch's kernel for the device gives them, used or not.
+    # Off that path, torch's last bag runs to the last index, however short an included last offset is.
+    bounds, ends = offsets, include_last_offset
+    if ends and not fast_path and offsets.numel() and (not offsets.is_cpu or offsets[-1] < indices.numel()):
+        bounds, ends = offsets[:-1], False
+    # Compiled code asserts that the results have the shapes that torch's kernel for the device gives them, used or not.
+    with_bag_of = not (fast_path and mode == embedding.SUM and weight.dtype != torch.bfloat16)
+    pooled, bag_of, sizes, winners = embedding.embedding_bag(
+        weight, indices, bounds, mode, factors, ends, padding, with_bag_of
+    )
     if mode != embedding.MAX:
-        winners = sizes.new_zeros(len(sizes) if weight.is_cpu else 0)
+        winners = sizes.new_zeros(sizes.numel() if weight.is_cpu else 0)
     if include_last_offset and (forward_only or not weight.is_cpu):
         sizes = torch.nn.functional.pad(sizes, (0, 1))
-    unit_strides = weight.stride(1) == 1 and (factors is None or factors.stride(0) == 1)
-    fast_path = (
-        unit_strides and mode == embedding.SUM and padding < 0 and weight.dtype in (torch.float32, torch.float16)
-    )
-    if fast_path and weight.is_cpu:
-        bag_of = bag_of[:0]
     dtype = torch.promote_types(indices.dtype, offsets.dtype)
-    return pooled, bag_of.to(dtype), sizes.to(dtype), winners.to(dtype)
+    return pooled, dense(bag_of, dtype), dense(sizes, dtype), dense(winners, dtype)
 
 
 def _factor_backward(
@@ -58,7 +73,7 @@ OVERRIDES: dict[str, dict[str, Any]] = {
         "torchvision::_roi_align_backward": roi_align.roi_align_backward,
     },
     # The forward only copies rows.
-    "embedding": {"aten::embedding_dense_backward": embedding.embedding_backward},
+    "embedding": {"aten::embedding_dense_backward": _embedding_backward},
     "embedding_bag": {
         "aten::_embedding_bag": partial(_embedding_bag, False),
         "aten::_embedding_bag_forward_only": partial(_embedding_bag, True),

@@ -58,11 +58,12 @@ class _Synchronised(torch.autograd.Function):
         input = kernels.laid_out(input)
         channels = input.shape[1]
         mean, invstd = _stats(input, eps)
-        ranks = [torch.cat([mean, invstd, mean.new_full((1,), input.numel() // channels)])]
+        means, invstds, counts = mean[None], invstd[None], mean.new_full((1,), input.numel() // channels)
         if ctx.group is not None:
-            own, ranks = ranks[0], [torch.empty_like(ranks[0]) for _ in range(dist.get_world_size(ctx.group))]
+            own = torch.cat([mean, invstd, counts])
+            ranks = [torch.empty_like(own) for _ in range(dist.get_world_size(ctx.group))]
             dist.all_gather(ranks, own, group=ctx.group)
-        means, invstds, counts = torch.stack(ranks).split([channels, channels, 1], dim=1)
+            means, invstds, counts = torch.stack(ranks).split([channels, channels, 1], dim=1)
         mean, invstd = _gather_stats(input, means, invstds, running_mean, running_var, momentum, eps, counts)
         ctx.save_for_backward(input, weight, mean, invstd, counts)
         return _normalize(input, weight, bias, mean, invstd, eps)
@@ -74,15 +75,17 @@ class _Synchronised(torch.autograd.Function):
         sum_dy, sum_dy_xmu = _backward_reduce(grad, input, mean, invstd)
         grads: list[Tensor | None] = [None] * 8
         if ctx.needs_input_grad[0]:
-            sums = torch.stack([sum_dy, sum_dy_xmu])
+            sums = sum_dy, sum_dy_xmu
             if ctx.group is not None:
-                dist.all_reduce(sums, group=ctx.group)
-            grads[0] = _backward(grad, input, mean, invstd, weight, sums[0], sums[1], counts)
+                both = torch.stack(sums)
+                dist.all_reduce(both, group=ctx.group)
+                sums = both[0], both[1]
+            grads[0] = _backward(grad, input, mean, invstd, weight, *sums, counts)
         # These two stay local, as in torch: DistributedDataParallel reduces them.
         if ctx.needs_input_grad[1]:
-            grads[1] = (sum_dy_xmu * invstd).to(weight.dtype)
+            grads[1] = (sum_dy_xmu * invstd).to(dtype=weight.dtype)
         if ctx.needs_input_grad[2]:
-            grads[2] = sum_dy.to(weight.dtype)
+            grads[2] = sum_dy.to(dtype=weight.dtype)
         return tuple(grads)
 
 

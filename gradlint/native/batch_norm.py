@@ -9,7 +9,7 @@ import torch
 from torch import Tensor
 
 from gradlint.native.formats import accumulator
-from gradlint.native.launch import combine, dense, launch, output, require_shape
+from gradlint.native.launch import combine, dense, launch, output, partial_sums, require_shape
 from gradlint.native.placement import kernel
 
 # A piece is about this many elements of one channel, or this many rows where the channels are innermost.
@@ -20,14 +20,13 @@ _PIECE, _ROWS = 8192, 32
 def batch_norm_stats(input: Tensor, eps: float) -> tuple[Tensor, Tensor]:
     """This rank's mean and invstd."""
     input = laid_out(input)
-    channels = input.shape[1]
-    count = input.numel() // max(channels, 1)
+    outer, channels, inner = _axes(input)
     # The mean of an eighth of the values is within √7 standard deviations of the whole's: near enough to centre on.
-    sample = input[: -(-len(input) // 8)]
-    rough = _sums(sample, None, None)[0] / (sample.numel() // max(channels, 1))
+    sampled = -(-outer // 8)
+    rough, _ = _sums(input, (sampled, channels, inner), None, None, 1 / max(sampled * inner, 1))
+    sums = _sums(input, (outer, channels, inner), None, rough)
     mean, invstd = torch.empty_like(rough), torch.empty_like(rough)
-    sums = _sums(input, None, rough)
-    launch("BatchNormStatistics", input, channels, rough, sums, mean, invstd, channels, count, float(eps))
+    launch("BatchNormStatistics", input, channels, rough, *sums, mean, invstd, channels, outer * inner, float(eps))
     return mean, invstd
 
 
@@ -43,7 +42,7 @@ def batch_norm_gather_stats_with_counts(
     counts: Tensor,
 ) -> tuple[Tensor, Tensor]:
     """The whole batch's mean and invstd, from one row per rank. Updates the running statistics."""
-    if mean.dim() != 2 or invstd.shape != mean.shape or counts.numel() != len(mean):
+    if mean.dim() != 2 or invstd.shape != mean.shape or counts.numel() != mean.shape[0]:
         raise RuntimeError("Expected mean and invstd of shape [ranks, channels], and one count per rank")
     ranks, channels = mean.shape
     wide = accumulator(input.dtype)
@@ -65,7 +64,7 @@ def batch_norm_elemt(
     input = laid_out(input)
     vectors = _per_channel(input, input.shape[1], mean=mean, invstd=invstd, weight=weight, bias=bias)
     normalized = output(torch.empty_like(input))
-    launch("BatchNormForward", input, input.numel(), *_pieces(input), input, *vectors, normalized)
+    launch("BatchNormForward", input, input.numel(), *_pieces(input, _axes(input), False), input, *vectors, normalized)
     return normalized
 
 
@@ -83,11 +82,11 @@ def batch_norm_backward_reduce(
     """This rank's Σdy and Σdy·(x − mean), and its own dweight and dbias."""
     input = laid_out(input)
     centres, _ = _per_channel(input, input.shape[1], mean=mean, invstd=invstd)
-    sum_dy, sum_dy_xmu = _sums(input, _laid_out_as(input, grad_out), centres)
+    sum_dy, sum_dy_xmu = _sums(input, _axes(input), _laid_out_as(input, grad_out), centres)
     dtype = sum_dy.dtype if weight is None else weight.dtype
     return (
-        sum_dy.clone() if input_g else None,
-        sum_dy_xmu.clone() if input_g else None,
+        sum_dy if input_g else None,
+        sum_dy_xmu if input_g else None,
         (sum_dy_xmu * invstd).to(dtype) if weight_g else None,
         sum_dy.to(dtype, copy=True) if bias_g else None,
     )
@@ -111,7 +110,7 @@ def batch_norm_backward_elemt(
     )
     grad_input = output(torch.empty_like(input))
     inputs = (_laid_out_as(input, grad_out), input, *vectors, count.sum(dtype=torch.int64))
-    launch("BatchNormBackward", input, 2 * input.numel(), *_pieces(input), *inputs, grad_input)
+    launch("BatchNormBackward", input, 2 * input.numel(), *_pieces(input, _axes(input), False), *inputs, grad_input)
     return grad_input
 
 
@@ -130,23 +129,35 @@ def _laid_out_as(input: Tensor, grad: Tensor) -> Tensor:
 
 
 def _per_channel(like: Tensor, channels: int, **vectors: Tensor | None) -> list[Tensor | None]:
+    wide, shape, ready = accumulator(like.dtype), (channels,), []
     for name, vector in vectors.items():
-        require_shape(name, vector, (channels,))
-    wide = accumulator(like.dtype)
-    return [dense(vector, wide) for vector in vectors.values()]
+        require_shape(name, vector, shape)
+        ready.append(dense(vector, wide))
+    return ready
 
 
-def _pieces(input: Tensor) -> tuple[int, int, int, int, int]:
-    """The fields of ChannelPieces: outer, channels, inner, depth, chunk."""
-    outer, channels, inner = input.shape[0], input.shape[1], math.prod(input.shape[2:])
-    if inner <= 1 or not input.is_contiguous():
-        return outer * inner, channels, 1, _ROWS, 1
-    return outer, channels, inner, min(max(_PIECE // inner, 1), _ROWS), _PIECE
+def _axes(input: Tensor) -> tuple[int, int, int]:
+    """Outer, channels, inner, as they lie in memory."""
+    batch, channels, *plane = input.shape
+    inner = math.prod(plane)
+    return (batch, channels, inner) if inner > 1 and input.is_contiguous() else (batch * inner, channels, 1)
 
 
-def _sums(input: Tensor, grad: Tensor | None, centres: Tensor | None) -> Tensor:
-    outer, channels, inner, depth, chunk = pieces = _pieces(input)
-    parts = -(-outer // depth) * -(-inner // chunk)
-    partials = input.new_empty((parts, 2, channels), dtype=accumulator(input.dtype))
-    launch("BatchNormSums", input, input.numel(), *pieces, input, grad, centres, partials)
+def _pieces(input: Tensor, axes: tuple[int, int, int], summing: bool) -> tuple[int, int, int, int, int]:
+    """The fields of ChannelPieces: the axes, then depth and chunk."""
+    outer, _, inner = axes
+    if inner == 1:
+        # A CPU has few threads to feed, and is better off with few partial sums.
+        return *axes, min(max(outer // 32, _ROWS), 8 * _ROWS) if input.is_cpu else _ROWS, 1
+    if input.is_cpu and not summing:  # plain memory order
+        return *axes, 1, _PIECE
+    return *axes, min(max(_PIECE // inner, 1), _ROWS), _PIECE
+
+
+def _sums(
+    input: Tensor, axes: tuple[int, int, int], grad: Tensor | None, centres: Tensor | None, scale: float = 1.0
+) -> tuple[Tensor, Tensor]:
+    outer, channels, inner, depth, chunk = pieces = _pieces(input, axes, True)
+    partials = partial_sums(input, -(-outer // depth) * -(-inner // chunk), channels)
+    launch("BatchNormSums", input, outer * channels * inner, *pieces, input, grad, centres, *partials, scale)
     return combine(partials, input)

@@ -42,7 +42,7 @@ def samples(name: str, dtype: torch.dtype) -> list[tuple[Any, ...]]:
         "embedding": lambda: [(draw(8, columns), indices)],
         "embedding_backward": lambda: [(draw(300, columns), indices, 8, 2, scaled) for scaled in (False, True)],
         "embedding_bag": lambda: [
-            (draw(8, columns), indices, offsets, False, mode, False, factors, False, 2) for mode, factors in bags
+            (draw(8, columns), indices, offsets, mode, factors, False, 2) for mode, factors in bags
         ],
         "embedding_bag_backward": lambda: [
             (draw(3, columns), indices, bag_of, sizes, winners, 8, False, mode, factors, 2) for mode, factors in bags

@@ -9,9 +9,10 @@ FORMATS = {
     torch.float16: ("Half", "float"),
     torch.bfloat16: ("BFloat16", "float"),
 }
+_ACCUMULATORS = {dtype: torch.float64 if wide == "double" else torch.float32 for dtype, (_, wide) in FORMATS.items()}
 
 
 def accumulator(dtype: torch.dtype) -> torch.dtype:
-    if dtype not in FORMATS:
+    if dtype not in _ACCUMULATORS:
         raise RuntimeError(f"the fixed kernels take float64, float32, float16 or bfloat16, not {dtype}")
-    return torch.float64 if dtype == torch.float64 else torch.float32
+    return _ACCUMULATORS[dtype]

@@ -1,5 +1,7 @@
 """The two steps of loss scaling, in the signatures of the aten ops that they replace."""
 
+from array import array
+from collections import defaultdict
 from collections.abc import Sequence
 
 import torch
@@ -15,25 +17,32 @@ _CHUNK = 8192
 
 def non_finite_check_and_unscale_(grads: Sequence[Tensor], found_inf: Tensor, inv_scale: Tensor) -> None:
     _require_scalars(found_inf=found_inf, inv_scale=inv_scale)
-    by_dtype: dict[torch.dtype, list[Tensor]] = {}
+    device = found_inf.device
+    # A launch takes one dtype. A tensor that is listed twice is unscaled twice, as in torch, and so in two launches.
+    groups: dict[torch.dtype, dict[int, Tensor]] = defaultdict(dict)
+    repeated = []
     for grad in grads:
-        if grad.layout != torch.strided:
+        if grad.layout is not torch.strided:
             raise RuntimeError("one of the gradients is not a strided tensor")
-        accumulator(grad.dtype)
-        require_device(grad, found_inf.device)
+        require_device(grad, device)
         if not grad.is_contiguous() and any(
             size > 1 and not step for size, step in zip(grad.shape, grad.stride(), strict=True)
         ):
             raise RuntimeError("more than one element of a gradient refers to a single memory location")
-        if grad.numel():
-            by_dtype.setdefault(grad.dtype, []).append(grad)
-    for group in by_dtype.values():
-        unscale(group, found_inf, inv_scale)
+        group, address = groups[grad.dtype], grad.data_ptr()
+        if address in group:
+            repeated.append([grad])
+        else:
+            group[address] = grad
+    for dtype in groups:
+        accumulator(dtype)
+    for listed in [*([*group.values()] for group in groups.values()), *repeated]:
+        unscale(listed, found_inf, inv_scale)
 
 
 @kernel(0, 1)
 def unscale(grads: list[Tensor], found_inf: Tensor, inv_scale: Tensor) -> None:
-    """One launch for tensors of one dtype and device, none of them empty."""
+    """One launch for tensors of one dtype and device."""
     like = grads[0]
     entries: list[int] = []
     chunks, copies = 0, []
@@ -43,9 +52,12 @@ def unscale(grads: list[Tensor], found_inf: Tensor, inv_scale: Tensor) -> None:
             grad = grad.permute(sorted(range(grad.dim()), key=grad.stride, reverse=True))
             if not grad.is_contiguous():
                 copies.append((grad, grad := grad.contiguous()))
-        entries += (grad.data_ptr(), grad.numel(), chunks)
-        chunks += -(-grad.numel() // _CHUNK)
-    table = torch.tensor(entries, dtype=torch.int64, device="cpu").to(like.device, non_blocking=True)
+        size = grad.numel()
+        entries += (grad.data_ptr(), size, chunks)
+        chunks += -(-size // _CHUNK)
+    table = torch.frombuffer(array("q", entries), dtype=torch.int64)
+    if not like.is_cpu:
+        table = table.to(like.device, non_blocking=True)
     non_finite = like.new_empty(chunks, dtype=torch.bool)
     factor = dense(inv_scale, accumulator(like.dtype))
     launch("Unscale", like, sum(entries[1::3]), table, factor, non_finite, len(grads), chunks, _CHUNK)

@@ -3,6 +3,7 @@
 import ctypes
 import hashlib
 import os
+from contextlib import suppress
 from functools import cache
 from importlib import import_module
 from importlib.util import find_spec
@@ -13,8 +14,8 @@ import torch
 from gradlint.native.formats import FORMATS
 from gradlint.native.nvrtc import SOURCES
 
-# Elements of work that repay waking another thread.
-_GRAIN = 1 << 15
+# Elements of work that repay waking the other threads.
+_PARALLEL_WORK = 1 << 16
 _IMPORTING_PROCESS = os.getpid()
 _REINSTALL = "install gradlint again (`pip install .` in its checkout), which compiles them"
 
@@ -53,18 +54,23 @@ def find(phase: str, dtype: torch.dtype, argument_bytes: int, level: int) -> int
 
 
 @cache
-def _torch_openmp() -> int | None:
-    """The address of GOMP_parallel in the OpenMP runtime that torch is linked to, if it has one."""
+def _torch_openmp() -> "ctypes.Array[ctypes.c_void_p] | None":
+    """The fields of OpenMp, from the runtime that torch is linked to, if it has one."""
     for path in (Path(torch.__file__).parent / "lib").glob("libtorch_cpu.*"):
-        if entry := getattr(ctypes.CDLL(str(path)), "GOMP_parallel", None):
-            return ctypes.cast(entry, ctypes.c_void_p).value
+        with suppress(AttributeError):
+            loaded = ctypes.CDLL(str(path))
+            entries = (loaded.GOMP_parallel, loaded.omp_get_thread_num)
+            return (ctypes.c_void_p * 2)(*(ctypes.cast(entry, ctypes.c_void_p) for entry in entries))
     return None
 
 
-def run(phase: str, dtype: torch.dtype, arguments: bytes, work: int) -> None:
+def run(phase: str, dtype: torch.dtype, arguments: bytes, work: int) -> bool:
+    """False if the phase refused its input."""
     # An OpenMP team does not survive a fork, so a forked child starts threads of its own.
     threads, openmp = 1, None
-    if work >= 2 * _GRAIN:
+    if work >= _PARALLEL_WORK:
         threads = torch.get_num_threads()
         openmp = _torch_openmp() if os.getpid() == _IMPORTING_PROCESS else None
-    library().gradlint_run(find(phase, dtype, len(arguments), instruction_set()), arguments, threads, openmp)
+    return (
+        library().gradlint_run(find(phase, dtype, len(arguments), instruction_set()), arguments, threads, openmp) != 0
+    )

@@ -2,6 +2,7 @@
 
 import struct
 from collections.abc import Sequence
+from typing import Any
 
 import torch
 from torch import Tensor
@@ -16,25 +17,31 @@ _HUGE_BYTES = 4 << 20
 _GROUP = 64
 
 
-def launch(phase: str, like: Tensor, work: int, *fields: Argument) -> None:
-    """Runs a phase for the dtype and on the device of `like`.
+def launch(phase: str, like: Tensor, work: int, *fields: Argument) -> bool:
+    """Runs a phase for the dtype and on the device of `like`. False if it refused an index; a GPU asserts instead.
 
     `fields` are those of the phase's struct: a dense tensor or None for a pointer, an int for an Index and a float
     for a double. `work`, about the number of elements touched, only decides how many threads take part.
     """
-    device = like.device
-    layout, values = "=", list[int | float]()
-    for field in fields:
-        if isinstance(field, Tensor):
-            require_device(field, device)
-            field = field.data_ptr()
-        layout += "d" if isinstance(field, float) else "q"
-        values.append(0 if field is None else field)
+    device, layout = like.device, "="
+    values: list[Any] = []
+    field: Any
+    for field in fields:  # every call of every kernel passes here, so the commonest kinds come first
+        kind = type(field)
+        layout += "d" if kind is float else "q"
+        if kind is int or kind is float or kind is bool:
+            values.append(field)
+        elif field is None:
+            values.append(0)
+        else:
+            if field.device != device:
+                require_device(field, device)
+            values.append(field.data_ptr())
     arguments = struct.pack(layout, *values)
     if like.is_cpu:
-        host.run(phase, like.dtype, arguments, work)
-    else:
-        gpu.run(phase, like.dtype, arguments, work, device.index)
+        return host.run(phase, like.dtype, arguments, work)
+    gpu.run(phase, like.dtype, arguments, work, device.index)
+    return True
 
 
 def require_device(tensor: Tensor, device: torch.device) -> None:
@@ -56,17 +63,22 @@ def output(tensor: Tensor) -> Tensor:
 
 def dense(tensor: Tensor | None, dtype: torch.dtype) -> Tensor | None:
     """A contiguous tensor of that dtype, copied only if need be."""
-    return tensor if tensor is None else (tensor if tensor.dtype == dtype else tensor.to(dtype)).contiguous()
+    return tensor if tensor is None else (tensor if tensor.dtype == dtype else tensor.to(dtype=dtype)).contiguous()
 
 
-def combine(partials: Tensor, like: Tensor) -> Tensor:
-    """The sum over the first axis, in a fixed order."""
-    rows, shape = partials.shape[0], partials.shape[1:]
-    while rows != 1:
-        groups = -(-rows // _GROUP)
-        if groups == 0:
-            return partials.new_zeros(shape)
-        sums = partials.new_empty((groups, *shape), dtype=accumulator(like.dtype))
-        launch("ColumnSums", like, partials.numel(), partials, sums, rows, shape.numel(), _GROUP)
-        partials, rows = sums, groups
-    return partials[0]
+def partial_sums(like: Tensor, parts: int, columns: int) -> tuple[Tensor, Tensor]:
+    """Two matrices for a phase to fill, with a row for each part. A single row is a vector, and is the whole sum."""
+    shape = (columns,) if parts == 1 else (parts, columns)
+    first = like.new_empty(*shape, dtype=accumulator(like.dtype))
+    return first, torch.empty_like(first)
+
+
+def combine(partials: tuple[Tensor, Tensor], like: Tensor) -> tuple[Tensor, Tensor]:
+    """The sum of each one's rows, in a fixed order."""
+    while partials[0].dim() == 2:
+        rows, columns = partials[0].shape
+        groups = max(-(-rows // _GROUP), 1)
+        sums = partial_sums(like, groups, columns)
+        launch("PairSums", like, 2 * rows * columns, *partials, *sums, rows, columns, _GROUP)
+        partials = sums
+    return partials

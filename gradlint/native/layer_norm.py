@@ -3,10 +3,11 @@
 import math
 from collections.abc import Sequence
 
+import torch
 from torch import Tensor
 
 from gradlint.native.formats import accumulator
-from gradlint.native.launch import combine, dense, launch, output, require_shape
+from gradlint.native.launch import combine, dense, launch, output, partial_sums, require_shape
 from gradlint.native.placement import kernel
 
 # Rows in one partial sum of dweight and dbias.
@@ -20,10 +21,11 @@ def layer_norm(
     """The output, with each row's mean and reciprocal standard deviation in the accumulator's dtype."""
     rows, columns = _matrix(input, shape, weight, bias)
     wide = accumulator(input.dtype)
-    normalized = output(input.new_empty(input.shape))
-    mean, rstd = (input.new_empty(statistics_shape(input, shape), dtype=wide) for _ in range(2))
+    normalized = output(torch.empty_like(input, memory_format=torch.contiguous_format))
+    mean = input.new_empty(*statistics_shape(input, shape), dtype=wide)
+    rstd = torch.empty_like(mean)
     inputs = (input.contiguous(), dense(weight, wide), dense(bias, wide))
-    launch("LayerNormForward", input, input.numel(), *inputs, normalized, mean, rstd, rows, columns, float(eps))
+    launch("LayerNormForward", input, rows * columns, *inputs, normalized, mean, rstd, rows, columns, float(eps))
     return normalized, mean, rstd
 
 
@@ -43,32 +45,32 @@ def layer_norm_backward(
     if grad.dtype != input.dtype or mean.numel() != rows or rstd.numel() != rows:
         raise RuntimeError(f"Expected grad_out of dtype {input.dtype}, and a mean and an rstd for each of {rows} rows")
     wide = accumulator(input.dtype)
-    grad_input = output(input.new_empty(input.shape)) if wanted[0] else None
-    partials = input.new_empty((-(-rows // _BLOCK), 2, *shape), dtype=wide) if wanted[1] or wanted[2] else None
+    grad_input = output(torch.empty_like(input, memory_format=torch.contiguous_format)) if wanted[0] else None
+    partials = partial_sums(input, -(-rows // _BLOCK), columns) if wanted[1] or wanted[2] else None
     inputs = (grad.contiguous(), input.contiguous(), dense(mean, wide), dense(rstd, wide), dense(weight, wide))
-    launch("LayerNormBackward", input, 2 * input.numel(), *inputs, grad_input, partials, rows, columns, _BLOCK)
+    results = (grad_input, *(partials or (None, None)))
+    launch("LayerNormBackward", input, 2 * rows * columns, *inputs, *results, rows, columns, _BLOCK)
     if partials is None:
         return grad_input, None, None
-    sums = combine(partials, input)
-    grad_weight, grad_bias = (
-        sums[i].to((input if parameter is None else parameter).dtype, copy=True) if wanted[i + 1] else None
-        for i, parameter in enumerate((weight, bias))
-    )
-    return grad_input, grad_weight, grad_bias
+
+    def shaped_as(parameter: Tensor | None, sums: Tensor) -> Tensor | None:
+        return dense(sums.view(shape) if len(shape) > 1 else sums, (input if parameter is None else parameter).dtype)
+
+    dweight, dbias = combine(partials, input)
+    return grad_input, shaped_as(weight, dweight) if wanted[1] else None, shaped_as(bias, dbias) if wanted[2] else None
 
 
 def statistics_shape(input: Tensor, shape: Sequence[int]) -> tuple[int, ...]:
-    return (*input.shape[: -len(shape)], *[1] * len(shape))
+    return tuple(input.shape)[: -len(shape)] + (1,) * len(shape)
 
 
 def _matrix(input: Tensor, shape: Sequence[int], weight: Tensor | None, bias: Tensor | None) -> tuple[int, int]:
     """Checks the arguments, and gives the number of rows and of columns."""
-    if len(shape) == 0 or input.shape[-len(shape) :] != tuple(shape):
-        raise RuntimeError(
-            f"Given normalized_shape={list(shape)}, expected input to end in it, but got {list(input.shape)}"
-        )
+    sizes, shape = tuple(input.shape), tuple(shape)
+    if not shape or sizes[-len(shape) :] != shape:
+        raise RuntimeError(f"Given normalized_shape={list(shape)}, expected input to end in it, but got {list(sizes)}")
     for name, parameter in (("weight", weight), ("bias", bias)):
         require_shape(name, parameter, shape)
-        if parameter is not None and parameter.dtype not in (input.dtype, accumulator(input.dtype)):
+        if parameter is not None and parameter.dtype != input.dtype and parameter.dtype != accumulator(input.dtype):
             raise RuntimeError(f"mixed dtype: {name} is {parameter.dtype}, which cannot go with {input.dtype} input")
-    return math.prod(input.shape[: -len(shape)]), math.prod(shape)
+    return math.prod(sizes[: -len(shape)]), math.prod(shape)

@@ -9,8 +9,8 @@ from gradlint.native.placement import kernel
 
 # The tables count pixels and bins in 32 bits.
 _MAX_EXTENT = 1 << 28
-_MAX_COORDINATE = 2.0**31
-_MAX_SAMPLING_RATIO = 4096
+# Past this, torchvision's count of a bin's samples overflows.
+_MAX_SAMPLING_RATIO = 46340
 
 
 @kernel()
@@ -20,7 +20,7 @@ def roi_align(
     if input.dim() != 4:
         raise RuntimeError(f"input must have shape [N, C, H, W], but got {list(input.shape)}")
     tables = _tables(input, rois, (*input.shape, pooled_height, pooled_width), scale, sampling_ratio, aligned)
-    pooled = output(input.new_empty((len(rois), input.shape[1], pooled_height, pooled_width)))
+    pooled = output(input.new_empty(rois.shape[0], input.shape[1], pooled_height, pooled_width))
     # Moving the channels inward pays only if the RoIs read much of the map.
     if input.numel() <= 16 * pooled.numel():
         input = _channels_last(input)
@@ -44,8 +44,8 @@ def roi_align_backward(
 ) -> Tensor:
     sizes = (images, channels, height, width, pooled_height, pooled_width)
     tables = _tables(grad, rois, sizes, scale, sampling_ratio, aligned)
-    require_shape("grad", grad, (len(rois), channels, pooled_height, pooled_width))
-    grad_input = output(grad.new_empty((images, channels, height, width)))
+    require_shape("grad", grad, (rois.shape[0], channels, pooled_height, pooled_width))
+    grad_input = output(grad.new_empty(images, channels, height, width))
     launch("RoiBackward", grad, 8 * grad.numel() + grad_input.numel(), *tables, _channels_last(grad), grad_input)
     return grad_input
 
@@ -57,22 +57,19 @@ def _tables(
     images, _, height, width, pooled_height, pooled_width = sizes
     if rois.dim() != 2 or rois.shape[1] != 5 or not rois.is_floating_point():
         raise RuntimeError(f"rois must be a floating-point Tensor[K, 5], but got {rois.dtype} {list(rois.shape)}")
-    if not all(0 < extent <= _MAX_EXTENT for extent in sizes[2:]):
-        raise RuntimeError(f"the height and width of the map and of the output must be 1 to 2**28, but got {sizes[2:]}")
+    count, bins = rois.shape[0], pooled_height + pooled_width
+    if min(sizes[2:]) < 0 or max(sizes[2:]) > _MAX_EXTENT or (count and not height * width):
+        raise RuntimeError(f"the map's height and width must be 1 to 2**28, and the output's 0 to 2**28: {sizes[2:]}")
     if sampling_ratio > _MAX_SAMPLING_RATIO:
         raise RuntimeError(f"sampling_ratio must be at most {_MAX_SAMPLING_RATIO}, but got {sampling_ratio}")
-    boxes, count, bins = rois.double().contiguous(), len(rois), pooled_height + pooled_width
-    if count:
-        lows, highs = torch.stack(torch.aminmax(boxes, dim=0)).tolist()
-        if not 0 <= lows[0] <= highs[0] < images:
-            raise RuntimeError(f"RoI batch indices must be in [0, {images}), but span {lows[0]:g} to {highs[0]:g}")
-        if not all(abs(value * scale) <= _MAX_COORDINATE for value in lows[1:] + highs[1:]):
-            raise RuntimeError("RoI coordinates times spatial_scale must be finite and at most 2**31 in size")
-    reaches = like.new_empty((count, 5), dtype=torch.int32)
-    bands = like.new_empty((count, bins, 3), dtype=torch.int32)
-    weights = like.new_empty((count, height + width + 2 * bins), dtype=accumulator(like.dtype))
+    boxes = rois.double().contiguous()
+    reaches = like.new_empty(count, 5, dtype=torch.int32)
+    bands = like.new_empty(count, bins, 3, dtype=torch.int32)
+    weights = like.new_empty(count, height + width + 2 * bins, dtype=accumulator(like.dtype))
     tables: tuple[Argument, ...] = (reaches, bands, weights, count, *sizes)
-    launch("RoiWeights", like, 64 * count * bins, *tables, boxes, float(scale), sampling_ratio, aligned)
+    if not launch("RoiWeights", like, 64 * count * bins, *tables, boxes, float(scale), sampling_ratio, aligned):
+        low, high = boxes[:, 0].aminmax()
+        raise RuntimeError(f"RoI batch indices must be in [0, {images}), but span {low:g} to {high:g}")
     return tables
 
 

@@ -5,10 +5,12 @@ import inspect
 import pytest
 import torch
 import torch.nn.functional as F
+from torch.autograd import forward_ad
 from torch.utils.checkpoint import checkpoint
 
 from gradlint import ops
 from gradlint.native.first_use import samples
+from gradlint.torch_private import TorchDispatchMode
 
 # Each op, the kernel whose sample arguments fit it, and which of them are differentiated.
 OPS = {
@@ -16,7 +18,7 @@ OPS = {
     "roi_align_backward": ("roi_align_backward", [0]),
     "embedding": ("embedding", [0]),
     "embedding_backward": ("embedding_backward", []),
-    "embedding_bag": ("embedding_bag", [0, 6]),
+    "embedding_bag": ("embedding_bag", [0, 4]),
     "embedding_bag_backward": ("embedding_bag_backward", []),
     "embedding_bag_factor_backward": ("embedding_bag_factor_backward", []),
     "layer_norm": ("layer_norm", [0, 2, 3]),
@@ -38,7 +40,8 @@ def test_opcheck(name):
     kernel, differentiated = OPS[name]
     op = getattr(torch.ops.gradlint, name).default
     arguments = samples(kernel, torch.bfloat16)[0]
-    arguments = {"embedding": (*arguments, 2, True), "batch_norm_backward_reduce": arguments[:4]}.get(name, arguments)
+    arguments += {"embedding": (2, True), "embedding_bag": (False,)}.get(name, ())
+    arguments = arguments[:4] if name == "batch_norm_backward_reduce" else arguments
     for position in differentiated:
         arguments[position].requires_grad_()
     torch.library.opcheck(op, arguments)
@@ -77,6 +80,30 @@ def test_compiles_to_one_graph(dynamic):
 def test_checkpointing(reentrant):
     checkpointed = results(lambda model: lambda shift: checkpoint(model, shift, use_reentrant=reentrant))
     torch.testing.assert_close(checkpointed[:2], results()[:2])
+
+
+def test_a_dispatch_mode_sees_the_ops_and_a_negative_view_is_resolved():
+    class Names(TorchDispatchMode):
+        def __torch_dispatch__(self, op, types, args=(), kwargs=None):
+            seen.append(str(op))
+            return op(*args, **kwargs or {})
+
+    seen, table = [], torch.randn(3, 2, requires_grad=True)
+    with Names():
+        ops.embedding(ROW, table).sum().backward()
+    assert {"gradlint.embedding.default", "gradlint.embedding_backward.default"} <= set(seen)
+    assert torch.equal(ops.embedding(ROW, torch._neg_view(table)), -table[:2])
+
+
+@pytest.mark.filterwarnings("ignore:.*torch.jit.script")
+def test_a_tangent_is_refused_and_not_dropped():
+    with forward_ad.dual_level(), pytest.raises(NotImplementedError, match="jvp"):
+        ops.layer_norm(forward_ad.make_dual(TABLE, TABLE), [2])
+
+
+@pytest.mark.parametrize("dtype", [torch.complex64, torch.int8])
+def test_a_table_of_another_dtype_is_looked_up(dtype):
+    assert torch.equal(ops.embedding(ROW, TABLE.to(dtype)), TABLE[:2].to(dtype))
 
 
 def test_autocast_gives_half_activations_and_float32_gradients():

@@ -1,6 +1,7 @@
 import itertools
 import threading
 from contextlib import ExitStack
+from functools import partial
 
 import pytest
 import torch
@@ -22,7 +23,7 @@ HOT = torch.zeros(1000, dtype=torch.long)
 def phases(monkeypatch):
     """The phases of the fixed kernels that have run."""
     seen, run = [], host.run
-    monkeypatch.setattr(host, "run", lambda phase, *rest: (seen.append(phase), run(phase, *rest)))
+    monkeypatch.setattr(host, "run", lambda phase, *rest: seen.append(phase) or run(phase, *rest))
     return seen
 
 
@@ -89,14 +90,20 @@ def twice(function):
     return lambda x: torch.autograd.grad(function(x).pow(3).sum(), x, create_graph=True)[0]
 
 
-def pooled(x):
-    return pytest.importorskip("torchvision.ops").roi_align(x[None, None], [x.new_tensor([[0.5, 0, 3, 2.5]])], (2, 3))
+def pooled(x, boxes=((0.5, 0, 3, 2.5),), size=(2, 3), ratio=-1):
+    return pytest.importorskip("torchvision.ops").roi_align(x[None, None], [x.new_tensor(boxes)], size, 1.0, ratio)
 
 
 CALLS = {
     "roi_align": pooled,
     "embedding": lambda x: F.embedding(INDICES.view(2, 3).int(), x, -1, scale_grad_by_freq=True),
     "embedding of a scalar": lambda x: F.embedding(INDICES[0], x),
+    "roi_align, no bins": lambda x: pooled(x, size=(0, 2)),
+    "roi_align, wild boxes": lambda x: pooled(x, [[0, 0, 1e20, 2], [1e20, 0, 1e20, 2], [0, 0, 2, 2]], ratio=2),
+    "bag, short last offset": lambda x: F.embedding_bag(INDICES, x, OFFSETS[:3], include_last_offset=True),
+    "bag, short last offset, frozen float32": lambda x: (
+        x[0] * F.embedding_bag(INDICES, x.detach().float(), OFFSETS[:3], mode="sum", include_last_offset=True)
+    ),
     "embedding of nothing": lambda x: F.embedding(INDICES[:0], x),
     "embedding, twice": twice(lambda x: F.embedding(INDICES, x)),
     "bag, mean": lambda x: F.embedding_bag(INDICES, x, OFFSETS, include_last_offset=True, padding_idx=0),
@@ -124,6 +131,15 @@ def test_an_override_covers_its_whole_op(phases, call):
     stock = outcome()
     with gradlint.patch():
         torch.testing.assert_close(outcome(), stock)
+    assert phases
+
+
+def test_a_complex_gradient_is_summed_by_row(phases):
+    grad = torch.randn(2, 3, 5, dtype=torch.complex64).conj()
+    summed = partial(torch.ops.aten.embedding_dense_backward, grad, INDICES.view(2, 3), 4, 0, False)
+    stock = summed()
+    with gradlint.patch("embedding"):
+        torch.testing.assert_close(summed(), stock)
     assert phases
 
 

@@ -14,11 +14,13 @@ from types import SimpleNamespace
 import pytest
 import torch
 
-from gradlint.native import embedding, gpu, host, nvrtc, placement
+from gradlint.native import batch_norm, embedding, gpu, host, nvrtc, placement
 from gradlint.native.formats import FORMATS, accumulator
 
 LEVELS = ("baseline", "avx2", "avx512")
-Status = IntEnum("Status", ["CUDA_SUCCESS", "CUDA_ERROR_INVALID_CONTEXT", "CUDA_ERROR_LAUNCH_FAILED"], start=0)
+Status = IntEnum(
+    "Status", "CUDA_SUCCESS CUDA_ERROR_LAUNCH_FAILED CUDA_ERROR_ASSERT CUDA_ERROR_INVALID_CONTEXT", start=0
+)
 
 
 @pytest.fixture(scope="session")
@@ -73,8 +75,8 @@ class EmulatedDriver:
 
     def cuLaunchKernel(self, function, blocks, _y, _z, threads, _ty, _tz, _shared, stream, parameters, _extra):
         self.launches.append((function.__name__.removeprefix("emulate_gradlint_"), *self.contexts, stream))
-        diverged = function(blocks, threads, ctypes.c_void_p(parameters))
-        return (Status.CUDA_ERROR_LAUNCH_FAILED,) if diverged else self.needing_context()
+        failure = function(blocks, threads, ctypes.c_void_p(parameters))
+        return (Status(failure),) if failure else self.needing_context()
 
 
 @pytest.fixture
@@ -87,10 +89,16 @@ def emulated(compiled, monkeypatch):
         return str(compiled(source, f"-DSTORAGE={storage}", f"-DACCUMULATOR={wide}"))
 
     def run(phase, dtype, *arguments, on_host=host.run):
-        return on_host(phase, dtype, *arguments) if dtype == torch.float64 else gpu.run(phase, dtype, *arguments, 1)
+        if dtype == torch.float64:
+            return on_host(phase, dtype, *arguments)
+        gpu.run(phase, dtype, *arguments, 1)
+        return True
 
     def group(indices, rows, like, on_host=embedding.group_by_counting):
         return (on_host if like.dtype == torch.float64 else embedding.group_by_sorting)(indices, rows, like)
+
+    def pieces(input, *rest, planned=batch_norm._pieces):
+        return planned(SimpleNamespace(is_cpu=False), *rest)
 
     driver = EmulatedDriver()
     monkeypatch.setattr(gpu, "_driver", lambda: driver)
@@ -103,6 +111,7 @@ def emulated(compiled, monkeypatch):
     monkeypatch.setattr(torch.cuda, "current_stream", lambda index: SimpleNamespace(cuda_stream=100 + index))
     monkeypatch.setattr(host, "run", run)
     monkeypatch.setattr(embedding, "group_by_counting", group)
+    monkeypatch.setattr(batch_norm, "_pieces", pieces)
     return driver
 
 

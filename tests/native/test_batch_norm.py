@@ -8,6 +8,9 @@ from gradlint.native import batch_norm as kernels
 from gradlint.native.formats import accumulator
 
 EPS, MOMENTUM = 1e-5, 0.3
+# The innermost sizes end in each register of a pack.
+CHANNELS_SECOND = [(131,), (2, 1, 1), (3, 70), (5, 2, 3), (1, 8200), (3, 20), (3, 32), (2, 40), (2, 60)]
+CHANNELS_LAST = [(70, 2, 2), (2, 2, 3, 2), (20, 3), (32, 3), (40, 3), (60, 3), (3, 300)]
 
 
 def over_ranks(batches, input, grad, weight, bias, running_mean, running_var):
@@ -30,11 +33,11 @@ def over_ranks(batches, input, grad, weight, bias, running_mean, running_var):
 
 @pytest.mark.parametrize("batches", [(1, 7), (0, 5), (34, 3, 1)])
 def test_uneven_ranks_match_the_full_batch(build, batches):
-    for seed, shape in enumerate([(131,), (2, 1, 1), (3, 70), (5, 2, 3), (1, 8200), (70, 2, 2), (2, 2, 3, 2)]):
+    for seed, shape in enumerate(CHANNELS_SECOND + CHANNELS_LAST):
         dtype = build.dtype(seed + len(batches))
         input, grad = (torch.randn(sum(batches), *shape) + 2).to(dtype), torch.randn(sum(batches), *shape).to(dtype)
         grad[: batches[0]] += 1
-        if seed >= 5:
+        if shape in CHANNELS_LAST:
             input = input.movedim(1, -1).contiguous().movedim(-1, 1)
         if random.Random(seed).random() < 0.5:
             grad = grad.transpose(0, 1).contiguous().transpose(0, 1)

@@ -21,7 +21,7 @@ def lookup(seed, dtype):
     pick, generator = random.Random(seed).choice, torch.Generator().manual_seed(seed)
     rows = pick([1, 3, 40])
     indices = zipf((pick([1, 63, 64, 65, 700]),), generator, rows, rows)
-    table = untied((rows, pick([1, 17, 64, 131])), generator).to(dtype)
+    table = untied((rows, pick([1, 17, 32, 40, 64, 131, 250])), generator).to(dtype)
     return table, indices, {"padding_idx": pick([None, 0, -1]), "scale_grad_by_freq": pick([True, False])}
 
 
@@ -100,14 +100,47 @@ def test_derivatives_match_finite_differences():
         ([0, 1], [1], False, "start at 0"),
         ([0, 1], [0, 2, 1], False, "never decrease"),
         ([0, 1], [0, 3], False, "offsets"),
-        ([0, 1], [0, 1], True, "last offset"),
+        ([0, 1], [0, -(2**63)], False, "offsets"),
+        ([0, 1], [0, 2**63 - 1], True, "offsets"),
+        ([0, 1], [], True, "at least 1"),
     ],
 )
 def test_bad_bags_are_refused(indices, offsets, last, message):
     with pytest.raises(RuntimeError, match=message):
-        ops.embedding_bag(torch.tensor(indices), torch.ones(5, 2), torch.tensor(offsets), include_last_offset=last)
+        ops.embedding_bag(
+            torch.tensor(indices), torch.ones(5, 2), torch.tensor(offsets).long(), include_last_offset=last
+        )
 
 
-def test_the_backward_checks_its_own_indices():
-    with pytest.raises(IndexError, match="out of range"):
-        torch.ops.gradlint.embedding_backward(torch.ones(1, 2), torch.tensor([5]), 5, -1, False)
+@pytest.mark.parametrize("bad", [-1, 5, 2**32, -(2**63)])
+@pytest.mark.parametrize("place", [0, 1500, -1])
+def test_a_bad_index_is_refused_before_it_is_used(build, bad, place):
+    if build.device != "cpu":
+        pytest.skip("a device-side assert would end this process's use of the GPU")
+    table, indices = torch.ones(5, 40), torch.zeros(2000, dtype=torch.long)
+    indices[place] = bad
+    for call in (
+        lambda: ops.embedding(indices, table),
+        lambda: ops.embedding_bag(indices.view(20, 100), table),
+        lambda: torch.ops.gradlint.embedding_backward(torch.ones(2000, 40), indices, 5, -1, False),
+    ):
+        with pytest.raises((IndexError, RuntimeError), match=r"out of range|CUDA_ERROR_ASSERT"):
+            call()
+
+
+@pytest.mark.parametrize("mode", ["sum", "mean", "max"])
+def test_an_included_last_offset_ends_the_last_bag(build, mode):
+    def pooled(function, end, table, *rest):
+        *factors, indices, offsets = rest
+        options = {"per_sample_weights": factors[0][:end] if factors else None, "include_last_offset": True}
+        return function(indices[:end], table, offsets, mode=mode, **options)
+
+    inputs = [torch.randn(6, 3), torch.randn(200)][: 1 + (mode == "sum")]
+    fixed, stock = partial(pooled, ops.embedding_bag, 200), partial(pooled, torch.nn.functional.embedding_bag, 7)
+    build.agree(fixed, stock, inputs, torch.randint(6, (200,)).sort().values, torch.tensor([0, 2, 7]))
+
+
+def test_a_maximum_is_found_past_what_float32_can_count():
+    table, indices = torch.tensor([[0.0], [1.0]], requires_grad=True), torch.zeros(2**24 + 3, dtype=torch.long)
+    indices[-2] = 1
+    assert torch.ops.gradlint.embedding_bag(table, indices, indices[:1], 2, None, False, -1, False)[3].item() == 1

@@ -33,6 +33,12 @@ def test_finds_a_non_finite_value_in_any_tensor(build, value, place):
         assert unscale(grads, 0.5) == 1
 
 
+def test_a_tensor_that_is_listed_twice_is_unscaled_twice():
+    grad = torch.ones(1 << 18)
+    unscale([grad, grad], 0.5)
+    assert grad.unique().tolist() == [0.25]
+
+
 def test_tests_before_multiplying_and_never_clears(build):
     grad = torch.tensor([60000.0], device=build.device).half()
     assert unscale([grad], 2.0) == 0

@@ -30,6 +30,7 @@ def source(tmp_path, monkeypatch):
 def test_every_phase_compiles(dtype, architecture):
     image = nvrtc.cubin(dtype, architecture)
     assert image.startswith(b"\x7fELF")
+    assert b"__assertfail" in image
     assert {name.decode() for name in re.findall(rb"\.text\.gradlint_(\w+)", image)} == set(PHASES) != set()
 
 

@@ -72,18 +72,37 @@ def test_a_box_far_larger_than_the_map_costs_no_more_than_the_map():
     assert pooled.item() == 16 / side**2
 
 
+@pytest.mark.parametrize("aligned", [False, True])
+@pytest.mark.parametrize(
+    ("box", "sampling_ratio", "expected"),
+    [
+        ([0, torch.nan, 2, 2], 2, torch.nan),
+        ([-torch.inf, 0, 2, 2], 2, torch.nan),
+        ([0, 0, torch.inf, 2], 2, 0),
+        ([0, 0, 1e20, 2], 2, 0),
+        ([0, torch.nan, 2, 2], 0, 0),
+        ([0, 0, torch.inf, 2], 0, 0),
+        ([-1e20, 0, 1e20, 2], 0, 0),
+        ([1e20, 0, 1e20, 2], 0, 0),
+    ],
+)
+def test_a_wild_box_gives_nan_or_zero_and_spares_the_others(build, box, sampling_ratio, expected, aligned):
+    with torch.device(build.device):
+        features, boxes = torch.ones(2, 1, 4, 6, requires_grad=True), torch.tensor([[0, *box], [1, 1, 1, 3, 3]])
+    pooled = ops.roi_align(features, boxes.float(), 2, 1.0, sampling_ratio, aligned)
+    pooled.sum().backward()
+    assert pooled.flatten().tolist() == pytest.approx([expected] * 4 + [1] * 4, nan_ok=True)
+    assert features.grad.sum((1, 2, 3)).tolist() == pytest.approx([expected, 4], nan_ok=True)
+
+
 @pytest.mark.parametrize(
     ("box", "options", "message"),
     [
         ([2, 0, 0, 1, 1], {}, "batch indices"),
         ([-1, 0, 0, 1, 1], {}, "batch indices"),
         ([torch.nan, 0, 0, 1, 1], {}, "batch indices"),
-        ([0, 0, torch.nan, 1, 1], {}, "finite"),
-        ([0, 0, 0, torch.inf, 1], {}, "finite"),
-        ([0, -1e30, 0, 1, 1], {}, "at most 2"),
-        ([0, 0, 0, 1, 1], {"spatial_scale": torch.nan}, "finite"),
         ([0, 0, 0, 1, 1], {"sampling_ratio": 10**9}, "sampling_ratio"),
-        ([0, 0, 0, 1, 1], {"output_size": 0}, "height and width"),
+        ([0, 0, 0, 1, 1], {"output_size": -1}, "height and width"),
     ],
 )
 def test_bad_input_is_refused(box, options, message):

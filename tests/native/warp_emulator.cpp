@@ -25,6 +25,8 @@ template <class A> A __shfl_xor_sync(unsigned, A value, int distance) {
   return taken;
 }
 
+static bool asserted;
+#define assert(condition) asserted |= !(condition)
 #define __global__
 #include "gpu.cu"
 
@@ -54,12 +56,13 @@ static bool run_warp(unsigned first_thread) {
   return done == WARP;
 }
 
+// 1 if a warp diverged, 2 if an assert failed.
 static int run_grid(unsigned blocks, unsigned block_size) {
-  gridDim.x = blocks, blockDim.x = block_size;
+  gridDim.x = blocks, blockDim.x = block_size, asserted = false;
   for (blockIdx.x = blocks; blockIdx.x-- > 0;)
     for (unsigned warp = block_size / WARP; warp-- > 0;)
       if (!run_warp(warp * WARP)) return 1;
-  return 0;
+  return asserted ? 2 : 0;
 }
 
 #define EMULATE(Phase)                                                                                       \

@@ -5,85 +5,100 @@
 
 namespace GRADLINT_TARGET {
 
-// An item takes a piece: `depth` steps of the outer axis by `chunk` steps of the inner one.
+// Tells the compiler whether a pack runs across channels.
+template <bool> struct Interleaved {};
+
+// A piece is `depth` steps of the outer axis by `chunk` steps of the inner one, of one channel or one pack of them.
 template <class A> struct ChannelPieces {
   Index outer, channels, inner, depth, chunk;
 
   struct Piece {
-    Index part, channel, begin, end, length;
+    Index part, channel, begin, steps, length;
     bool continues;  // an earlier piece of the same item has begun this one's sums
   };
 
-  // A CPU is fastest on memory in order, so there an item of interleaved channels takes whole rows, one by one.
-  INLINE bool by_rows() const { return TEAM == 1 && inner == 1; }
-  INLINE Index across() const { return by_rows() ? 1 : inner == 1 ? tiles<A>(channels) : channels; }
-  INLINE Index items() const { return ceil_div(outer, depth) * across() * ceil_div(inner, chunk); }
+  // A warp's item is one piece. A CPU is fastest on memory in order, so its item takes neighbouring channels too,
+  // and where they are interleaved it crosses all of them every ROWS rows.
+  static constexpr Index ROWS = 4;
+  INLINE Index breadth() const {
+    if (inner == 1) return TEAM == 1 ? greater<Index>(channels, 1) : WIDTH<A>;
+    return TEAM == 1 ? ceil_div(chunk, inner * depth) : 1;
+  }
+  INLINE Index items() const { return ceil_div(outer, depth) * ceil_div(channels, breadth()) * ceil_div(inner, chunk); }
 
   template <class F> INLINE void each_piece(Index item, F visit) const {
-    const Index chunks = ceil_div(inner, chunk), slice = item % chunks, slab = item / chunks / across();
+    const Index chunks = ceil_div(inner, chunk), groups = ceil_div(channels, breadth());
+    const Index slice = item % chunks, slab = item / chunks / groups;
     const Index first = slab * depth, last = lesser(outer, first + depth);
-    if (by_rows()) {
-      for (Index row = first; row < last; ++row)
-        for (Index c = 0, at = row * channels; c < channels; c += WIDTH<A>, at += WIDTH<A>)
-          visit(Piece{slab, c, at, at + 1, Pack<A>::clip(channels - c), row > first});
+    const Index low = item / chunks % groups * breadth(), high = lesser(channels, low + breadth());
+    if (inner == 1) {
+      const Index rows = TEAM == 1 ? ROWS : depth;
+      for (Index row = first; row < last; row += rows)
+        along_narrow<A>(high - low, [&](Index j, Index count) INLINED {
+          const Index c = low + j;
+          visit(Piece{slab, c, row * channels + c, lesser(rows, last - row), count, row > first}, Interleaved<true>{});
+        });
       return;
     }
-    const Index channel = item / chunks % across() * (inner == 1 ? WIDTH<A> : 1);
-    const Index length = inner == 1 ? Pack<A>::clip(channels - channel) : lesser(chunk, inner - slice * chunk);
-    const Index begin = (first * channels + channel) * inner + slice * chunk;
-    visit(Piece{slab * chunks + slice, channel, begin, last * channels * inner, length, false});
+    for (Index c = low; c < high; ++c) {
+      const Index begin = (first * channels + c) * inner + slice * chunk, length = lesser(chunk, inner - slice * chunk);
+      visit(Piece{slab * chunks + slice, c, begin, last - first, length, false}, Interleaved<false>{});
+    }
   }
 
   // visit(offset, count) for each pack of the piece.
-  template <class F> INLINE void each_pack(const Piece& at, F visit) const {
-    if (by_rows()) return visit(at.begin, at.length);
-    for (Index run = at.begin; run < at.end; run += channels * inner)
-      for (Index j = 0; j < at.length; j += WIDTH<A>) visit(run + j, at.length - j);
+  template <bool I, class F> INLINE void each_pack(const Piece& at, Interleaved<I>, F visit) const {
+    for (Index step = 0, run = at.begin; step < at.steps; ++step, run += channels * inner) {
+      if constexpr (I) visit(run, at.length);
+      else along_narrow<A>(at.length, [&](Index j, Index count) INLINED { visit(run + j, count); });
+    }
   }
 
-  INLINE Pack<A> per_channel(const Piece& at, const A* values, A absent) const {
+  template <bool I> INLINE Pack<A> per_channel(const Piece& at, Interleaved<I>, const A* values, A absent) const {
     if (!values) return Pack<A>::all(absent);
-    return inner == 1 ? Pack<A>::load(values + at.channel, at.length) : Pack<A>::all(values[at.channel]);
+    return I ? Pack<A>::load(values + at.channel, at.length) : Pack<A>::all(values[at.channel]);
   }
 
-  INLINE void put_sum(const Piece& at, Pack<A> terms, A* sums) const {
-    if (at.continues) terms += Pack<A>::load(sums + at.channel, at.length);
-    if (inner == 1) return terms.store(sums + at.channel, at.length);
+  template <bool I> INLINE void put_sum(const Piece& at, Interleaved<I>, Pack<A> terms, A* partials) const {
+    A* sums = partials + at.part * channels + at.channel;
+    if (at.continues) terms += Pack<A>::load(sums, at.length);
+    if (I) return terms.store(sums, at.length);
     const A total = terms.sum();
-    if (leader()) sums[at.channel] = total;
+    if (leader()) *sums = total;
   }
 };
 
-// Partial sums of f and of f * (x - centre), where f is dy or, without one, x - centre.
+// Partial sums of f and of f * (x - centre), where f is dy or, without one, x - centre. The first is scaled.
 template <class T, class A> struct BatchNormSums : ChannelPieces<A> {
   const T* input;
   const T* grad_output;  // or null
   const A* centres;      // [channels] or null
-  A* partials;           // [parts, 2, channels]
+  A* plain_sums;         // [parts, channels]
+  A* weighted_sums;      // [parts, channels]
+  double scale;
 
   INLINE void operator()(Index item) const {
-    this->each_piece(item, [&](const auto& at) INLINED { this->run(at); });
-  }
-
-  INLINE void run(const typename ChannelPieces<A>::Piece& at) const {
     using P = Pack<A>;
-    const P centre = this->per_channel(at, centres, 0);
-    P plain{}, weighted{};
-    this->each_pack(at, [&](Index i, Index count) INLINED {
-      const P offset = (P::load(input + i, count) - centre).first(count);
-      const P f = grad_output ? P::load(grad_output + i, count) : offset;
-      plain += f;
-      weighted += f * offset;
+    this->each_piece(item, [&](const auto& at, auto layout) INLINED {
+      const P centre = this->per_channel(at, layout, centres, 0);
+      P plain{}, weighted{};
+      this->each_pack(at, layout, [&](Index i, Index count) INLINED {
+        const P offset = (P::load(input + i, count) - centre).first(count);
+        const P f = grad_output ? P::load(grad_output + i, count) : offset;
+        plain += f;
+        weighted += f * offset;
+      });
+      this->put_sum(at, layout, plain * A(scale), plain_sums);
+      this->put_sum(at, layout, weighted, weighted_sums);
     });
-    this->put_sum(at, plain, partials + 2 * at.part * this->channels);
-    this->put_sum(at, weighted, partials + (2 * at.part + 1) * this->channels);
   }
 };
 
 // Mean and invstd from the sums of x - rough and of its square: the corrected two-pass method.
 template <class T, class A> struct BatchNormStatistics {
-  const A* rough;  // [channels]
-  const A* sums;   // [2, channels]
+  const A* rough;  // [channels], as are the others
+  const A* sums;
+  const A* squares;
   A* means;
   A* invstds;
   Index channels, count;
@@ -96,7 +111,7 @@ template <class T, class A> struct BatchNormStatistics {
     if (c >= channels) return;
     const double residue = double(sums[c]) / count;
     means[c] = A(rough[c] + residue);
-    invstds[c] = A(1 / sqrt(greater(double(sums[channels + c]) / count - residue * residue, 0.0) + eps));
+    invstds[c] = A(1 / sqrt(greater(double(squares[c]) / count - residue * residue, 0.0) + eps));
   }
 };
 
@@ -143,15 +158,13 @@ template <class T, class A> struct BatchNormForward : ChannelPieces<A> {
   T* output;
 
   INLINE void operator()(Index item) const {
-    this->each_piece(item, [&](const auto& at) INLINED { this->run(at); });
-  }
-
-  INLINE void run(const typename ChannelPieces<A>::Piece& at) const {
     using P = Pack<A>;
-    const P mean = this->per_channel(at, means, 0), shift = this->per_channel(at, bias, 0);
-    const P gain = this->per_channel(at, invstds, 1) * this->per_channel(at, weight, 1);
-    this->each_pack(at, [&](Index i, Index count) INLINED {
-      ((P::load(input + i, count) - mean) * gain + shift).store(output + i, count);
+    this->each_piece(item, [&](const auto& at, auto layout) INLINED {
+      const auto of = [&](const A* values, A absent) INLINED { return this->per_channel(at, layout, values, absent); };
+      const P mean = of(means, 0), gain = of(invstds, 1) * of(weight, 1), shift = of(bias, 0);
+      this->each_pack(at, layout, [&](Index i, Index count) INLINED {
+        ((P::load(input + i, count) - mean) * gain + shift).store(output + i, count);
+      });
     });
   }
 };
@@ -169,18 +182,16 @@ template <class T, class A> struct BatchNormBackward : ChannelPieces<A> {
   T* grad_input;
 
   INLINE void operator()(Index item) const {
-    this->each_piece(item, [&](const auto& at) INLINED { this->run(at); });
-  }
-
-  INLINE void run(const typename ChannelPieces<A>::Piece& at) const {
     using P = Pack<A>;
     const A share = 1 / A(*total);
-    const P mean = this->per_channel(at, means, 0), invstd = this->per_channel(at, invstds, 1);
-    const P gain = invstd * this->per_channel(at, weight, 1), shift = this->per_channel(at, sum_dy, 0) * share;
-    const P slope = this->per_channel(at, sum_dy_xmu, 0) * share * invstd * invstd;
-    this->each_pack(at, [&](Index i, Index count) INLINED {
-      const P dx = (P::load(grad_output + i, count) - shift - (P::load(input + i, count) - mean) * slope) * gain;
-      dx.store(grad_input + i, count);
+    this->each_piece(item, [&](const auto& at, auto layout) INLINED {
+      const auto of = [&](const A* values, A absent) INLINED { return this->per_channel(at, layout, values, absent); };
+      const P mean = of(means, 0), invstd = of(invstds, 1), gain = invstd * of(weight, 1);
+      const P shift = of(sum_dy, 0) * share, slope = of(sum_dy_xmu, 0) * share * invstd * invstd;
+      this->each_pack(at, layout, [&](Index i, Index count) INLINED {
+        const P dx = (P::load(grad_output + i, count) - shift - (P::load(input + i, count) - mean) * slope) * gain;
+        dx.store(grad_input + i, count);
+      });
     });
   }
 };

@@ -1,102 +1,28 @@
-// Embedding and embedding bag. The backward groups the positions by index, in their own order, and the owner of
-// each row of the table sums that row's terms.
+// Embedding. The backward, which serves bags too, groups the positions by index, in their own order, and the owner
+// of each row of the table sums that row's terms.
 #pragma once
 #include "pack.h"
 
 namespace GRADLINT_TARGET {
 
-enum BagMode : Index { SUM = 0, MEAN = 1, MAX = 2 };
-
 // How many positions ahead a row is prefetched.
-constexpr Index AHEAD = 24;
+constexpr Index AHEAD = 32;
 
 template <class T, class A> struct EmbeddingForward {
   const T* weight;       // [rows, columns]
   const Index* indices;  // [positions]
   T* output;             // [positions, columns]
-  Index positions, columns;
+  Index positions, rows, columns;
 
   INLINE Index items() const { return positions; }
 
-  INLINE void operator()(Index position) const {
+  INLINE bool operator()(Index position) const {
+    if (!below(indices[position], rows)) return false;
     const T* from = weight + indices[position] * columns;
     T* to = output + position * columns;
     if constexpr (TEAM == 1) memcpy(to, from, columns * sizeof(T));
     else for (Index j = member(); j < columns; j += TEAM) to[j] = from[j];
-  }
-};
-
-template <class T, class A> struct BagForward {
-  const T* weight;       // [rows, columns]
-  const Index* indices;  // [positions]
-  const Index* offsets;  // [bags]: where each begins
-  const A* factors;      // [positions] or null: the per-sample weights
-  T* output;             // [bags, columns]
-  Index* bag_of;         // [positions]
-  Index* sizes;          // [bags]: padding left out
-  int* winners;          // [bags, columns] in MAX mode: the row that each maximum came from
-  Index positions, bags, columns, padding, mode;
-
-  static constexpr Index BLOCK = 256;
-
-  INLINE Index items() const { return bags * greater<Index>(tiles<A>(columns), 1); }
-
-  INLINE void operator()(Index item) const {
-    using P = Pack<A>;
-    const Index per_bag = items() / bags, bag = item / per_bag, column = item % per_bag * WIDTH<A>;
-    const Index begin = offsets[bag], end = bag + 1 < bags ? offsets[bag + 1] : positions, left = columns - column;
-    Index size = 0;
-    P result{};
-    if (mode == MAX) {
-      P place{};  // counted from begin: exact in float32 up to 2^24, which the caller checks
-      for (Index i = begin; i < end; ++i) {
-        P::prefetch(weight + indices[lesser(i + AHEAD, positions - 1)] * columns + column);
-        if (indices[i] == padding) continue;
-        const P row = P::load(weight + indices[i] * columns + column, left), here = P::all(A(i - begin));
-        place = size ? P::if_greater(row, result, here, place) : here;
-        result = size++ ? P::if_greater(row, result, row, result) : row;
-      }
-      int* winner = winners + bag * columns + column;
-      place.visit(left, [&](int j, A at) { winner[j] = size ? int(indices[begin + Index(at)]) : 0; });
-    } else {
-      for (Index block = begin; block < end; block += BLOCK) {
-        P partial{};
-        for (Index i = block; i < lesser(block + BLOCK, end); ++i) {
-          P::prefetch(weight + indices[lesser(i + AHEAD, positions - 1)] * columns + column);
-          if (indices[i] == padding) continue;
-          partial += P::load(weight + indices[i] * columns + column, left) * (factors ? factors[i] : A(1));
-          ++size;
-        }
-        result += partial;
-      }
-      if (mode == MEAN && size) result = result / A(size);
-    }
-    result.store(output + bag * columns + column, left);
-    if (column > 0) return;
-    if (leader()) sizes[bag] = size;
-    for (Index i = begin + member(); i < end; i += TEAM) bag_of[i] = bag;
-  }
-};
-
-// The gradient of the per-sample weights: one dot product per position.
-template <class T, class A> struct BagFactorBackward {
-  const T* grad_output;  // [bags, columns]
-  const T* weight;
-  const Index* indices;
-  const Index* bag_of;
-  A* grad_factors;  // [positions]
-  Index positions, columns, padding;
-
-  INLINE Index items() const { return positions; }
-
-  INLINE void operator()(Index i) const {
-    const T *grad = grad_output + bag_of[i] * columns, *row = weight + indices[i] * columns;
-    Pack<A> products{};
-    if (indices[i] != padding)
-      for (Index j = 0; j < columns; j += WIDTH<A>)
-        products += Pack<A>::load(grad + j, columns - j) * Pack<A>::load(row + j, columns - j);
-    const A total = products.sum();
-    if (leader()) grad_factors[i] = total;
+    return true;
   }
 };
 
@@ -119,7 +45,7 @@ template <class T, class A> struct GroupByIndex {
 };
 
 template <class T, class A> struct EmbeddingTerms {
-  const T* grad_output;  // [bags or positions, columns]
+  const T* grad_output;  // [sources, columns]: a row for each bag, or for each position
   const Index* indices;
   const Index* order;
   const Index* bag_of;   // null for a plain embedding
@@ -127,7 +53,7 @@ template <class T, class A> struct EmbeddingTerms {
   const int* winners;    // MAX mode, else null
   const A* factors;      // or null
   A* partials;           // [positions / block, columns]
-  Index positions, columns, padding, block;
+  Index positions, sources, columns, padding, block;
 
   // The sum of the terms at [begin, end) of the sorted order, which all belong to one row.
   INLINE Pack<A> sum(Index row, Index begin, Index end, Index column) const {
@@ -135,7 +61,8 @@ template <class T, class A> struct EmbeddingTerms {
     P total{};
     for (Index i = begin; i < end; ++i) {
       const Index position = order[i], source = bag_of ? bag_of[position] : position;
-      if (!bag_of) P::prefetch(grad_output + order[lesser(i + AHEAD, positions - 1)] * columns + column);
+      if (source == sources) continue;  // after the last bag
+      if (!bag_of) P::prefetch(grad_output, order[lesser(i + AHEAD, positions - 1)], columns, column, columns - column);
       const P term = P::load(grad_output + source * columns + column, columns - column);
       if (!winners) {
         total += term * (factors ? factors[position] : sizes ? 1 / A(sizes[source]) : A(1));

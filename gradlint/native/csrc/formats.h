@@ -35,6 +35,7 @@ struct BFloat16 { unsigned short bits; };
 template <class N> INLINE N lesser(N a, N b) { return b < a ? b : a; }
 template <class N> INLINE N greater(N a, N b) { return a < b ? b : a; }
 INLINE Index ceil_div(Index a, Index b) { return (a + b - 1) / b; }
+INLINE bool below(Index value, Index limit) { return (unsigned long long)value < (unsigned long long)limit; }
 
 template <class To, class From> INLINE To reinterpret(From from) {
   static_assert(sizeof(To) == sizeof(From), "a bit cast keeps the size");

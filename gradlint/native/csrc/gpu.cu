@@ -7,7 +7,11 @@ using namespace gpu;
 
 template <class Phase> INLINE void run_items(const Phase& phase) {
   const Index teams_per_block = blockDim.x / TEAM, teams = gridDim.x * teams_per_block, items = phase.items();
-  for (Index item = blockIdx.x * teams_per_block + threadIdx.x / TEAM; item < items; item += teams) phase(item);
+  for (Index item = blockIdx.x * teams_per_block + threadIdx.x / TEAM; item < items; item += teams) {
+    // As in torch, bad input stops the stream, so that the host never waits for a check.
+    const bool indices_are_in_range = run_item(phase, item);
+    assert(indices_are_in_range);
+  }
 }
 
 #define ENTRY(Phase) \

@@ -8,7 +8,7 @@ namespace GRADLINT_TARGET {
 template <class T, class A> struct Unscale {
   struct Entry { T* data; Index size, first_chunk; };
 
-  const Entry* entries;  // [tensors], none of them empty
+  const Entry* entries;  // [tensors]
   const A* inv_scale;
   unsigned char* non_finite;  // [chunks]
   Index tensors, chunks, chunk;
@@ -26,11 +26,11 @@ template <class T, class A> struct Unscale {
     const Index begin = (item - entry.first_chunk) * chunk, end = lesser(begin + chunk, entry.size);
     const A factor = *inv_scale;
     Pack<A> zeros{};  // 0 * x is NaN exactly when x is not finite
-    for (Index i = begin; i < end; i += WIDTH<A>) {
-      const Pack<A> values = Pack<A>::load(entry.data + i, end - i);
+    along<A>(end - begin, [&](Index j, Index count) INLINED {
+      const Pack<A> values = Pack<A>::load(entry.data + begin + j, count);
       zeros += values * A(0);
-      if (factor != 1) (values * factor).store(entry.data + i, end - i);
-    }
+      if (factor != 1) (values * factor).store(entry.data + begin + j, count);
+    });
     const A zero = zeros.sum();
     if (leader()) non_finite[item] = zero != 0;
   }

@@ -19,37 +19,49 @@
 
 namespace {
 
-// GOMP_parallel, of the OpenMP runtime that torch has loaded.
-using Parallel = void (*)(void (*work)(void*), void* job, unsigned threads, unsigned flags);
+// Two functions of the OpenMP runtime that torch has loaded.
+struct OpenMp {
+  void (*parallel)(void (*work)(void*), void* job, unsigned threads, unsigned flags);
+  int (*thread_number)();
+};
+
+constexpr int SHARES_PER_THREAD = 8;
 
 struct Job {
   const HostPhase* phase;
   const void* arguments;
   long long items;
-  int threads;
-  std::atomic<int> next{0};
+  const OpenMp* openmp;
+  std::vector<std::atomic<int>> taken;  // how many of each thread's shares
+  std::atomic<bool> accepted{true};
+
+  // A thread begins with the run of items that torch's own ops would give it, which its cache may still hold.
+  // Then it helps the others.
+  void work(int thread) {
+    const int threads = int(taken.size()), shares = SHARES_PER_THREAD * threads;
+    for (int step = 0; step < threads; ++step) {
+      const int owner = (thread + step) % threads;
+      for (int turn; taken[owner] < SHARES_PER_THREAD && (turn = taken[owner]++) < SHARES_PER_THREAD;) {
+        const long long share = owner * SHARES_PER_THREAD + (phase->rereads ? SHARES_PER_THREAD - 1 - turn : turn);
+        if (!phase->run(arguments, items * share / shares, items * (share + 1) / shares)) accepted = false;
+      }
+    }
+  }
 };
 
-constexpr int SHARES_PER_THREAD = 8;
-
-void work(void* shared) {
+void work_in_team(void* shared) {
   Job& job = *static_cast<Job*>(shared);
-  const int shares = SHARES_PER_THREAD * job.threads;
-  for (int turn; (turn = job.next.fetch_add(1)) < shares;) {
-    // Shares that run together lie far apart, so that two threads do not fault the same huge page in.
-    const long long share = turn % job.threads * SHARES_PER_THREAD + turn / job.threads;
-    job.phase->run(job.arguments, job.items * share / shares, job.items * (share + 1) / shares);
-  }
+  job.work(job.openmp->thread_number());
 }
 
 // No thread outlives the call, so there is no pool for a fork to break.
 void work_on_new_threads(Job& job, int threads) {
   std::vector<std::thread> helpers;
   try {
-    while (int(helpers.size()) + 1 < threads) helpers.emplace_back(work, &job);
+    for (int thread = 1; thread < threads; ++thread) helpers.emplace_back(&Job::work, &job, thread);
   } catch (const std::exception&) {  // the threads that did start take all the items
   }
-  work(&job);
+  job.work(0);
   for (std::thread& helper : helpers) helper.join();
 }
 
@@ -79,13 +91,14 @@ EXPORT const HostPhase* gradlint_find(const char* name, int storage, long long a
 }
 
 // Torch's OpenMP threads spin between its ops, and threads of our own would compete with them. So they do the
-// work where `parallel` is given.
-EXPORT void gradlint_run(const HostPhase* phase, const void* arguments, int threads, Parallel parallel) {
+// work where `openmp` is given. Returns 0 if an item refused its input.
+EXPORT int gradlint_run(const HostPhase* phase, const void* arguments, int threads, const OpenMp* openmp) {
   const long long items = phase->items(arguments);
   if (threads <= 1 || items <= 1) return phase->run(arguments, 0, items);
-  Job job{phase, arguments, items, threads};
-  if (parallel) parallel(work, &job, threads, 0);
+  Job job{phase, arguments, items, openmp, std::vector<std::atomic<int>>(threads)};
+  if (openmp) openmp->parallel(work_in_team, &job, threads, 0);
   else work_on_new_threads(job, int(std::min<long long>(threads, items)));
+  return job.accepted;
 }
 
 // Faulting a fresh buffer in by 4 KiB pages takes longer than any kernel here takes to fill it. Only a hint.

@@ -3,8 +3,9 @@
 
 struct HostPhase {
   long long argument_bytes;
+  bool rereads;  // what the phase before has just read, of which a cache holds the end
   long long (*items)(const void* arguments);
-  void (*run)(const void* arguments, long long begin, long long end);
+  bool (*run)(const void* arguments, long long begin, long long end);  // false if an item refused its input
 };
 
 // Each is host_phases.cpp under other compiler flags. `storage` counts float64, float32, float16, bfloat16.

@@ -8,6 +8,10 @@
 
 namespace GRADLINT_TARGET {
 
+template <class Phase> constexpr bool REREADS = false;
+template <class T, class A> constexpr bool REREADS<BatchNormForward<T, A>> = true;
+template <class T, class A> constexpr bool REREADS<BatchNormBackward<T, A>> = true;
+
 template <class Phase> INLINE Phase unpacked(const void* arguments) {
   Phase phase;
   memcpy(&phase, arguments, sizeof phase);
@@ -16,12 +20,16 @@ template <class Phase> INLINE Phase unpacked(const void* arguments) {
 
 template <class Phase> Index count_items(const void* arguments) { return unpacked<Phase>(arguments).items(); }
 
-template <class Phase> void run_items(const void* arguments, Index begin, Index end) {
+template <class Phase> bool run_items(const void* arguments, Index begin, Index end) {
   const Phase phase = unpacked<Phase>(arguments);
-  for (Index item = begin; item < end; ++item) phase(item);
+  for (Index item = begin; item < end; ++item)
+    if (!run_item(phase, item)) return false;
+  return true;
 }
 
-template <class Phase> constexpr HostPhase described() { return {sizeof(Phase), count_items<Phase>, run_items<Phase>}; }
+template <class Phase> constexpr HostPhase described() {
+  return {sizeof(Phase), REREADS<Phase>, count_items<Phase>, run_items<Phase>};
+}
 
 template <template <class, class> class Phase> const HostPhase* for_storage(int storage) {
   static constexpr HostPhase phases[] = {described<Phase<double, double>>(), described<Phase<float, float>>(),

@@ -46,9 +46,12 @@ template <class A> struct Pack {
     return pack;
   }
 
-  // A hint, for the loads that a CPU cannot foresee. The address need not be valid.
-  template <class T> static INLINE void prefetch(const T* from) {
-    UNROLLED for (int i = 0; i < WIDTH<A>; i += 64 / sizeof(T)) prefetch_line(from + i);
+  // A hint, for the loads that a CPU cannot foresee. The row need not exist, hence the unsigned arithmetic.
+  template <class T> static INLINE void prefetch(const T* matrix, Index row, Index columns, Index column, Index count) {
+    using Address = unsigned long long;
+    const Address first = Address(matrix) + (Address(row) * columns + column) * sizeof(T);
+    UNROLLED for (int i = 0; i < WIDTH<A>; i += 64 / sizeof(T))
+      if (i < count) prefetch_line((const void*)(first + i * sizeof(T)));
   }
 
   template <class T> INLINE void store(T* to, Index count) const {
@@ -114,5 +117,29 @@ template <class A> struct Pack {
 
 // How many packs cover a row.
 template <class A> INLINE Index tiles(Index columns) { return ceil_div(columns, WIDTH<A>); }
+
+// visit(j, count) for each pack of a run. A CPU gets a copy of the loop in which the count is known to be whole.
+template <class A, class F> INLINE void along(Index length, F visit) {
+  Index j = 0;
+  if constexpr (TEAM == 1)
+    for (; j + WIDTH<A> <= length; j += WIDTH<A>) visit(j, Index(WIDTH<A>));
+  for (; j < length; j += WIDTH<A>) visit(j, TEAM == 1 ? lesser<Index>(length - j, WIDTH<A> - 1) : length - j);
+}
+
+// The same, for short runs in wide packs. Each branch tells the compiler which registers of the last pack are in use,
+// and its copy of `visit` drops the others.
+template <class A, class F> INLINE void along_narrow(Index length, F visit) {
+  if constexpr (TEAM > 1 || LANES<A> < 16) {
+    along<A>(length, visit);
+  } else {
+    along<A>(length, [&](Index j, Index count) INLINED {
+      if (count > 3 * LANES<A>) visit(j, count);
+      else if (count > 2 * LANES<A>) visit(j, count);
+      else if (count == 2 * LANES<A>) visit(j, 2 * LANES<A>);
+      else if (count > LANES<A>) visit(j, count);
+      else visit(j, count);
+    });
+  }
+}
 
 }  // namespace GRADLINT_TARGET

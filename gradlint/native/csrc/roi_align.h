@@ -33,8 +33,9 @@ template <class T, class A> struct RoiWeights : RoiTables<A> {
   INLINE Band axis(double low, double high, int size, int bins, Band* band, A* table, int offset) const {
     const double start = low * scale - (aligned ? 0.5 : 0.0), end = high * scale - (aligned ? 0.5 : 0.0);
     const double length = aligned ? end - start : greater(end - start, 1.0);
-    const double grid = sampling_ratio > 0 ? double(sampling_ratio) : ceil(length / bins);
-    const double step = grid > 0 ? length / (bins * grid) : 0.0;
+    // Like torchvision's, an adaptive grid has no samples if their number is NaN or overflows 32 bits.
+    const double grid = sampling_ratio > 0 ? double(sampling_ratio) : length <= 0x1p31 ? ceil(length / bins) : 0.0;
+    const double step = sampling_ratio <= 0 && grid > 0 ? length / (bins * grid) : 0.0;
     Band reach{size, 0, 0};
     for (int p = 0; p < bins; ++p) {
       // Samples are monotonic, so neighbouring bins share at most two pixels: a shift of two keeps them apart.
@@ -50,12 +51,13 @@ template <class T, class A> struct RoiWeights : RoiTables<A> {
           double at = start + (sample + 0.5) * length / (bins * grid);
           if (at < -1 || at > size) continue;
           at = lesser(greater(at, 0.0), size - 1.0);
-          const int below = int(at), above = lesser(below + 1, size - 1);
+          // A sample at NaN gives the first pixels a weight of NaN, as on a GPU.
+          const int under = at == at ? int(at) : 0, above = lesser(under + 1, size - 1);
           if (adding) {
-            table[own.offset + below] += A((1 - (at - below)) / grid);
-            table[own.offset + above] += A((at - below) / grid);
+            table[own.offset + under] += A((1 - (at - under)) / grid);
+            table[own.offset + above] += A((at - under) / grid);
           } else {
-            own.begin = lesser(own.begin, below);
+            own.begin = lesser(own.begin, under);
             own.end = greater(own.end, above + 1);
           }
         }
@@ -68,15 +70,17 @@ template <class T, class A> struct RoiWeights : RoiTables<A> {
     return reach;
   }
 
-  INLINE void operator()(Index item) const {
+  INLINE bool operator()(Index item) const {
     const Index k = item * TEAM + member();
-    if (k >= this->rois) return;
+    if (k >= this->rois) return true;
     const double* box = boxes + 5 * k;
+    if (!(box[0] > -1 && box[0] < this->images)) return false;
     const int height = int(this->height), bins = int(this->pooled_height);
     const Band y = axis(box[2], box[4], height, bins, this->rows_of(k), this->weights_of(k), 0);
     const Band x = axis(box[1], box[3], int(this->width), int(this->pooled_width), this->columns_of(k),
                         this->weights_of(k), height + 2 * bins);
     this->reaches[k] = Reach{int(box[0]), y.begin, y.end, x.begin, x.end};
+    return true;
   }
 };
 
@@ -156,15 +160,21 @@ template <class T, class A> struct RoiBackward : RoiTables<A> {
     const int left = int(item % spans) * SPAN, right = lesser(left + SPAN, int(width)), y = int(item / spans % height);
     const Index plane = item / spans / height, image = plane / tiles<A>(this->channels);
     const Index channel = plane % tiles<A>(this->channels) * WIDTH<A>;
+    T* row = grad_input + ((image * this->channels + channel) * height + y) * width + left;
+    const int length = right - left, count = Pack<A>::clip(this->channels - channel);
     Pack<A> pixels[SPAN];
-    for (int x = left; x < right; ++x) pixels[x - left] = Pack<A>{};
+    bool touched = false;
     for (Index k = 0; k < this->rois; ++k) {
-      const Reach reach = this->reaches[k];
-      if ((reach.image == image) & (y >= reach.top) & (y < reach.bottom) & (right > reach.left) & (left < reach.right))
-        add_roi(k, y, left, right, channel, pixels);
+      const Reach at = this->reaches[k];
+      if (!((at.image == image) & (y >= at.top) & (y < at.bottom) & (right > at.left) & (left < at.right))) continue;
+      if (!touched)
+        for (int x = 0; x < length; ++x) pixels[x] = Pack<A>{};
+      touched = true;
+      add_roi(k, y, left, right, channel, pixels);
     }
-    Pack<A>::store_transposed(grad_input + ((image * this->channels + channel) * height + y) * width + left,
-                              height * width, pixels, right - left, this->channels - channel);
+    if (touched) return Pack<A>::store_transposed(row, height * width, pixels, length, count);
+    for (int c = 0; c < count; ++c)  // much of a large map
+      along<A>(length, [&](Index x, Index n) INLINED { Pack<A>{}.store(row + c * height * width + x, n); });
   }
 };
 

@@ -1,0 +1,41 @@
+"""Checks and groups the indices of a table. `like` is any floating-point tensor on their device."""
+
+import torch
+from torch import Tensor
+
+from gradlint.native.launch import launch
+
+
+def widened(indices: Tensor, name: str) -> Tensor:
+    """The same shape, but dense and int64, so that a kernel reads them as one row."""
+    if indices.dtype == torch.int64:
+        return indices.contiguous()
+    if indices.dtype != torch.int32:
+        raise RuntimeError(f"Expected {name} to have dtype int64 or int32, but got {indices.dtype}")
+    return indices.long().contiguous()
+
+
+def checked(indices: Tensor, limit: int, name: str, like: Tensor, error: type[Exception] = RuntimeError) -> Tensor:
+    """Widened, and all in [0, limit)."""
+    flat = widened(indices, name)
+    count = flat.numel()
+    if not launch("CheckRange", like, count, flat, count, limit):
+        raise error(out_of_range(flat, limit, name))
+    return flat
+
+
+def out_of_range(indices: Tensor, limit: int, name: str) -> str:
+    return f"index out of range in self: {name} span {int(indices.min())} to {int(indices.max())}, outside [0, {limit})"
+
+
+def group_by_counting(indices: Tensor, rows: int, like: Tensor) -> tuple[Tensor, Tensor]:
+    """The positions in the stable order of their indices, and where each row's run begins in that order."""
+    order, starts = torch.empty_like(indices), indices.new_empty(rows + 1)
+    launch("GroupByIndex", like, 0, indices, order, starts, indices.numel(), rows)
+    return order, starts
+
+
+def group_by_sorting(indices: Tensor, rows: int, like: Tensor) -> tuple[Tensor, Tensor]:
+    """The same in parallel, for a GPU."""
+    ordered, order = torch.sort((indices.int() if rows < 2**31 else indices).flatten(), stable=True)
+    return order, torch.searchsorted(ordered, torch.arange(rows + 1, dtype=ordered.dtype, device=like.device))
