@@ -472,7 +472,7 @@ def test_a_tensor_in_many_pieces_gets_the_verdict_of_the_whole(monkeypatch, chan
         return spoiled(change, in_float64=in_float64)(x).exp()
 
     whole = result(fn, leaf(*shape, dtype=dtype))
-    monkeypatch.setattr("gradlint.oracle.pieces.SHARE", 50 // torch.get_num_threads() or 1)
+    monkeypatch.setattr("gradlint.oracle.pieces.PIECE", 50)
     split = result(fn, leaf(*shape, dtype=dtype))
     assert (split.status, split.cause) == (whole.status, whole.cause)
     assert (whole.status == "pass") == (change is torch.clone)
@@ -498,3 +498,15 @@ def test_a_confident_model_is_no_finding_and_a_fault_in_it_is_no_pass(name, clas
         assert not result(SATURATED[name], x, hot).is_finding, margin
         doubled = spoiled(lambda g: 2 * g, in_float64=False)
         assert not gradlint.check(lambda x, hot, first=doubled: SATURATED[name](first(x), hot), x, hot).ok, margin
+
+
+@pytest.mark.parametrize("kink", [F.relu, torch.abs, lambda y: F.max_pool1d(F.pad(y[..., None], (1, 0)), 2)[..., 0]])
+def test_a_kink_that_roundoff_crosses_is_no_finding_and_hides_no_fault(kink):
+    def fn(x, before=torch.clone):
+        # In float32 the sum is rounded to 1, and the first column lands on the other side of zero.
+        return kink(before(x) + 1 - 1 - 2.0**-30) * 3
+
+    x = leaf(40, 50).detach().index_fill(1, torch.tensor(0), 2.0**-28).requires_grad_()
+    sound = result(fn, x)
+    assert sound.status == "pass" and sound.gradients[0].error < 1e-6
+    assert result(partial(fn, before=spoiled(lambda g: g * 1.001, in_float64=False)), x).status != "pass"

@@ -13,7 +13,7 @@ from torch import Tensor
 from gradlint.checking.seeds import Seeds
 from gradlint.checking.subject import Subject
 from gradlint.errors import InputError, Unsupported
-from gradlint.oracle import Experiments, Reference, Run, Verdict, judge, run_once
+from gradlint.oracle import Experiments, Reference, Run, Verdict, judge, kinks, run_once
 from gradlint.oracle.narrowing import Narrowing, trace
 from gradlint.oracle.randomness import record
 from gradlint.oracle.run import strided_copy
@@ -91,6 +91,7 @@ class Check:
             derivative=derivative,
             record=partial(record, self.eager, run),
             narrowing=self.narrowing,
+            record_sides=partial(kinks.record, self.real, run),
             device=subject.device,
         )
         try:

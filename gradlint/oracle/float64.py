@@ -11,7 +11,7 @@ import torch
 from torch import Tensor
 
 from gradlint.errors import Unsupported
-from gradlint.oracle import randomness
+from gradlint.oracle import kinks, randomness
 from gradlint.oracle.run import widen
 from gradlint.torch_private import EagerDispatchMode, current_node, op_name
 
@@ -46,7 +46,9 @@ class Float64(EagerDispatchMode):
         self.derivative = derivative
         # Each tensor from outside, and the one copy that stands for it, so that what is written to it is read back.
         self.captured: dict[int, tuple[Tensor, Tensor]] = {}
-        self.absorbed = self.needs_draws = self.reads_strides = False
+        self.absorbed = self.needs_draws = self.reads_strides = self.kinked = False
+        # What the real run gave each op with a kink, where this run is to follow it.
+        self.sides: Iterator[Tensor] | None = None
 
     def promote(self, value: Any) -> Any:
         if isinstance(value, Tensor):
@@ -77,6 +79,10 @@ class Float64(EagerDispatchMode):
     def compute(self, op: Any, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
         name = op_name(op)
         self.reads_strides |= name.startswith("as_strided") and name != "as_strided_" and current_node() is None
+        if kinks.has_kink(name):
+            self.kinked = True
+            if self.sides is not None:
+                kinks.steer(args, self.sides)
         if randomness.draws(op, args, kwargs):
             if self.tape is not None:
                 return randomness.replay(op, args, self.tape)

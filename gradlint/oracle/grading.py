@@ -108,6 +108,15 @@ def _vacuous(budget: Budget) -> bool:
     )
 
 
+def passes_unrounded(budget: Budget) -> bool:
+    """Without the allowance of any rounded run."""
+    for add in (budget.add_drift, budget.add_cancellation):
+        if _worst_test(budget).status == "pass":
+            return True
+        add()
+    return _worst_test(budget).status == "pass"
+
+
 def grade(budget: Budget) -> Grade:
     """Widens the budget term by term, cheapest first, for as long as the tensor has not passed."""
     measure = budget.measure

@@ -172,7 +172,7 @@ class Ideal(Float64):
         # A value that the op only passed on stays as it is, since a backward may look for it by equality.
         exact = rounded == tensor if unit < limits.SUM_NOISE else (rounded - tensor).abs_() <= limits.SUM_NOISE * size
         if product_kind(name):
-            share = max(unit, limits.SUM_NOISE) if self.noise.rough else limits.SUM_NOISE
+            share = max(unit, limits.ROUGH_NOISE) if self.noise.rough else limits.SUM_NOISE
         else:
             # Resampling kernels compute coordinates in float32, which is off by a rounding of the largest one.
             share = 2.0**-24 * max(tensor.shape[2:], default=0) if "upsample" in name else 0.0

@@ -34,6 +34,8 @@ FINEST = 2.0**-18
 # Noisy runs: float32 arithmetic may act as if inputs were off by INPUT_NOISE, and results by SUM_NOISE.
 INPUT_NOISE = 2.0**-22
 SUM_NOISE = 2.0**-20
+# Enough to cross, almost surely, any kink that the roundoff of a deep network crosses.
+ROUGH_NOISE = 2.0**-18
 NOISE_SHARE = 1 / 3
 MANY_TERMS = 1024
 

@@ -1,7 +1,7 @@
 """Passes over large tensors, a piece at a time.
 
-A new float64 tensor costs ten times as much in page faults as a pass over it. The temporaries of a piece stay in the
-cache, and the allocator hands the same memory out again.
+A new float64 tensor costs ten times as much in page faults as a pass over it. The temporaries of a piece are small
+enough for the allocator to hand the same memory out again.
 """
 
 from __future__ import annotations
@@ -9,21 +9,19 @@ from __future__ import annotations
 import math
 from collections.abc import Iterable, Sequence
 
-import torch
 from torch import Tensor
 from torch.linalg import vector_norm
 
-# Elements for each thread: half a megabyte in float64.
-SHARE = 1 << 16
+# Elements. Smaller pieces are no faster, and on a busy machine each parallel op waits for its threads to get a core.
+PIECE = 1 << 19
 
 
 def pieces(*tensors: Tensor, width: int = 0) -> Iterable[Sequence[Tensor]]:
     """Matching parts of tensors of one shape: flat, or whole rows of `width`. Those of a dense tensor are views."""
     flat = [tensor.reshape(-1, width) if width else tensor.flatten() for tensor in tensors]
-    most = SHARE * torch.get_num_threads()
-    if tensors[0].numel() <= most:
+    if tensors[0].numel() <= PIECE:
         return [flat]
-    return zip(*(tensor.split(max(most // (width or 1), 1)) for tensor in flat), strict=True)
+    return zip(*(tensor.split(max(PIECE // (width or 1), 1)) for tensor in flat), strict=True)
 
 
 def dot(left: Tensor, right: Tensor) -> float:

@@ -5,7 +5,7 @@ from __future__ import annotations
 import math
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager, nullcontext, suppress
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from functools import cached_property
 from typing import Any
 
@@ -61,6 +61,9 @@ class Reference:
     record: Callable[[], list[Tensor]] | None = None
     # Traces the real forward. Called only after a non-pass.
     narrowing: Callable[[], Narrowing] = Narrowing
+    # Repeats the real run and returns what its ops with a kink were given. Called only after a non-pass.
+    record_sides: Callable[[], list[Tensor]] | None = None
+    sides: list[Tensor] | None = None
     device: torch.device = field(default_factory=lambda: torch.device("cpu"))
 
     tape: list[Tensor] | None = field(default=None, init=False)
@@ -69,6 +72,7 @@ class Reference:
     # The real inputs, where their strides must be kept.
     _strides: Named = field(default_factory=dict, init=False)
     _narrowed: float = field(default=0.0, init=False)
+    _kinked: bool = field(default=False, init=False)
 
     @cached_property
     def dtype(self) -> torch.dtype:
@@ -143,6 +147,7 @@ class Reference:
         # A custom backward may write into its grad_output.
         leaves, seeds = wide_copies(inputs), wide_copies(grad_outputs)
         arguments = self._arguments(leaves)
+        mode.sides = iter(self.sides) if self.sides else None
         watcher: Any = nullcontext()
         if isinstance(mode, Ideal):
             watcher = AutocastWatcher(mode, self.device.type, self._narrowing.dtype if self.independent else None)
@@ -181,7 +186,21 @@ class Reference:
                 # A function that views or restrides its input means something else on a dense copy.
                 self._strides = {name: tensor.detach() for name, tensor in self.inputs.items()}
             else:
+                self._kinked = mode.kinked
                 return run
+
+    @property
+    def may_steer(self) -> bool:
+        """In half precision the ideal run crosses as many kinks as the real one, so the budget has them."""
+        return self._kinked and self.record_sides is not None and not self.is_half
+
+    @cached_property
+    def steered(self) -> Reference:
+        """With every run on the real run's side of each kink, as far as that can be seen."""
+        with suppress(Exception):  # a function that will not run under a mode cannot be followed
+            if self.record_sides and (sides := self.record_sides()):
+                return replace(self, sides=sides)
+        return self
 
     @cached_property
     def custom_backward_makes_nan(self) -> bool:

@@ -12,7 +12,7 @@ from gradlint.oracle import limits
 from gradlint.oracle.budget import Budget
 from gradlint.oracle.causes import Experiments, cause_of
 from gradlint.oracle.differences import Disagreement, differences
-from gradlint.oracle.grading import Grade, grade, status_of
+from gradlint.oracle.grading import Grade, grade, passes_unrounded, status_of
 from gradlint.oracle.measure import Measure, Part
 from gradlint.oracle.reference import Reference
 from gradlint.oracle.run import Run
@@ -71,7 +71,10 @@ class _Graded:
 
 
 def _grade(name: str, part: Part, run: Run, reference: Reference) -> _Graded:
-    budget = Budget(Measure(name, part, getattr(run, part)[name], reference.exact), reference)
+    got = getattr(run, part)[name]
+    budget = Budget(Measure(name, part, got, reference.exact), reference)
+    if part == "gradients" and reference.may_steer and not passes_unrounded(budget):
+        budget = Budget(Measure(name, part, got, reference.steered.exact), reference.steered)
     return _Graded(budget, grade(budget))
 
 
