@@ -69,7 +69,10 @@ class Ledger:
         return any(entry.due and not (entry.taken or entry.covered) for entry in self.entries.values())
 
     def work(self, seconds: float) -> None:
-        """Does one job, and others that should fit. Backward calls go first, and one of each op before a second."""
+        """Does the jobs that should fit, or else one that has waited before.
+
+        Backward calls go first, and one of each op before a second of any.
+        """
         deadline, ranks, counts = time.perf_counter() + seconds, {}, Counter[str]()
         for job in self.jobs:
             counts[job.entry.op] += 1
@@ -79,7 +82,7 @@ class Ledger:
         try:
             while self.jobs:
                 job = self.jobs.pop()
-                if first or job.urgent or time.perf_counter() + job.entry.seconds < deadline:
+                if (first and job.step < self.step) or job.urgent or time.perf_counter() + job.entry.seconds < deadline:
                     job.do()
                     first = False
                 else:

@@ -57,7 +57,8 @@ class Schedule:
         observer = self.observer
         elapsed = time.perf_counter() - max(self._step_began, observer.started or 0)
         observer.end_step()
-        plain = self._plain_seconds or elapsed - observer.own_seconds
+        # Cold caches and the taps slow the program itself, so until a plain step is known, half of that stands for one.
+        plain = self._plain_seconds or (elapsed - observer.own_seconds) / 2
         self.ledger.work(math.inf if self.ledger.every_use else (1 + observer.settings.budget) * plain - elapsed)
 
     def end_step(self) -> None:

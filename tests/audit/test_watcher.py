@@ -173,7 +173,7 @@ def test_it_is_switched_off_between_checks_and_finds_a_later_fault(net, train, a
 def test_work_that_does_not_fit_the_budget_waits(net, train):
     with gradlint.watch(budget=1e-9, save=False) as watcher:
         train(net(), 3)
-        assert sum(len(entry.judged) for entry in watcher.ledger.entries.values()) == 3
+        assert sum(len(entry.judged) for entry in watcher.ledger.entries.values()) == 2
     assert watcher.report.coverage.checked == watcher.report.coverage.calls
 
 
