@@ -510,3 +510,15 @@ def test_a_kink_that_roundoff_crosses_is_no_finding_and_hides_no_fault(kink):
     sound = result(fn, x)
     assert sound.status == "pass" and sound.gradients[0].error < 1e-6
     assert result(partial(fn, before=spoiled(lambda g: g * 1.001, in_float64=False)), x).status != "pass"
+
+
+@pytest.mark.usefixtures("one_thread")
+@pytest.mark.parametrize("loss", [torch.clone, lambda y: 100 * y.square().sum()])
+def test_a_bias_before_batch_norm_passes_at_a_large_batch_unless_its_gradient_is_not_zero(loss):
+    def fn(x, bias, change=torch.clone):
+        return loss(F.batch_norm(x + change(bias), None, None, training=True).tanh())
+
+    x, bias = leaf(30_000, 8), leaf(8, seed=1)
+    assert result(fn, x, bias).status == "pass"
+    wrong = result(partial(fn, change=spoiled(lambda g: g + 3000, in_float64=False)), x, bias)
+    assert wrong.status == "fail" and wrong.cause != "garbage values"

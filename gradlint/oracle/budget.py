@@ -52,11 +52,14 @@ class Budget:
 
     def _allow_vanishing(self, moved: float) -> None:
         """A gradient that is merely small keeps its digits under rounding. Roundoff around zero does not."""
-        if self.measure.part != "gradients" or self.measure.size.norm > limits.PASS * moved:
+        if self.vanishes or self.measure.part != "gradients" or self.measure.size.norm > limits.PASS * moved:
             return
         norm, count = self.reference.seed_norm, sum(seed.numel() for seed in self.reference.grad_outputs.values())
-        if self.magnitude.norm < limits.VANISHING * norm / math.sqrt(count or 1):
-            allowed = max(limits.ROUNDING * self.unit, limits.VANISHING_BUDGET) * norm
+        # What rounding moves it by gives the size of the terms that cancel. An exact zero has none.
+        terms = moved / self.unit if self.magnitude.norm else 0.0
+        if self.magnitude.norm < limits.VANISHING * max(norm / math.sqrt(count or 1), terms):
+            self.terms = max(norm, terms)
+            allowed = max(limits.ROUNDING * self.unit, limits.VANISHING_BUDGET) * self.terms
             self.vanishes, self.allowed = True, self.allowed.at_least(Size(allowed, allowed, None))
 
     @property

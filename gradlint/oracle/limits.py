@@ -21,7 +21,7 @@ DRIFT_PER_TERM = 2.0**-24 / 16
 DRIFT_CAP = 2.0**-14
 TF32_ROUNDOFF = 2.0**-11
 
-# A gradient under VANISHING of grad_output's rms is roundoff around an exact zero, and gets VANISHING_BUDGET of it.
+# A gradient under VANISHING of its terms, or of grad_output, is roundoff around zero, and gets VANISHING_BUDGET of them.
 VANISHING = 1e-12
 VANISHING_BUDGET = 2.0**-14
 
