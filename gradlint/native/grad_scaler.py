@@ -1,8 +1,8 @@
 """The two steps of loss scaling, in the signatures of the aten ops that they replace."""
 
 from array import array
-from collections import defaultdict
 from collections.abc import Sequence
+from itertools import accumulate
 
 import torch
 from torch import Tensor
@@ -16,54 +16,54 @@ _CHUNK = 8192
 
 
 def non_finite_check_and_unscale_(grads: Sequence[Tensor], found_inf: Tensor, inv_scale: Tensor) -> None:
+    # A model has thousands of gradients, so the usual path asks them its questions through `map`.
     _require_scalars(found_inf=found_inf, inv_scale=inv_scale)
-    device = found_inf.device
-    # A launch takes one dtype. A tensor that is listed twice is unscaled twice, as in torch, and so in two launches.
-    groups: dict[torch.dtype, dict[int, Tensor]] = defaultdict(dict)
-    repeated = []
-    for grad in grads:
-        if grad.layout is not torch.strided:
-            raise RuntimeError("one of the gradients is not a strided tensor")
-        require_device(grad, device)
-        if not grad.is_contiguous() and any(
-            size > 1 and not step for size, step in zip(grad.shape, grad.stride(), strict=True)
-        ):
-            raise RuntimeError("more than one element of a gradient refers to a single memory location")
-        group, address = groups[grad.dtype], grad.data_ptr()
-        if address in group:
-            repeated.append([grad])
-        else:
-            group[address] = grad
-    for dtype in groups:
+    if set(map(Tensor.get_device, grads)) - {found_inf.get_device()}:
+        for grad in grads:
+            require_device(grad, found_inf.device)
+    dtypes = {grad.dtype for grad in grads}
+    for dtype in dtypes:
         accumulator(dtype)
-    for listed in [*([*group.values()] for group in groups.values()), *repeated]:
-        unscale(listed, found_inf, inv_scale)
+    packed = grads if all(map(Tensor.is_contiguous, grads)) else [_in_memory_order(grad) for grad in grads]
+    dense_grads = packed if packed is grads else [grad.contiguous() for grad in packed]
+    for dtype in dtypes:
+        listed = dense_grads if len(dtypes) == 1 else [grad for grad in dense_grads if grad.dtype == dtype]
+        unscale(list(listed), found_inf, inv_scale)
+    if packed is not grads:
+        for grad, copy in zip(packed, dense_grads, strict=True):
+            if copy is not grad:
+                grad.copy_(copy)
+
+
+def _in_memory_order(grad: Tensor) -> Tensor:
+    """The order of the elements does not matter, so a permuted tensor needs no copy."""
+    if grad.layout != torch.strided:
+        raise RuntimeError("one of the gradients is not a strided tensor")
+    if grad.is_contiguous():
+        return grad
+    if any(size > 1 and not step for size, step in zip(grad.shape, grad.stride(), strict=True)):
+        raise RuntimeError("more than one element of a gradient refers to a single memory location")
+    return grad.permute(sorted(range(grad.dim()), key=grad.stride, reverse=True))
 
 
 @kernel(0, 1)
 def unscale(grads: list[Tensor], found_inf: Tensor, inv_scale: Tensor) -> None:
-    """One launch for tensors of one dtype and device."""
-    like = grads[0]
-    entries: list[int] = []
-    chunks, copies = 0, []
-    for grad in grads:
-        if not grad.is_contiguous():
-            # The order of the elements does not matter, so a permuted tensor needs no copy.
-            grad = grad.permute(sorted(range(grad.dim()), key=grad.stride, reverse=True))
-            if not grad.is_contiguous():
-                copies.append((grad, grad := grad.contiguous()))
-        size = grad.numel()
-        entries += (grad.data_ptr(), size, chunks)
-        chunks += -(-size // _CHUNK)
-    table = torch.frombuffer(array("q", entries), dtype=torch.int64)
+    """One launch for contiguous tensors of one dtype and device."""
+    like, addresses = grads[0], list(map(Tensor.data_ptr, grads))
+    # A tensor that is listed twice is unscaled twice, as in torch. Empty ones share the address 0.
+    if len(set(addresses) - {0}) + addresses.count(0) < len(addresses):
+        for grad in grads:
+            unscale([grad], found_inf, inv_scale)
+        return
+    starts = list(accumulate(map(Tensor.numel, grads), initial=0))
+    table = torch.frombuffer(array("q", addresses + starts), dtype=torch.int64)
     if not like.is_cpu:
         table = table.to(like.device, non_blocking=True)
-    non_finite = like.new_empty(chunks, dtype=torch.bool)
+    length = starts[-1]
+    non_finite = like.new_empty(-(-length // _CHUNK), dtype=torch.bool)
     factor = dense(inv_scale, accumulator(like.dtype))
-    launch("Unscale", like, sum(entries[1::3]), table, factor, non_finite, len(grads), chunks, _CHUNK)
+    launch("Unscale", like, length, table, factor, non_finite, len(grads), length, _CHUNK)
     found_inf.masked_fill_(non_finite.any(), 1)
-    for grad, copy in copies:
-        grad.copy_(copy)
 
 
 @kernel(0, 1)

@@ -13,7 +13,7 @@ def unscale(grads, inv_scale, found=0.0):
 def mixed_list(device):
     with torch.device(device):
         dense = [torch.randn(size).to(dtype) for size in (1, 131, 8193) for dtype in (torch.float32, torch.float16)]
-        return [*dense, torch.randn(5, 7).bfloat16().t(), torch.randn(6, 10)[:, 1::3], torch.empty(0)]
+        return [*dense, torch.randn(5, 7).bfloat16().t(), torch.randn(6, 10)[:, 1::3], torch.empty(0), torch.empty(0)]
 
 
 def test_unscales_a_mixed_list_and_leaves_the_gaps_of_a_view_alone(build):
@@ -79,6 +79,7 @@ def test_update_scale(build, scale, tracker, found, expected):
         (torch.ones(1).expand(3), "single memory location"),
         (torch.ones(2).cfloat(), "complex64"),
         (torch.ones(2).long(), "int64"),
+        (torch.ones(2).to_sparse(), "not a strided tensor"),
     ],
 )
 def test_a_bad_gradient_is_refused_before_any_is_changed(bad, message):

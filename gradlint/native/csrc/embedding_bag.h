@@ -89,24 +89,32 @@ template <class T, class A> struct BagForward {
     if (bad) return false;
 
     const Index first = item % parts() * WIDTH<A>, last = TEAM == 1 ? columns : lesser(columns, first + WIDTH<A>);
-    for (Index b = low; b < high; ++b) {
-      Bag bag{offsets[b], bound(b + 1), bound(b + 1) - offsets[b], ahead};
-      if (padded)
-        for (Index i = bag.begin; i < bag.end; ++i) bag.size -= indices[i] == padding;
-      T* to = output + b * columns;
-      Index column = first;
-      if (mode == MAX) {
-        along<A>(last - column, [&](Index j, Index count) INLINED {
-          maximum(bag, column + j, count, winners + b * columns + column + j).store(to + column + j, count);
-        });
-      } else {
-        if constexpr (TEAM == 1)
-          for (; column + 2 * WIDTH<A> <= last; column += 2 * WIDTH<A>) add_up<2>(bag, column, WIDTH<A>, to);
-        along_narrow<A>(last - column, [&](Index j, Index count) INLINED { add_up<1>(bag, column + j, count, to); });
+    const auto each_bag = [&](auto visit) INLINED {
+      for (Index b = low; b < high; ++b) {
+        Bag bag{offsets[b], bound(b + 1), bound(b + 1) - offsets[b], ahead};
+        if (padded)
+          for (Index i = bag.begin; i < bag.end; ++i) bag.size -= indices[i] == padding;
+        visit(bag, b);
       }
-      if (first == 0 && leader()) sizes[b] = bag.size;
+    };
+    Index column = first;
+    if (mode == MAX) {
+      each_bag([&](const Bag& bag, Index b) INLINED {
+        along<A>(last - first, [&](Index j, Index count) INLINED {
+          const Index at = b * columns + first + j;
+          maximum(bag, first + j, count, winners + at).store(output + at, count);
+        });
+      });
+    } else {
+      if constexpr (TEAM == 1)
+        for (; column + 2 * WIDTH<A> <= last; column += 2 * WIDTH<A>)
+          each_bag([&](const Bag& bag, Index b) INLINED { add_up<2>(bag, column, WIDTH<A>, output + b * columns); });
+      along_narrow<A>(last - column, [&](Index j, Index count) INLINED {
+        each_bag([&](const Bag& bag, Index b) INLINED { add_up<1>(bag, column + j, count, output + b * columns); });
+      });
     }
 
+    if (first == 0 && leader()) each_bag([&](const Bag& bag, Index b) INLINED { sizes[b] = bag.size; });
     if (!bag_of || first > 0) return true;
     for (Index b = low; b < high + (high == bags); ++b)
       for (Index i = bound(b) + member(), end = bound(b + 1); i < end; i += TEAM) bag_of[i] = b;

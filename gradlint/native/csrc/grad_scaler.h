@@ -4,33 +4,35 @@
 
 namespace GRADLINT_TARGET {
 
-// Unscales a whole list of dense tensors, a chunk per item. An element is tested before it is multiplied.
+// Unscales a list of dense tensors, a chunk of their concatenation per item. An element is tested before it is
+// multiplied.
 template <class T, class A> struct Unscale {
-  struct Entry { T* data; Index size, first_chunk; };
-
-  const Entry* entries;  // [tensors]
+  const Index* table;  // each tensor's address, then where each begins in the concatenation, then the length of that
   const A* inv_scale;
-  unsigned char* non_finite;  // [chunks]
-  Index tensors, chunks, chunk;
+  unsigned char* non_finite;  // [ceil(length / chunk)]
+  Index tensors, length, chunk;
 
-  INLINE Index items() const { return chunks; }
+  INLINE Index items() const { return ceil_div(length, chunk); }
 
   INLINE void operator()(Index item) const {
-    Index low = 0, high = tensors;
-    while (high - low > 1) {
-      const Index middle = (low + high) / 2;
-      if (entries[middle].first_chunk <= item) low = middle;
+    const Index *starts = table + tensors, begin = item * chunk, end = lesser(begin + chunk, length);
+    Index tensor = 0;
+    for (Index high = tensors; high - tensor > 1;) {
+      const Index middle = (tensor + high) / 2;
+      if (starts[middle] <= begin) tensor = middle;
       else high = middle;
     }
-    const Entry entry = entries[low];
-    const Index begin = (item - entry.first_chunk) * chunk, end = lesser(begin + chunk, entry.size);
     const A factor = *inv_scale;
     Pack<A> zeros{};  // 0 * x is NaN exactly when x is not finite
-    along<A>(end - begin, [&](Index j, Index count) INLINED {
-      const Pack<A> values = Pack<A>::load(entry.data + begin + j, count);
-      zeros += values * A(0);
-      if (factor != 1) (values * factor).store(entry.data + begin + j, count);
-    });
+    for (; starts[tensor] < end; ++tensor) {
+      const Index from = greater(begin, starts[tensor]);
+      T* data = reinterpret<T*>(table[tensor]) + (from - starts[tensor]);
+      along<A>(lesser(end, starts[tensor + 1]) - from, [&](Index j, Index count) INLINED {
+        const Pack<A> values = Pack<A>::load(data + j, count);
+        zeros += values * A(0);
+        if (factor != 1) (values * factor).store(data + j, count);
+      });
+    }
     const A zero = zeros.sum();
     if (leader()) non_finite[item] = zero != 0;
   }

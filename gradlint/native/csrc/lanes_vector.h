@@ -131,9 +131,15 @@ template <int HALF, class A> INLINE Vec<A> zip(Vec<A> a, Vec<A> b) {
   return zip<HALF>(a, b, std::make_integer_sequence<int, LANES<A>>{});
 }
 
-template <class A> INLINE A sum_lanes(Vec<A> value) {
-  UNROLLED for (int left = LANES<A>; left > 1; left /= 2) value = zip<0, A>(value, value) + zip<1, A>(value, value);
-  return value[0];
+// Adds the high half to the low half until one lane is left.
+template <class A, int N = LANES<A>> INLINE A sum_lanes(typename VectorOf<A, N>::type value) {
+  if constexpr (N == 2) {
+    return value[0] + value[1];
+  } else {
+    struct Halves { typename VectorOf<A, N / 2>::type low, high; };
+    const Halves halves = reinterpret<Halves>(value);
+    return sum_lanes<A, N / 2>(halves.low + halves.high);
+  }
 }
 
 // to[lane * stride + i] = vec_at(i)[lane], for i < length and lane < count.

@@ -21,10 +21,10 @@ template <class T, class A> struct LayerNormForward {
     const T* x = input + row * columns;
     const A n = A(greater<Index>(columns, 1));
     P values{}, offsets{}, squares{};
-    along<A>(columns, [&](Index j, Index count) INLINED { values += P::load(x + j, count); });
+    along_narrow<A>(columns, [&](Index j, Index count) INLINED { values += P::load(x + j, count); });
     // The corrected two-pass method: mean = rough + residue, so a large mean costs no digits.
     const A rough = values.sum() / n;
-    along<A>(columns, [&](Index j, Index count) INLINED {
+    along_narrow<A>(columns, [&](Index j, Index count) INLINED {
       P::prefetch(input, row + 1, columns, j, count);
       const P offset = (P::load(x + j, count) - rough).first(count);
       offsets += offset;
@@ -32,7 +32,7 @@ template <class T, class A> struct LayerNormForward {
     });
     const A residue = offsets.sum() / n;
     const A rstd = 1 / A(sqrt(greater(squares.sum() / n - residue * residue, A(0)) + A(eps)));
-    along<A>(columns, [&](Index j, Index count) INLINED {
+    along_narrow<A>(columns, [&](Index j, Index count) INLINED {
       P y = (P::load(x + j, count) - rough - residue) * rstd;
       if (weight) y = y * P::load(weight + j, count);
       if (bias) y += P::load(bias + j, count);
@@ -71,7 +71,7 @@ template <class T, class A> struct LayerNormBackward {
     const A mean = means[row], rstd = rstds[row];
     const Index start = row * columns;
     P gs{}, products{};
-    along<A>(columns, [&](Index j, Index count) INLINED {
+    along_narrow<A>(columns, [&](Index j, Index count) INLINED {
       const P dy = P::load(grad_output + start + j, count), g = weighted(dy, j, count);
       const P normalized = xhat(start + j, count, mean, rstd);
       gs += g;
@@ -82,7 +82,7 @@ template <class T, class A> struct LayerNormBackward {
       }
     });
     const A shift = gs.sum() / A(columns), slope = products.sum() / A(columns);
-    along<A>(columns, [&](Index j, Index count) INLINED {
+    along_narrow<A>(columns, [&](Index j, Index count) INLINED {
       P::prefetch(grad_output, row + 1, columns, j, count);
       P::prefetch(input, row + 1, columns, j, count);
       const P g = weighted(P::load(grad_output + start + j, count), j, count);
