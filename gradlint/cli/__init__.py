@@ -7,7 +7,6 @@ import os
 import sys
 from collections.abc import Sequence
 from contextlib import suppress
-from functools import partial
 from importlib.metadata import PackageNotFoundError, version
 from typing import Annotated
 
@@ -62,7 +61,6 @@ def _root(
     # Records hold no cycles, and looking for some among so many takes twice as long as making them.
     # Under `run` the process is the script's.
     if context.invoked_subcommand != "run":
-        context.call_on_close(partial(gc.set_threshold, *gc.get_threshold()))
         gc.set_threshold(1_000_000)
 
 
@@ -71,6 +69,7 @@ def main(args: Sequence[str] | None = None) -> int:
     args = list(sys.argv[1:] if args is None else args)
     # A stream that the shell has closed, as `2>&-` does, is None.
     sys.stdout, sys.stderr = (stream or open(os.devnull, "w") for stream in (sys.stdout, sys.stderr))  # noqa: SIM115
+    thresholds = gc.get_threshold()
     try:
         _installed_version()
         return int(app(args, prog_name="gradlint", standalone_mode=False, obj=args) or ExitStatus.OK)
@@ -83,4 +82,6 @@ def main(args: Sequence[str] | None = None) -> int:
         with suppress(InputError):
             output.write("")
         output.say(f"error: {error}")
+    finally:
+        gc.set_threshold(*thresholds)
     return ExitStatus.BAD_INPUT
