@@ -1,11 +1,12 @@
 """Times each command against `python -c "import torch, torchvision"`, with the peak memory of its largest process.
 
-python benchmarks/commands.py [quick] [default] [others] [formats]
+python benchmarks/commands.py [light] [probes] [scan]
 """
 
 from __future__ import annotations
 
 import argparse
+import re
 import subprocess
 import sys
 import tempfile
@@ -13,7 +14,6 @@ import threading
 import time
 from collections.abc import Sequence
 from contextlib import suppress
-from itertools import cycle, islice
 from pathlib import Path
 
 import psutil
@@ -23,8 +23,17 @@ from gradlint.report import store
 GRADLINT = [sys.executable, "-m", "gradlint"]
 IMPORT = [sys.executable, "-c", "import torch, torchvision"]
 FORMATS = ("table", "json", "markdown", "junit", "html")
-SIZES = (10_000, 100_000)
-SECTIONS = ("quick", "default", "others", "formats")
+SIZES = re.compile(r"\{(\S*?)\|(\S*?)\}")
+PROBES = (
+    "selftest",
+    "scan --profile quick --seeds {1|10}",
+    "probe roi_align --rois {512|5120}",
+    "probe embedding --indices {30000|300000}",
+    "probe conv2d --batch {3|30} --channels 48 --height 60 --width 60",
+    "probe attention --queries {300|3000} --keys 1500",
+    "probe adamw --rows {300|3000} --columns 1000",
+    "probe ddp --hidden {500|5000} --features 500",
+)
 
 
 def _sample(root: psutil.Process, done: threading.Event, sizes: list[int]) -> None:
@@ -62,46 +71,60 @@ def latest(folder: Path) -> Path:
     return max((folder / store.FOLDER).glob("run-*.json"))
 
 
-def commands(sections: Sequence[str], folder: Path, repeats: int) -> None:
-    unit, peak = best(IMPORT, folder, 3, [0])
-    print("| command | seconds | x import | peak MB |\n|---|--:|--:|--:|")
-    print(f"| `{IMPORT[-1]}` | {unit:.2f} | 1 | {peak >> 20} |")
-
-    def row(args: str, times: int = repeats, statuses: Sequence[int] = (0, 1)) -> None:
-        seconds, peak = best([*GRADLINT, *args.split()], folder, times, statuses)
-        print(f"| `gradlint {args}` | {seconds:.2f} | {seconds / unit:.2f} | {peak >> 20} |", flush=True)
-
-    if "others" in sections:
-        (folder / "bad.yaml").write_text("probes: {roi_align: {rois: many}}")
-        for args in "--help", "list", "explain roi_align", "probe roi_align --rois 512", "selftest":
-            row(args)
-        row("scan --config bad.yaml", statuses=[2])
-    if "quick" in sections:
-        row("scan --profile quick")
-    if "default" in sections:
-        row("scan", 1)
-    if "others" in sections:
-        (folder / "run.json").write_bytes(latest(folder).read_bytes())
-        for args in "report", "report --format html", "diff run.json run.json":
-            row(args)
+def ten_times(report: Path, larger: Path) -> None:
+    """The same results again under nine more names."""
+    real = store.load(report)
+    results = [
+        result.model_copy(update={"id": f"{result.id},copy={n}", "probe": f"{result.probe}_{n}"}) if n else result
+        for n in range(10)
+        for result in real.results
+    ]
+    larger.write_text(real.model_copy(update={"results": tuple(results)}).model_dump_json())
 
 
-def formats(folder: Path) -> None:
-    """Linear time is a growth of at most 10. The reports repeat a real scan under new names."""
-    once([*GRADLINT, "scan", "--profile", "quick"], folder, [0, 1])
-    real = store.load(latest(folder))
-    for size in SIZES:
-        results = [
-            result.model_copy(update={"id": f"{result.id},copy={n}", "probe": f"{result.probe}_{n // 100}"})
-            for n, result in enumerate(islice(cycle(real.results), size))
-        ]
-        (folder / f"{size}.json").write_text(real.model_copy(update={"results": tuple(results)}).model_dump_json())
-    print(f"\n| command | seconds, {SIZES[0]:,} results | {SIZES[1]:,} | growth | peak MB |\n|---|--:|--:|--:|--:|")
-    for args in *(f"report FILE --format {name}" for name in FORMATS), "report FILE -v", "diff FILE FILE":
-        (small, _), (large, peak) = (
-            once([*GRADLINT, *args.replace("FILE", f"{size}.json").split()], folder, [0]) for size in SIZES
+class Table:
+    def __init__(self, folder: Path, repeats: int) -> None:
+        self.folder, self.repeats = folder, repeats
+        self.unit, peak = best(IMPORT, folder, 3, [0])
+        print("| command | seconds | times the import | MB | ten times as large: seconds | MB |")
+        print(f"|---|--:|--:|--:|--:|--:|\n| `{IMPORT[-1]}` | {self.unit:.2f} | 1 | {peak >> 20} | | |")
+
+    def row(self, args: str, statuses: Sequence[int] = (0, 1)) -> None:
+        """In `args`, {small|large} gives the command at two sizes."""
+        forms = dict.fromkeys(SIZES.sub(which, args) for which in (r"\1", r"\2"))
+        (seconds, peak), *large = (best([*GRADLINT, *f.split()], self.folder, self.repeats, statuses) for f in forms)
+        cells = f"{large[0][0]:.2f} | {large[0][1] >> 20}" if large else "|"
+        print(
+            f"| `{next(iter(forms))}` | {seconds:.2f} | {seconds / self.unit:.2f} | {peak >> 20} | {cells} |",
+            flush=True,
         )
-        print(f"| `gradlint {args}` | {small:.2f} | {large:.2f} | {large / small:.1f} | {peak >> 20} |", flush=True)
+
+
+def light(table: Table) -> None:
+    (table.folder / "bad.yaml").write_text("probes: {roi_align: {rois: many}}")
+    for args in "--help", "list", "explain roi_align":
+        table.row(args)
+    table.row("scan --config bad.yaml", statuses=[2])
+
+
+def probes(table: Table) -> None:
+    for args in PROBES:
+        table.row(args)
+
+
+def scan(table: Table) -> None:
+    table.row("scan")
+    latest(table.folder).rename(table.folder / "scan.json")
+    ten_times(table.folder / "scan.json", table.folder / "ten.json")
+    table.row("scan --baseline scan.json", statuses=[0])
+    saved = "{scan.json|ten.json}"
+    for options in *(f"--format {name}" for name in FORMATS), "-v":
+        table.row(f"report {saved} {options}")
+    table.row(f"diff {saved} {saved}")
+    table.row(f"repro layer_norm --report {saved}", statuses=[0])
+
+
+SECTIONS = {"light": light, "probes": probes, "scan": scan}
 
 
 def main() -> None:
@@ -111,12 +134,10 @@ def main() -> None:
     args = parser.parse_args()
     if unknown := set(args.sections) - set(SECTIONS):
         parser.error(f"unknown section {unknown.pop()!r}")
-    sections = args.sections or SECTIONS
     with tempfile.TemporaryDirectory() as folder:
-        if set(sections) - {"formats"}:
-            commands(sections, Path(folder), args.repeats)
-        if "formats" in sections:
-            formats(Path(folder))
+        table = Table(Path(folder), args.repeats)
+        for name in args.sections or SECTIONS:
+            SECTIONS[name](table)
 
 
 if __name__ == "__main__":
