@@ -142,7 +142,8 @@ def _settings(root: Node) -> dict[str, Any]:
 
 def load(path: Path) -> Config:
     try:
-        root = yaml.compose(read(path, MAX_BYTES), yaml.SafeLoader)
+        # Text pasted from a web page has no-break spaces, which YAML takes for letters.
+        root = yaml.compose(read(path, MAX_BYTES).replace("\xa0".encode(), b" "), yaml.SafeLoader)
         if root is None or root.tag == _NULL:
             raise InputError(f"{path}: the config is empty; `probes: all` is the shortest one")
         return Config(**_settings(root), origin=str(path))

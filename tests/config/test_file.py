@@ -43,6 +43,7 @@ def test_a_list_sweeps_a_param(load):
         CLEAN.encode("utf-8-sig"),
         CLEAN.encode("utf-16"),
         CLEAN.replace("\n", "\r\n"),
+        CLEAN.replace(" ", "\xa0"),
         "---\n# mine\n" + CLEAN.replace("\n", "  # why\n"),
         CLEAN + "axes:\ndevice: ~\ndtype:\n",
         CLEAN.replace("0.00001", "1e-5").replace("1000", "1e3"),
@@ -54,7 +55,7 @@ def test_a_list_sweeps_a_param(load):
         CLEAN.replace("dtype: float16", "dtype: &t float16", 1).replace("dtype: float16", "dtype: *t"),
         CLEAN.replace("  roi", "- roi").replace("  layer", "- layer"),
     ],
-    ids=range(16),
+    ids=range(17),
 )
 def test_other_spellings_give_the_clean_result(load, content):
     clean, other = load(CLEAN), load(content)
