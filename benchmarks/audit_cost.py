@@ -1,8 +1,9 @@
 """What an audit costs, in plain float32 steps on one thread.
 
-python -m benchmarks.audit_cost [rounds | runs | memory] [--models M ...] [--repeats N]
+python -m benchmarks.audit_cost [rounds | idle | runs | memory] [--models M ...] [--repeats N]
 
 rounds: processor time of the steps that do checking, in a process that has audited before.
+idle:   what the hooks add to a step between rounds.
 runs:   wall time of a 1,000-step script from start to exit: plain, inside watch(), and under `gradlint run`.
 memory: what is allocated after each of several dozen rounds. It needs glibc.
 """
@@ -80,6 +81,15 @@ def rounds(name: str, repeats: int) -> None:
     )
 
 
+def idle(name: str, repeats: int) -> None:
+    step, plain, watched = new_step(name), [], []
+    for _ in range(repeats):
+        plain += [timed(step) for _ in range(400)]
+        with gradlint.watch(save=False):
+            watched += [timed(step) for _ in range(400)]
+    print(f"{name}: {(median(watched) - median(plain)) * 1e6:.0f} microseconds on a step of {median(plain) * 1e6:.0f}")
+
+
 def runs(name: str, repeats: int) -> None:
     ways = [["train.py", name], ["train.py", name, "--watch"], ["-m", "gradlint", "run", "train.py", name]]
     environment = os.environ | {"PYTHONPATH": str(Path(__file__).parents[1])}
@@ -115,6 +125,7 @@ def memory(name: str, repeats: int) -> None:
 def main() -> None:
     parts = {
         "rounds": (rounds, [*MODELS, *WIDE]),
+        "idle": (idle, ["mlp"]),
         "runs": (runs, ["mlp", "mlp_x10", "vit"]),
         "memory": (memory, ["lstm"]),
     }
