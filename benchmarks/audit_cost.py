@@ -1,6 +1,6 @@
 """What an audit costs, in plain float32 steps on one thread.
 
-python -m benchmarks.audit_cost [rounds | idle | runs | memory] [--models M ...] [--repeats N]
+python -m benchmarks.audit_cost [rounds | idle | runs | memory] [--models M ...] [--repeats N] [--every N]
 
 rounds: processor time of the steps that do checking, in a process that has audited before.
 idle:   what the hooks add to a step between rounds.
@@ -57,24 +57,24 @@ def new_step(name: str) -> Callable[[], None]:
     return stepper(*(WIDE[name]() if name in WIDE else build(name, "float32")), "float32")
 
 
-def one_audit(name: str) -> tuple[float, ...]:
+def one_audit(name: str, every: int) -> tuple[float, ...]:
     step = new_step(name)
     for _ in range(2):
         step()
-    with gradlint.watch(every=EVERY, save=False) as watcher:
+    with gradlint.watch(every=every, save=False) as watcher:
         times, busy = [], []
-        while len(times) < EVERY or watcher.ledger.jobs:
+        while len(times) < every or watcher.ledger.jobs:
             waiting = bool(watcher.ledger.jobs) or watcher.taps.on
             times.append(timed(step))
             busy.append(waiting)
     plain = median([seconds for seconds, working in zip(times, busy, strict=True) if not working] or [timed(step)])
     costs = [seconds / plain if working else 1 for seconds, working in zip(times, busy, strict=True)]
-    first, later = costs[: EVERY - 1], costs[EVERY - 1 :]
+    first, later = costs[: every - 1], costs[every - 1 :]
     return plain * 1e3, max(first), max(later), sum(first) - len(first), sum(later) - len(later)
 
 
-def rounds(name: str, repeats: int) -> None:
-    plain, first, later, *added = map(median, zip(*(one_audit(name) for _ in range(repeats)), strict=True))
+def rounds(name: str, repeats: int, every: int) -> None:
+    plain, first, later, *added = map(median, zip(*(one_audit(name, every) for _ in range(repeats)), strict=True))
     print(
         f"{name}: plain step {plain:.1f} ms; dearest step of the first round {first:.1f}, of a later one {later:.1f}; "
         f"they add {added[0]:.1f} and {added[1]:.1f} steps, so 1,000 take {1 + (added[0] + 2 * added[1]) / 1000:.3f}"
@@ -133,15 +133,16 @@ def main() -> None:
     parser.add_argument("part", nargs="?", choices=list(parts), default="rounds")
     parser.add_argument("--models", nargs="+", choices=[*MODELS, *WIDE])
     parser.add_argument("--repeats", type=int, default=3)
+    parser.add_argument("--every", type=int, default=EVERY, help="for rounds, the step of the later one")
     given = parser.parse_args()
     measure, models = parts[given.part]
     if measure is runs and not set(given.models or ()) <= set(WIDE):
         parser.error(f"runs takes only {', '.join(WIDE)}")
     torch.set_num_threads(1)
     print(f"torch {torch.__version__}")
-    one_audit("mlp")
+    one_audit("mlp", EVERY)
     for name in given.models or models:
-        measure(name, given.repeats)
+        measure(name, given.repeats, *[given.every] * (measure is rounds))
 
 
 if __name__ == "__main__":
