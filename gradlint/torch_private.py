@@ -71,11 +71,6 @@ class EagerDispatchMode(TorchDispatchMode):
         return False
 
 
-def writable_alias(leaf: torch.Tensor) -> torch.Tensor:
-    """The same memory, which autograd takes for a copy, and so lets a function change in place."""
-    return torch.ops.aten._unsafe_view.default(leaf, leaf.shape)
-
-
 def reset_compiler() -> None:
     torch._dynamo.reset()
 

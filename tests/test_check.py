@@ -15,32 +15,9 @@ from torch.utils.checkpoint import checkpoint
 
 import gradlint
 from gradlint.errors import InputError
+from tests.oracle.planting import leaf, result, spoiled
 
 DTYPES = [torch.float32, torch.float16, torch.bfloat16]
-
-
-def leaf(*shape, dtype=torch.float32, seed=0):
-    return torch.randn(shape, generator=torch.Generator().manual_seed(seed)).to(dtype).requires_grad_()
-
-
-def spoiled(change, *, in_float64=True):
-    """An identity whose backward applies `change`."""
-
-    class Spoiled(torch.autograd.Function):
-        @staticmethod
-        def forward(ctx, x):
-            return x.clone()
-
-        @staticmethod
-        def backward(ctx, g):
-            return change(g.clone()) if in_float64 or g.dtype != torch.float64 else g
-
-    return Spoiled.apply
-
-
-def result(*args, **kwargs):
-    (only,) = gradlint.check(*args, **kwargs).results
-    return only
 
 
 @pytest.mark.parametrize("dtype", DTYPES)
@@ -458,67 +435,6 @@ def test_a_constant_channel_through_a_norm_is_no_finding(value):
     assert not result(nn.GroupNorm(4, 4), x.T[None].contiguous()).is_finding
 
 
-def _last_zeroed(g):
-    g.view(-1)[-1] = 0
-    return g
-
-
-@pytest.mark.parametrize("shape", [(37, 21), (777,), (3, 2, 130)])
-@pytest.mark.parametrize("dtype", [torch.float32, torch.bfloat16])
-@pytest.mark.parametrize("in_float64", [True, False])
-@pytest.mark.parametrize("change", [torch.clone, _last_zeroed, partial(torch.mul, other=1.05)])
-def test_a_tensor_in_many_pieces_gets_the_verdict_of_the_whole(monkeypatch, change, in_float64, dtype, shape):
-    def fn(x):
-        return spoiled(change, in_float64=in_float64)(x).exp()
-
-    whole = result(fn, leaf(*shape, dtype=dtype))
-    monkeypatch.setattr("gradlint.oracle.pieces.PIECE", 50)
-    split = result(fn, leaf(*shape, dtype=dtype))
-    assert (split.status, split.cause) == (whole.status, whole.cause)
-    assert (whole.status == "pass") == (change is torch.clone)
-    ours, theirs = (each.gradients[0].model_dump(include={"ratio", "error", "excess"}) for each in (split, whole))
-    assert ours == pytest.approx(theirs, rel=1e-3)
-
-
-SATURATED = {
-    "cross entropy": lambda x, hot: F.cross_entropy(x, hot.argmax(1)),
-    "over a middle dimension": lambda x, hot: F.cross_entropy(x.T[None], hot.argmax(1)[None]),
-    "logsumexp": lambda x, hot: F.pad(-x[hot > 0][:, None], (1, 0)).logsumexp(1),
-    "on logits": lambda x, hot: F.binary_cross_entropy_with_logits(-x[hot > 0], 0 * hot[hot > 0]),
-    "gelu": lambda x, hot: F.gelu(-x[hot > 0] / 2),
-}
-
-
-@pytest.mark.usefixtures("one_thread")
-@pytest.mark.parametrize(("name", "classes"), [*((name, 10) for name in SATURATED), ("over a middle dimension", 3000)])
-def test_a_confident_model_is_no_finding_and_a_fault_in_it_is_no_pass(name, classes):
-    hot = F.one_hot(torch.arange(64) % classes, classes).float()
-    for margin in (8, 12, 15, 17, 20, 30):
-        x = (leaf(64, classes) * 0.3 + margin * hot).detach().requires_grad_()
-        assert not result(SATURATED[name], x, hot).is_finding, margin
-        doubled = spoiled(lambda g: 2 * g, in_float64=False)
-        assert not gradlint.check(lambda x, hot, first=doubled: SATURATED[name](first(x), hot), x, hot).ok, margin
-
-
-@pytest.mark.parametrize("kink", [F.relu, torch.abs, lambda y: F.max_pool1d(F.pad(y[..., None], (1, 0)), 2)[..., 0]])
-def test_a_kink_that_roundoff_crosses_is_no_finding_and_hides_no_fault(kink):
-    def fn(x, before=torch.clone):
-        # In float32 the sum is rounded to 1, and the first column lands on the other side of zero.
-        return kink(before(x) + 1 - 1 - 2.0**-30) * 3
-
-    x = leaf(40, 50).detach().index_fill(1, torch.tensor(0), 2.0**-28).requires_grad_()
-    sound = result(fn, x)
-    assert sound.status == "pass" and sound.gradients[0].error < 1e-6
-    assert result(partial(fn, before=spoiled(lambda g: g * 1.001, in_float64=False)), x).status != "pass"
-
-
-@pytest.mark.usefixtures("one_thread")
-@pytest.mark.parametrize("loss", [torch.clone, lambda y: 100 * y.square().sum()])
-def test_a_bias_before_batch_norm_passes_at_a_large_batch_unless_its_gradient_is_not_zero(loss):
-    def fn(x, bias, change=torch.clone):
-        return loss(F.batch_norm(x + change(bias), None, None, training=True).tanh())
-
-    x, bias = leaf(30_000, 8), leaf(8, seed=1)
-    assert result(fn, x, bias).status == "pass"
-    wrong = result(partial(fn, change=spoiled(lambda g: g + 3000, in_float64=False)), x, bias)
-    assert wrong.status == "fail" and wrong.cause != "garbage values"
+@pytest.mark.parametrize("layer", [nn.Embedding, nn.EmbeddingBag])
+def test_a_sparse_gradient_is_judged(layer):
+    assert gradlint.check(layer(10, 4, sparse=True), torch.tensor([[1, 2, 2]])).ok

@@ -174,13 +174,6 @@ def test_an_optimizers_own_step_hooks_are_seen():
             assert torch_private.has_step_hooks(optimizer)
 
 
-def test_a_writable_alias_shares_memory_and_passes_its_gradient_on():
-    leaf = torch.ones(3, requires_grad=True)
-    alias = torch_private.writable_alias(leaf)
-    assert alias.data_ptr() == leaf.data_ptr()
-    assert torch.autograd.grad(alias.mul_(2).sum(), leaf)[0].tolist() == [2, 2, 2]
-
-
 def test_every_backward_pass_starts_at_the_entry(monkeypatch):
     seen, original = [], getattr(*torch_private.BACKWARD_ENTRY)
 

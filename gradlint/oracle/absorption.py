@@ -18,10 +18,10 @@ _NONE, _MEAN = 0, 1
 
 
 def _sum_of_exponentials(given: dict[str, Any], result: Tensor) -> Tensor:
-    """The largest term is 1, and each of the others may lose a rounding of that."""
+    """The largest term is 1, and each of the others may lose a rounding of that. A pass is twice that worst case."""
     scores, dim = given["self"], given["dim"]
     count = scores.shape[dim] if isinstance(dim, int) and scores.dim() else scores.numel() // result.numel()
-    return result.new_tensor(min(count, limits.DRIFT_CAP / limits.roundoff(torch.float32)))
+    return result.new_tensor(1 + min(2 * count / limits.PASS, limits.DRIFT_CAP / limits.roundoff(torch.float32)))
 
 
 def _logits(given: dict[str, Any], result: Tensor) -> Tensor:
@@ -30,7 +30,7 @@ def _logits(given: dict[str, Any], result: Tensor) -> Tensor:
     return sizes if reduction == _NONE else sizes.mean() if reduction == _MEAN else sizes.sum()
 
 
-_TERMS: dict[str, Callable[[dict[str, Any], Tensor], Tensor]] = {
+TERMS: dict[str, Callable[[dict[str, Any], Tensor], Tensor]] = {
     "_log_softmax": _sum_of_exponentials,
     "logsumexp": _sum_of_exponentials,
     "binary_cross_entropy_with_logits": _logits,
@@ -41,6 +41,6 @@ _TERMS: dict[str, Callable[[dict[str, Any], Tensor], Tensor]] = {
 
 def absorbed(name: str, given: dict[str, Any], result: Any) -> Tensor | None:
     """How much each element of the result may lose: a float32 rounding of that term. None for any other op."""
-    if name not in _TERMS or result.dtype != torch.float64 or not result.numel():
+    if name not in TERMS or result.dtype != torch.float64 or not result.numel():
         return None
-    return _TERMS[name](given, result).nan_to_num_(0.0, 0.0).mul_(limits.roundoff(torch.float32))
+    return TERMS[name](given, result).nan_to_num_(0.0, 0.0).mul_(limits.roundoff(torch.float32))

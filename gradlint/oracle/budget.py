@@ -59,7 +59,9 @@ class Budget:
         terms = moved / self.unit if self.magnitude.norm else 0.0
         if self.magnitude.norm < limits.VANISHING * max(norm / math.sqrt(count or 1), terms):
             self.terms = max(norm, terms)
-            allowed = max(limits.ROUNDING * self.unit, limits.VANISHING_BUDGET) * self.terms
+            # A rounded mean moves every term the same way, where the ideal run's roundings add up at random.
+            together = moved * math.sqrt(self.reference.terms_per_element(self.measure.reference.numel())) / limits.PASS
+            allowed = max(max(limits.ROUNDING * self.unit, limits.VANISHING_BUDGET) * norm, together if terms else 0.0)
             self.vanishes, self.allowed = True, self.allowed.at_least(Size(allowed, allowed, None))
 
     @property
@@ -88,6 +90,11 @@ class Budget:
         self._excuse_zeros(self.reference.ideal)
         # Autocast and TF32 may have coarsened the unit.
         self.allowed = self.allowed.at_least(self.magnitude.times(limits.floor(self.unit)))
+
+    def add_absorption(self) -> None:
+        if run := self.reference.absorbing:
+            self._allow(1.0, drift, run)
+            self._excuse_zeros(run)
 
     def add_cancellation(self) -> None:
         if self.measure.part == "gradients" or not self.reference.differentiated:

@@ -52,6 +52,7 @@ def _scale(values: Tensor) -> Tensor:
     low, high = map(float, torch.aminmax(sizes))
     if not high < _MASK:
         sizes = sizes.where((values > -_MASK) & values.isfinite(), 0.0)
+        sizes.clamp_(max=torch.finfo(sizes.dtype).max / 2)  # leaves room for the longest length
     count = values.numel() if low > 0 else int(sizes.count_nonzero())
     rms = math.sqrt(dot(sizes, sizes) / count) if count else 1.0
     for (piece,) in pieces(sizes):

@@ -46,8 +46,9 @@ class Float64(EagerDispatchMode):
         self.derivative = derivative
         # Each tensor from outside, and the one copy that stands for it, so that what is written to it is read back.
         self.captured: dict[int, tuple[Tensor, Tensor]] = {}
-        self.absorbed = self.needs_draws = self.reads_strides = self.kinked = False
-        # What the real run gave each op with a kink, where this run is to follow it.
+        self.absorbed = self.needs_draws = self.reads_strides = False
+        self.ops: set[str] = set()
+        # What the real run chose its side of each kink by, where this run is to follow it.
         self.sides: Iterator[Tensor] | None = None
 
     def promote(self, value: Any) -> Any:
@@ -79,10 +80,9 @@ class Float64(EagerDispatchMode):
     def compute(self, op: Any, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
         name = op_name(op)
         self.reads_strides |= name.startswith("as_strided") and name != "as_strided_" and current_node() is None
-        if kinks.has_kink(name):
-            self.kinked = True
-            if self.sides is not None:
-                kinks.steer(args, self.sides)
+        self.ops.add(name)
+        if self.sides is not None and kinks.chooses(name):
+            return kinks.steer(op, args, kwargs, self.sides)
         if randomness.draws(op, args, kwargs):
             if self.tape is not None:
                 return randomness.replay(op, args, self.tape)

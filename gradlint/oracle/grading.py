@@ -15,6 +15,8 @@ from gradlint.oracle.budget import Budget
 from gradlint.oracle.measure import drift
 from gradlint.results import STATUSES, Status, Test
 
+_SWAMPED = "rounding alone swamps it at this precision"
+
 
 @dataclass(frozen=True)
 class Grade:
@@ -108,6 +110,10 @@ def _vacuous(budget: Budget) -> bool:
     )
 
 
+def _is_large(budget: Budget) -> bool:
+    return not budget.is_zero and budget.measure.error.norm > limits.ABSORBED * budget.measure.size.norm
+
+
 def passes_unrounded(budget: Budget) -> bool:
     """Without the allowance of any rounded run."""
     for add in (budget.add_drift, budget.add_cancellation):
@@ -127,17 +133,25 @@ def grade(budget: Budget) -> Grade:
     if measure.undefined:
         return Grade("skip", None, reason="the exact result is not finite, or does not fit the dtype")
     found = _worst_test(budget)
-    for add in (budget.add_drift, budget.add_cancellation, budget.add_rounding, budget.add_noise):
+    for add in (
+        budget.add_drift,
+        budget.add_cancellation,
+        budget.add_rounding,
+        budget.add_absorption,
+        budget.add_noise,
+    ):
         if found.status == "pass":
             break
         if add == budget.add_noise and _beyond_noise(budget):
             return found
         add()
         found = _worst_test(budget)
+        if add == budget.add_absorption and found.status == "pass" and _is_large(budget):
+            return Grade("skip", found.excess, reason=_SWAMPED)
     if found.status == "pass" and measure.shared_nan:
         return Grade("skip", found.excess, reason=f"{measure.shared_nan:,} of its elements are NaN, in float64 too")
     if found.status == "pass":
-        swamped = Grade("skip", found.excess, reason="rounding alone swamps it at this precision")
+        swamped = Grade("skip", found.excess, reason=_SWAMPED)
         return swamped if _vacuous(budget) else found
     with_kinks = copy(budget)
     with_kinks.add_kinks()

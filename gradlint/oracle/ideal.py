@@ -4,7 +4,6 @@ from __future__ import annotations
 
 import re
 from collections.abc import Iterator, Mapping
-from dataclasses import dataclass
 from functools import cache
 from typing import Any
 
@@ -15,6 +14,7 @@ from torch.overrides import TorchFunctionMode
 from gradlint.oracle import limits
 from gradlint.oracle.absorption import absorbed
 from gradlint.oracle.float64 import Float64, in_custom_backward
+from gradlint.oracle.noise import Noise
 from gradlint.oracle.randomness import by_name
 from gradlint.oracle.run import overlaps
 from gradlint.torch_private import current_node, op_name, written_arguments
@@ -30,22 +30,6 @@ _SUMS = {"add", "add_", "sub", "sub_"}
 def product_kind(name: str) -> str | None:
     """Which of the ops that autocast and TF32 narrow this is, if any."""
     return "conv" if name.startswith("convolution") else "matmul" if name in _PRODUCTS else None
-
-
-@dataclass(frozen=True)
-class Noise:
-    """Noise of one rounding in place of each rounding. The two signs of a pair push every value opposite ways."""
-
-    sign: float
-    # Sums are off by a rounding of their rms, not only of themselves: enough to cross any nearby kink.
-    rough: bool = False
-
-    def of(self, values: Tensor) -> Tensor:
-        """Of either sign and about 1 in size, and a function of the value, so that what was tied stays tied."""
-        mantissas = values.double().view(torch.int64) & (2**52 - 1)
-        # One step of a linear congruential generator spreads them evenly over int64.
-        wave = mantissas.mul_(6364136223846793005).add_(1442695040888963407).double().mul_(1.25 * 2.0**-63)
-        return wave.add_(wave.sign(), alpha=0.5).mul_(self.sign)
 
 
 def autocast_dtype(device_type: str) -> torch.dtype | None:
@@ -78,14 +62,6 @@ def _in_custom_function() -> bool:
     return not torch.is_grad_enabled() if current_node() is None else in_custom_backward()
 
 
-def _shake_centring(noise: Noise, output: Tensor, mean: Tensor, rstd: Tensor) -> None:
-    """A float32 mean is a rounding off even where all values are equal, and `rstd` magnifies that."""
-    if mean.numel() and mean.shape == rstd.shape:
-        slip = mean * noise.of(mean) * limits.SUM_NOISE
-        output.add_(noise.of(output + torch.pi), alpha=float((slip * rstd).nan_to_num(0.0, 0.0, 0.0).abs().max()))
-        mean.add_(slip)
-
-
 class Ideal(Float64):
     """Tracks the real dtype of each block of memory: that of a cast or factory, else the coarsest operand's."""
 
@@ -97,6 +73,7 @@ class Ideal(Float64):
         self.dtypes: dict[int, torch.dtype | None] = {}
         self.sums: set[int] = set()
         self.autocast: torch.dtype | None = None
+        self.absorbs = False
         # The coarsest unit roundoff that autocast or TF32 brought in.
         self.narrowed = 0.0
 
@@ -127,7 +104,7 @@ class Ideal(Float64):
         if torch.Tag.inplace_view in op.tags:
             return result
         fresh = [tensor for tensor in _tensors([result]) if _address(tensor) not in operands]
-        if dtype not in (None, torch.float64) and (lost := absorbed(name, given, result)) is not None:
+        if self.absorbs and dtype not in (None, torch.float64) and (lost := absorbed(name, given, result)) is not None:
             result.sub_(
                 result.clamp(-lost, lost) if self.noise is None else 2 * lost * self.noise.of(result + torch.pi)
             )
@@ -141,7 +118,7 @@ class Ideal(Float64):
             if own is not None and own != torch.float64 and at and "empty" not in name:
                 self._round(_real(tensor), torch.float32 if running else own, name)
         if self.noise is not None and _NORM.search(name) and len(fresh) >= 3:
-            _shake_centring(self.noise, *fresh[:3])
+            self.noise.shake_centring(*fresh[:3])
         return result
 
     def _narrow(self, kind: str, dtype: torch.dtype | None, args: tuple[Any, ...]) -> tuple[Any, tuple[Any, ...]]:

@@ -21,7 +21,7 @@ DRIFT_PER_TERM = 2.0**-24 / 16
 DRIFT_CAP = 2.0**-14
 TF32_ROUNDOFF = 2.0**-11
 
-# A gradient under VANISHING of its terms, or of grad_output, is roundoff around zero, and gets VANISHING_BUDGET of them.
+# A gradient under VANISHING of its terms, or of grad_output, is roundoff around zero. It gets VANISHING_BUDGET of that.
 VANISHING = 1e-12
 VANISHING_BUDGET = 2.0**-14
 
@@ -38,6 +38,9 @@ SUM_NOISE = 2.0**-20
 ROUGH_NOISE = 2.0**-18
 NOISE_SHARE = 1 / 3
 MANY_TERMS = 1024
+
+# An error that only a sum with 1 explains is a pass up to this share, and past it cannot be told from a fault.
+ABSORBED = 5e-4
 
 # Under a budget so wide that zeros would pass too, a tensor passes only within this many times the ideal run's error.
 AS_GOOD_AS_IDEAL = 2.0

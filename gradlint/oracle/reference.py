@@ -15,13 +15,24 @@ from torch.nn.attention import SDPBackend, sdpa_kernel
 
 from gradlint.environment import TF32_KINDS, tf32_enabled
 from gradlint.errors import Unsupported, first_line
-from gradlint.oracle import limits
+from gradlint.oracle import absorption, kinks, limits
 from gradlint.oracle.float64 import Float64, NanFinder
-from gradlint.oracle.ideal import AutocastWatcher, Ideal, Noise
+from gradlint.oracle.ideal import AutocastWatcher, Ideal
 from gradlint.oracle.narrowing import Narrowing
+from gradlint.oracle.noise import Noise
 from gradlint.oracle.pieces import dot
-from gradlint.oracle.run import Run, Scratch, at_least_single, overlaps, run_once, scattered, stream, wide_copies, widen
-from gradlint.torch_private import eagerly, writable_alias
+from gradlint.oracle.run import (
+    Alias,
+    Run,
+    Scratch,
+    at_least_single,
+    overlaps,
+    run_once,
+    scattered,
+    stream,
+    wide_copies,
+)
+from gradlint.torch_private import eagerly
 from gradlint.workload.execute import Named, named_tensors
 
 
@@ -61,7 +72,7 @@ class Reference:
     record: Callable[[], list[Tensor]] | None = None
     # Traces the real forward. Called only after a non-pass.
     narrowing: Callable[[], Narrowing] = Narrowing
-    # Repeats the real run and returns what its ops with a kink were given. Called only after a non-pass.
+    # Repeats the real run and returns what it chose its side of each kink by. Called only after a non-pass.
     record_sides: Callable[[], list[Tensor]] | None = None
     sides: list[Tensor] | None = None
     device: torch.device = field(default_factory=lambda: torch.device("cpu"))
@@ -72,7 +83,7 @@ class Reference:
     # The real inputs, where their strides must be kept.
     _strides: Named = field(default_factory=dict, init=False)
     _narrowed: float = field(default=0.0, init=False)
-    _kinked: bool = field(default=False, init=False)
+    _ops: set[str] = field(default_factory=set, init=False)
 
     @cached_property
     def dtype(self) -> torch.dtype:
@@ -134,7 +145,7 @@ class Reference:
         with torch.enable_grad():
             if self._strides:
                 return {name: Scratch.apply(leaf, self._strides[name]) for name, leaf in leaves.items()}
-            return {name: writable_alias(leaf) if leaf.requires_grad else leaf for name, leaf in leaves.items()}
+            return {name: Alias.apply(leaf) if leaf.requires_grad else leaf for name, leaf in leaves.items()}
 
     def forward(self, copies: Named) -> Named:
         """The outputs at these float64 inputs, which it uses up. Some modules take another path without autograd."""
@@ -186,13 +197,13 @@ class Reference:
                 # A function that views or restrides its input means something else on a dense copy.
                 self._strides = {name: tensor.detach() for name, tensor in self.inputs.items()}
             else:
-                self._kinked = mode.kinked
+                self._ops = mode.ops
                 return run
 
     @property
     def may_steer(self) -> bool:
         """In half precision the ideal run crosses as many kinks as the real one, so the budget has them."""
-        return self._kinked and self.record_sides is not None and not self.is_half
+        return self.record_sides is not None and not self.is_half and any(map(kinks.chooses, self._ops))
 
     @cached_property
     def steered(self) -> Reference:
@@ -230,13 +241,14 @@ class Reference:
         """With grad_output made positive: for an op that scatters it, all that each element sums."""
         return self.run(self.values, {name: at_least_single(t).abs() for name, t in self.seeds.items()}, self.mode())
 
-    def _rounded(self, inputs: Named, grad_outputs: Named, noise: Noise | None) -> Run:
+    def _rounded(self, inputs: Named, grad_outputs: Named, noise: Noise | None, *, absorbs: bool = True) -> Run:
         tf32: dict[str, bool] = {kind: not self.fused and tf32_enabled(self.device, kind) for kind in TF32_KINDS}
         if self.independent and any(tf32[kind] for kind in self._narrowing.kinds):
             tf32 = dict.fromkeys(TF32_KINDS, True)  # a formula may write a convolution as a matrix product
         if self._narrowing.dtype is not None:
             self._narrowed = limits.roundoff(self._narrowing.dtype)
         mode = Ideal(self.dtype, self.tape, tf32, noise)
+        mode.absorbs = absorbs
         try:
             run = self.run(inputs, grad_outputs, mode)
         except Exception:  # noise can push a value out of a function's domain
@@ -247,20 +259,17 @@ class Reference:
 
     @cached_property
     def ideal(self) -> Run:
-        return self._rounded(self.values, self.seeds, None)
+        return self._rounded(self.values, self.seeds, None, absorbs=False)
+
+    @cached_property
+    def absorbing(self) -> Run | None:
+        """The ideal run, where it also loses what a sum with 1 absorbs. None where no op forms such a sum."""
+        return None if self._ops.isdisjoint(absorption.TERMS) else self._rounded(self.values, self.seeds, None)
 
     def _noisy(self, noise: Noise) -> Run:
-        def shaken(values: Tensor, always: bool) -> Tensor:
-            if not values.is_floating_point():
-                return values
-            tensor = widen(values)
-            # A label of 1, or a constant that is short in binary such as a box corner, is meant exactly.
-            inexact = tensor.abs() != 1 if always else tensor.half() != tensor
-            return noise.of(tensor).mul_(inexact).mul_(limits.INPUT_NOISE).add_(1).mul_(tensor).float()
-
         varied = self.differentiated or list(self.inputs)
-        inputs = {name: shaken(tensor, name in varied) for name, tensor in self.values.items()}
-        return self._rounded(inputs, {name: shaken(t, True) for name, t in self.seeds.items()}, noise)
+        inputs = {name: noise.shaken(tensor, name in varied) for name, tensor in self.values.items()}
+        return self._rounded(inputs, {name: noise.shaken(t, True) for name, t in self.seeds.items()}, noise)
 
     @cached_property
     def noisy(self) -> tuple[Run, Run]:

@@ -82,6 +82,19 @@ def strided_copy(values: Tensor, like: Tensor) -> Tensor:
     return copy.detach()
 
 
+class Alias(torch.autograd.Function):
+    """The same memory, which autograd takes for a copy, and so lets a function change in place."""
+
+    @staticmethod
+    def forward(ctx: Any, leaf: Tensor) -> Tensor:
+        ctx.set_materialize_grads(False)
+        return leaf.detach()
+
+    @staticmethod
+    def backward(ctx: Any, gradient: Tensor) -> Tensor:
+        return gradient
+
+
 class Scratch(torch.autograd.Function):
     """A copy that a function may change in place, and through which its gradient passes untouched."""
 
