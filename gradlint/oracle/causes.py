@@ -116,7 +116,10 @@ class _Evidence:
                 return "over-accumulated"
             if error <= 1 and not self.only_in_half:
                 return "zeroed or dropped"
-        return "low-precision sum" if error < limits.FAIL_ERROR / 10 or self.cured_by("float32") else None
+        # A float32 sum can lose a rounding to each term.
+        drift = self.budget.reference.longest_dimension * limits.roundoff(torch.float32)
+        slight = error < min(max(limits.FAIL_ERROR / 10, drift), limits.FAIL_ERROR)
+        return "low-precision sum" if slight or self.cured_by("float32") else None
 
 
 def cause_of(budget: Budget, found: Grade, experiments: Experiments, *, step: bool, forward: bool) -> str:
