@@ -2,9 +2,8 @@
 
 from __future__ import annotations
 
-import threading
 from collections import defaultdict
-from collections.abc import Iterable
+from collections.abc import Container, Iterable
 from dataclasses import dataclass
 from typing import Any
 
@@ -12,7 +11,7 @@ from torch import Tensor, nn
 
 from gradlint.audit.ledger import Ledger
 from gradlint.audit.wiring import is_leaf
-from gradlint.torch_private import next_sequence_number, sequence_number
+from gradlint.torch_private import next_sequence_number, sequence_number, view_base
 from gradlint.workload.execute import graph_nodes
 
 # The name of a node, and that of one that it feeds, or the id of a weight. A longer loop has no more of them.
@@ -20,9 +19,12 @@ Link = tuple[str, str | int]
 
 # Autograd makes these anew when a view's base changes.
 _BOOKKEEPING = ("AsStridedBackward", "ViewBackward", "torch::autograd::")
-_OUT_OF_SIGHT = "it was made out of sight: in TorchScript, a backward pass, earlier compiled code or a graph break"
+_OUT_OF_SIGHT = "it was made out of sight: in TorchScript, another thread, a backward pass or earlier compiled code"
+_CLAIMED = "gradlint watched"
 # A graph of a familiar size is read on one pass in this many. A prime, so that passes that alternate all get a turn.
 READ_EVERY = 31
+# torch overflows the stack as it frees a chain of some 50,000 nodes that Python has seen.
+MOST_NODES = 20_000
 MOST_KEPT, MOST_LISTED, MOST_NAMED = 1024, 8, 3
 
 
@@ -42,58 +44,70 @@ def _links(node: Any) -> Iterable[Link]:
             yield name, id(following.variable) if weight else following.name()
 
 
-class Census:
-    """Sequence numbers are counted in each thread apart, so only those of the watched thread are kept."""
+def makers(values: Iterable[Any]) -> set[Any]:
+    """The nodes of the tensors among these, and of their bases."""
+    tensors = [value for value in values if isinstance(value, Tensor) and value.requires_grad]
+    return {t.grad_fn for tensor in tensors for t in (tensor, view_base(tensor)) if t is not None} - {None}
 
+
+def claim(nodes: Iterable[Any], given: Container[Any] = (), numbers: Container[int] = ()) -> None:
+    """Marks a watched call's nodes, down to those of its inputs. Each thread has its own numbers."""
+    waiting = list(nodes)
+    while waiting:
+        node = waiting.pop()
+        if node not in given and _CLAIMED not in node.metadata:
+            node.metadata[_CLAIMED] = True
+            waiting += [own for own, _ in node.next_functions if own is not None and sequence_number(own) in numbers]
+
+
+class Census:
     def __init__(self, ledger: Ledger) -> None:
-        self.ledger, self._thread = ledger, threading.get_ident()
-        # The nodes that watched calls made in this step and in the last, and the first node of this step.
-        self._claimed: set[int] = set()
-        self._claimed_before: set[int] = set()
+        self.ledger = ledger
+        # The first node of this step.
         self._first_node = next_sequence_number()
         self._known: set[Link] = set()
         self._unseen: dict[Link, _Sighting] = {}
         self._wanted_steps: set[int] = set()
         # How many nodes were made between two passes, where the second had nothing new.
         self._familiar: set[int] = set()
+        # Sizes that have had new code, which may come only now and then.
+        self._suspect: set[int] = set()
         self._last_node, self._passes = self._first_node, 0
 
     def begin_step(self) -> None:
-        self._claimed_before, self._claimed, self._first_node = self._claimed, set(), next_sequence_number()
-
-    def claim(self, numbers: Iterable[int]) -> None:
-        if threading.get_ident() == self._thread:
-            self._claimed.update(numbers)
+        self._first_node = next_sequence_number()
 
     def _accounted(self, node: Any) -> bool:
         """On a watched pass. A node from an earlier step, or from another thread, may not be."""
-        number = sequence_number(node)
-        if number in self._claimed or number in self._claimed_before or node.name().startswith(_BOOKKEEPING):
+        if _CLAIMED in node.metadata or node.name().startswith(_BOOKKEEPING):
             return True
-        if made_here := self._first_node <= number < self._last_node:
+        if made_here := self._first_node <= sequence_number(node) < self._last_node:
             self.ledger.unchecked(node.name(), _OUT_OF_SIGHT, backward=True)
         return made_here
 
     def count(self, roots: list[Tensor], watched: bool) -> None:
         earlier, self._last_node = self._last_node, next_sequence_number()
         size, self._passes = self._last_node - earlier, self._passes + 1
-        if not watched and size in self._familiar and self._passes % READ_EVERY:
+        if not watched and size in self._familiar and size not in self._suspect and self._passes % READ_EVERY:
             return
         met: set[Link] = set()
-        for node in sorted((node for node in graph_nodes(roots) if not is_leaf(node)), key=sequence_number):
+        if len(nodes := graph_nodes(roots, MOST_NODES)) >= MOST_NODES:
+            reason = f"only {MOST_NODES:,} nodes of its graph were searched for code that was never watched"
+            self.ledger.unchecked("a backward pass", reason, backward=True)
+        for node in sorted((node for node in nodes if not is_leaf(node)), key=sequence_number):
             (self._known if watched and self._accounted(node) else met).update(_links(node))
         if new := met - self._known:
-            self._familiar.discard(size)
+            self._suspect |= {size} & self._familiar
             self._sight(new, watched)
         elif len(self._familiar) < MOST_KEPT:
             self._familiar.add(size)
 
-    def stepping(self, optimizer: Link, watched: bool) -> None:
-        """An optimizer's name and weights. Their backward pass may be as large as a familiar one, as in a GAN."""
+    def meet(self, code: Link, watched: bool) -> None:
+        """An optimizer with its weights, or a compiled graph. Either may be new in a pass that looks familiar."""
         if watched:
-            self._known.add(optimizer)
-        elif optimizer not in self._known:
-            self._sight({optimizer}, watched)
+            self._known.add(code)
+        elif code not in self._known:
+            self._sight({code}, watched)
 
     def _sight(self, links: set[Link], watched: bool) -> None:
         """Asks for the next step. If the code has come before, asks for the step on which it should come again."""
@@ -111,6 +125,8 @@ class Census:
             return False
         self._wanted_steps.remove(step)
         self._unseen = {link: sighting for link, sighting in self._unseen.items() if link not in self._known}
+        if not self._unseen:
+            self._suspect.clear()
         return bool(self._unseen)
 
     def list_unseen(self) -> None:

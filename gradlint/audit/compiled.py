@@ -69,7 +69,12 @@ def tapping_graphs(current: Callable[[], Taps | None]) -> AbstractContextManager
         @wraps(compiled, assigned=(), updated=() if isinstance(compiled, torch.nn.Module) else ("__dict__",))
         def tapped(*arguments: Any) -> Any:
             taps = current()
-            if taps is None or not (taps.on and (taps.in_compiled or taps.in_backward)):
+            if taps is None:
+                return compiled(*arguments)
+            watched = taps.on and bool(taps.in_compiled or taps.in_backward)
+            if torch.is_grad_enabled() and any(getattr(value, "requires_grad", False) for value in arguments):
+                taps.observer.census.meet((NAME, id(eager)), watched)
+            if not watched:
                 return compiled(*arguments)
             return taps.observer.call(partial(eager.describe, arguments), partial(compiled, *arguments))
 

@@ -11,9 +11,9 @@ from typing import TYPE_CHECKING, Any
 
 from torch.autograd.function import Function, FunctionCtx
 
+from gradlint.audit.census import claim
 from gradlint.audit.invocation import Invocation
 from gradlint.audit.isolation import COLLECTIVE
-from gradlint.torch_private import sequence_number
 
 if TYPE_CHECKING:
     from gradlint.audit.taps import Taps
@@ -74,11 +74,8 @@ class FunctionTap:
     def _finish(self, node: Any) -> None:
         finish, self._unfinished = self._unfinished, None
         if finish:
-            self.taps.observer.shielded(self._claim)(node)
+            self.taps.observer.shielded(claim)([node])
             finish(node)
-
-    def _claim(self, node: Any) -> None:
-        self.taps.observer.census.claim([sequence_number(node)])
 
     def _see_through(self, function: Any, node: Any) -> None:
         """A reentrant checkpoint makes its calls again inside its backward, so the mode follows it there."""

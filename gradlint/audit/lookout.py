@@ -5,11 +5,11 @@ from __future__ import annotations
 import math
 from collections import Counter
 from typing import Any, NamedTuple
-from weakref import WeakKeyDictionary
 
 import torch
 from torch import Tensor
 from torch.optim import Optimizer
+from torch.utils.weak import WeakIdKeyDictionary
 
 from gradlint.audit.entry import Entry, Job
 from gradlint.audit.invocation import is_capturing, is_plain, local
@@ -45,7 +45,7 @@ class Lookout:
     def __init__(self, ledger: Ledger, trail: Trail) -> None:
         self.ledger, self.trail = ledger, trail
         self._readings: list[_Reading] = []
-        self._sentries: WeakKeyDictionary[Optimizer, list[Tensor]] = WeakKeyDictionary()
+        self._sentries = WeakIdKeyDictionary()
         self._stepped = False
         self._overflows = 0
         self._culprits: Counter[tuple[Entry, Place, str]] = Counter()

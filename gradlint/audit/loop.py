@@ -6,13 +6,14 @@ from collections.abc import Callable
 from contextlib import ExitStack
 from functools import wraps
 from typing import Any
-from weakref import WeakKeyDictionary
 
 import torch
 from torch import Tensor
 from torch.optim import Optimizer
 from torch.optim.optimizer import register_optimizer_step_post_hook, register_optimizer_step_pre_hook
+from torch.utils.weak import WeakIdKeyDictionary
 
+from gradlint.audit.invocation import is_plain
 from gradlint.audit.schedule import FIRST_STEPS, Schedule
 from gradlint.audit.stalls import Stalls
 from gradlint.audit.taps import replaced
@@ -32,7 +33,7 @@ class _Optimizer:
 class Loop:
     def __init__(self, schedule: Schedule) -> None:
         self.schedule, self.taps, self.observer = schedule, schedule.taps, schedule.observer
-        self._optimizers: WeakKeyDictionary[Optimizer, _Optimizer] = WeakKeyDictionary()
+        self._optimizers = WeakIdKeyDictionary()
         # The optimizer that ended the last step, those that have stepped since, and all that were ever checked.
         self._in_turn: list[_Optimizer] = []
         self._kinds: set[str] = set()
@@ -68,11 +69,13 @@ class Loop:
         return self.taps.at_home and current_node() is None and not self.observer.busy
 
     def _before_backward(self, roots: Any, accumulates: bool) -> None:
-        # The compiler and torch.func take gradients too, but never accumulate them.
-        if (accumulates or self.taps.in_backward) and self._in_the_loop and not is_transforming():
+        if self._in_the_loop and not is_transforming():
             self.observer.shielded(self._look_at)([root for root in roots if isinstance(root, Tensor)], accumulates)
 
     def _look_at(self, roots: list[Tensor], accumulates: bool) -> None:
+        # The compiler takes gradients too, but of stand-ins, and never accumulates them.
+        if not (accumulates or self.taps.in_backward or (not self.taps.on and all(map(is_plain, roots)))):
+            return
         self.observer.census.count(roots, watched=self.taps.on and not self.observer.tired)
         if accumulates:
             self.schedule.lookout.before_backward(roots)
@@ -112,7 +115,7 @@ class Loop:
     def _begin_update(self, optimizer: Optimizer) -> Step | None:
         known, observer, name = self._known(optimizer), self.observer, name_of(optimizer)
         self.schedule.lookout.before_step(optimizer)
-        observer.census.stepping((name, hash(known.weights)), self.schedule.checked)
+        observer.census.meet((name, hash(known.weights)), self.schedule.checked)
         warmed_up = known.stalls.rate.follow(optimizer, self.schedule.checked)
         # A step needs no taps, so an optimizer that is new, or has just warmed up, is checked at once.
         afresh = warmed_up or (known.steps < FIRST_STEPS and observer.ledger.step > FIRST_STEPS)

@@ -11,7 +11,7 @@ import torch
 from torch import Tensor
 
 from gradlint.audit.capture import Allowance
-from gradlint.audit.census import Census
+from gradlint.audit.census import Census, claim, makers
 from gradlint.audit.entry import trouble
 from gradlint.audit.invocation import Invocation, is_capturing
 from gradlint.audit.latitude import ambiguity
@@ -20,15 +20,21 @@ from gradlint.audit.nonfinite import Trail
 from gradlint.audit.place import Places
 from gradlint.audit.settings import Settings
 from gradlint.audit.trace import Trace
-from gradlint.torch_private import is_transforming, next_sequence_number, unobserved
+from gradlint.torch_private import is_transforming, next_sequence_number, sequence_number, tree_flatten, unobserved
 
 T = TypeVar("T")
 Begun = tuple[Trace, dict[str, Tensor]]
 
 # Inputs stay where they are until the backward pass has been, and that may be on an accelerator.
 HELD_BYTES = 256 << 20
-# A step that goes on past either of these is no longer watched.
-MOST_CALLS, MOST_PASSES = 100_000, 8
+# A step is no longer watched after so many calls before one backward pass (see census.MOST_NODES), or so many passes.
+MOST_CALLS, MOST_PASSES = 15_000, 8
+
+
+def _claim(results: list[Any], given: set[Any], first: int) -> None:
+    """The inputs are among the results, since a call may change them in place."""
+    numbers = range(first, next_sequence_number())
+    claim((node for node in makers(tree_flatten(results)[0]) if sequence_number(node) in numbers), given, numbers)
 
 
 class Observer:
@@ -108,16 +114,20 @@ class Observer:
     def call(self, describe: Callable[[], Invocation], run: Callable[[], T]) -> T:
         """`run()`, which is the call that `describe()` gives."""
         first, begun = next_sequence_number(), self.begin(describe)
+        if not begun:
+            return run()
+        given = self.shielded(makers)(begun[1].values()) or set()
         result = run()
         self.finish(begun, result)
-        if begun:
-            self.census.claim(range(first, next_sequence_number()))
+        self.shielded(_claim)([result, *begun[1].values()], given, first)
         return result
 
     def after_backward(self, whole: bool) -> None:
         self.passes += 1
         if self.tired:
-            self.ledger.advice = f"only {MOST_PASSES} backward passes and {MOST_CALLS:,} calls of a step are watched"
+            self.ledger.advice = f"only {MOST_PASSES} backward passes of a step are watched, {MOST_CALLS:,} calls each"
+        else:
+            self.calls = 0
         for trace in [trace for trace in self.traces if trace.parts]:
             trace.close(whole)
         self.captured = [trace for trace in self.captured if trace.capture]

@@ -102,5 +102,6 @@ class Stalls:
                     cure = _CURES[half]
                     fields = {"status": "warn", "cause": "lost updates", "message": f"{message}; {cure}"}
                 else:
-                    fields = {"status": "skip", "message": f"{message}, but it was measured only during a warm-up"}
+                    low = "it was measured only below the learning rate that the run aims for, as in a warm-up"
+                    fields = {"status": "skip", "message": f"{message}, but {low}"}
                 entry.record(fields, entry.place, lost.step)

@@ -45,9 +45,10 @@ def then_sum(fn: Callable[..., Any]) -> Callable[..., Any]:
     return summed
 
 
-def graph_nodes(outputs: list[Tensor]) -> set[Any]:
-    nodes, seen = [output.grad_fn for output in outputs], set()
-    while nodes:
+def graph_nodes(outputs: list[Tensor], most: int | None = None) -> set[Any]:
+    nodes = [output.grad_fn for output in outputs]
+    seen: set[Any] = set()
+    while nodes and len(seen) != most:
         node = nodes.pop()
         if node is not None and node not in seen:
             seen.add(node)

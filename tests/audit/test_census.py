@@ -89,14 +89,62 @@ def test_endless_new_weights_get_few_checks(audit):
     assert report.coverage.checked_steps == 2 + EXTRA_CHECKS and unlisted(report)
 
 
-def test_a_forward_pass_in_another_thread_is_listed(audit):
+@pytest.mark.parametrize("ahead", [0, 3])
+def test_a_forward_pass_in_another_thread_is_listed(audit, ahead):
+    """Two new threads give their nodes the same numbers."""
+
+    def watched():
+        for _ in range(ahead):
+            x.sin()
+        return audit(lambda: pool.submit(x.tanh).result().sum().backward())
+
     x = torch.randn(8, requires_grad=True)
-    for _ in range(3):  # so that this thread's numbers are ahead
-        x.sin()
-    with ThreadPoolExecutor(1) as pool:
-        report = audit(lambda: pool.submit(x.tanh).result().sum().backward())
-    [message] = unlisted(report)
-    assert "TanhBackward0" in message and "another thread" in message
+    with ThreadPoolExecutor(1) as outer, ThreadPoolExecutor(1) as pool:
+        [skipped] = [result for result in outer.submit(watched).result().results if result.status == "skip"]
+    assert "TanhBackward0" in skipped.op + skipped.message and "another thread" in skipped.message
+
+
+def test_new_code_is_noticed_in_a_loop_that_uses_autograd_grad(audit, planted):
+    def program():
+        weight = nn.Parameter(torch.randn(64))
+        optimizer = torch.optim.SGD([weight], 0.01)
+        for step in range(20):
+            (weight.grad,) = torch.autograd.grad((weight.sin().tanh() if step > 12 else weight.sin()).sum(), weight)
+            optimizer.step()
+
+    with planted(aten.tanh_backward.default, False):
+        assert [finding.op for finding in audit(program).findings] == ["tanh"]
+
+
+def test_a_graph_that_is_compiled_between_rounds_is_checked(audit, planted):
+    loss = torch.compile(lambda y, late: (y.tanh() if late else y.sin()).sum(), backend="aot_eager")
+    with planted(aten.tanh_backward.default, False):
+        report = audit(training(lambda step, model, x: loss(model(x), step > 12)))
+    assert [finding.op for finding in report.findings] == ["compiled graph"]
+
+
+def test_a_graph_too_long_to_search_is_listed(audit):
+    def loss(step, model, x):
+        y = model(x)
+        for _ in range(70_000 if step == 20 else 1):
+            y = y.neg()
+        return y.sum()
+
+    assert any("20,000 nodes" in message for message in unlisted(audit(training(loss))))
+
+
+def test_an_optimizer_need_not_be_hashable(audit):
+    class Comparable(torch.optim.SGD):
+        __hash__ = None
+
+    def program():
+        weight = nn.Parameter(torch.ones(3))
+        optimizer = Comparable([weight], 0.1)
+        for _ in range(3):
+            weight.sum().backward()
+            optimizer.step()
+
+    assert audit(program).coverage.steps == 3
 
 
 @pytest.mark.parametrize("offset", [0, 1, 2])

@@ -50,7 +50,7 @@ def test_lost_updates_are_judged_at_the_rate_that_the_run_trains_at(audit, rates
 
 def test_a_scheduler_shows_a_warm_up_on_its_first_step(audit):
     result = verdict(audit, [1e-10], scheduled=True)
-    assert result.status == "skip" and "only during a warm-up" in result.message
+    assert result.status == "skip" and "as in a warm-up" in result.message
 
 
 def test_the_advice_fits_the_dtype(audit):
