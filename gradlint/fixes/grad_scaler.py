@@ -1,11 +1,19 @@
 """GradScaler's two ops, as drop-ins."""
 
 from collections.abc import Sequence
+from typing import Any
 
 from torch import Tensor
+from torch.autograd.graph import increment_version
 
 from gradlint.fixes.registry import define
 from gradlint.native import grad_scaler as kernels
+
+
+def _updated_scale(scale: Tensor, *rest: Any) -> None:
+    kernels.update_scale(scale, *rest)
+    increment_version(scale)  # so that a backward pass that saved it raises, as after torch's op
+
 
 _unscale = define(
     "non_finite_check_and_unscale_(Tensor(a!)[] grads, Tensor(b!) found_inf, Tensor inv_scale) -> ()",
@@ -15,7 +23,7 @@ _unscale = define(
 _update_scale = define(
     "update_scale_(Tensor(a!) scale, Tensor(b!) growth_tracker, Tensor found_inf, float growth_factor, "
     "float backoff_factor, int growth_interval) -> ()",
-    kernels.update_scale,
+    _updated_scale,
     lambda *_: None,
 )
 

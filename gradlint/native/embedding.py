@@ -68,7 +68,9 @@ def embedding_bag(
     inputs = (weight.contiguous(), flat, bounds, dense(factors, accumulator(weight.dtype)))
     results = (pooled, bag_of if with_bag_of else None, sizes, winners)
     shape = (positions, bounds.numel(), bags, rows, columns, padding, mode)
-    if not launch("BagForward", weight, (positions + bags) * columns, *inputs, *results, *shape):
+    accepted = launch("BagForward", weight, (positions + bags) * columns, *inputs, *results, *shape)
+    # With no bag, the kernel has looked at nothing.
+    if not accepted or (not bags and bounds.any()):
         if bounds[0] != 0 or bounds[-1] > positions or (bounds[1:] < bounds[:-1]).any():
             raise RuntimeError(f"offsets must start at 0, never decrease, and not pass the {positions} indices")
         raise RuntimeError(out_of_range(flat, rows, "indices"))

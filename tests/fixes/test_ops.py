@@ -164,3 +164,16 @@ def test_max_norm_and_sparse_gradients(name, options):
         output = getattr(module, name)(GRID, table, **options)
         outcomes.append((output, table, torch.autograd.grad(output.sum(), table)))
     torch.testing.assert_close(*outcomes)
+
+
+def test_a_backward_pass_that_saved_the_scale_notices_its_update():
+    scale = torch.tensor([4.0])
+    scaled = torch.ones(1, requires_grad=True) * scale
+    ops.update_scale_(scale, torch.zeros(1, dtype=torch.int32), torch.zeros(1), 2.0, 0.5, 1)
+    with pytest.raises(RuntimeError, match="modified by an inplace operation"):
+        scaled.backward()
+
+
+def test_a_bad_offset_is_refused_where_there_is_no_bag():
+    with pytest.raises(RuntimeError, match="offsets must start at 0"):
+        ops.embedding_bag(torch.tensor([0, 1]), torch.ones(5, 3), torch.tensor([7]), include_last_offset=True)
