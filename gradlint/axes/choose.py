@@ -74,9 +74,11 @@ class _Chooser:
         turn = 0
         for axis, levels in self.levels.items():
             by_dtype = axis == "autocast" or (axis == "values" and self.single)
+            # A half-precision kernel often converts its input first, which makes it dense.
+            always = [0] * (axis.endswith(".layout") and self.single)
             for level in levels:
                 turn += 1
-                for dtype in range(len(self.dtypes)) if by_dtype else [turn]:
+                for dtype in range(len(self.dtypes)) if by_dtype else [*always, turn]:
                     yield self.small(0, dtype), {axis: level}
 
     def paired(self, levels: Mapping[str, list[str]]) -> Iterator[Row]:

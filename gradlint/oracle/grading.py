@@ -90,7 +90,8 @@ def _beyond_noise(budget: Budget) -> bool:
     if many and reference.is_half and measure.error.norm > 4 * limits.PASS * budget.allowed.norm:
         return True
     gross = measure.error.norm > limits.ROW_ERROR * measure.size.norm or budget.scaled
-    return gross and measure.spread >= limits.SLOPE_ELEMENTS
+    # Elements of one size are most likely one value many times over, which agree on any rounding.
+    return gross and limits.SLOPE_ELEMENTS <= measure.spread < measure.reference.numel() - 0.5
 
 
 def _vacuous(budget: Budget) -> bool:

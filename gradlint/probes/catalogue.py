@@ -51,6 +51,7 @@ PROBES = [
     attention.MaskedAttention,
     attention.GroupedQueryAttention,
     normalization.BatchNorm,
+    normalization.BatchNorm1d,
     normalization.GroupNorm,
     normalization.InstanceNorm,
     normalization.RmsNorm,

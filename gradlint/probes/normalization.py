@@ -70,6 +70,11 @@ class Normalization(AnyRank):
         return {"input": Input((self.batch, channels, *self.spatial)), **affine}
 
 
+def _with_running_statistics(inputs: dict[str, Input], training: bool) -> Workload:
+    running = Input(inputs["input"].shape[1:2], partial(draws.uniform, low=0.5, high=1.5), grad=False, weight=True)
+    return Workload(batch_norm, inputs | {"running_mean": running, "running_var": running}, {"training": training})
+
+
 class BatchNorm(Normalization):
     """Batch norm, in training and with frozen statistics.
 
@@ -92,10 +97,22 @@ class BatchNorm(Normalization):
         return self.batch * prod(self.spatial)
 
     def workload(self) -> Workload:
-        positive = partial(draws.uniform, low=0.5, high=1.5)
-        running = Input((self.channels,), positive, grad=False, weight=True)
-        inputs = self.inputs(self.channels) | {"running_mean": running, "running_var": running}
-        return Workload(batch_norm, inputs, {"training": self.training})
+        return _with_running_statistics(self.inputs(self.channels), self.training)
+
+
+class BatchNorm1d(Rows):
+    """Batch norm of a batch of vectors, as in an MLP. With no spatial dimension it takes another kernel."""
+
+    name = "batch_norm_1d"
+    variants = ({"training": False},)
+
+    rows: int = size(12, "Samples in the batch.", least=FEWEST_VALUES)
+    training: bool = Field(True, description="Use the batch's statistics rather than the running ones.")
+
+    def workload(self) -> Workload:
+        parameter = Input((self.columns,), weight=True)
+        inputs = {"input": Input(self.shape), "weight": parameter, "bias": parameter}
+        return _with_running_statistics(inputs, self.training)
 
 
 class GroupNorm(Normalization):

@@ -99,6 +99,14 @@ def batch_norm(x, weight):
     return F.batch_norm(x, None, None, weight, training=True)
 
 
+def sliced_weight():
+    def formula(x, weights):
+        centred = x - x.mean(0)
+        return centred / (centred.square().mean(0) + 1e-5).sqrt() * weights[::2]
+
+    return error(lambda x, weights: batch_norm(x, weights[::2]), formula, normal(12, 21), normal(42))
+
+
 def instance_norm(x, weight):
     return F.instance_norm(x, weight=weight)
 
@@ -274,6 +282,7 @@ REGIONS = {"rois": 8192, "batch": 1, "channels": 1, "height": 2, "width": 2, "dt
 
 # name: (probe, settings, axes, the independent measure). A default scan must hold each of these cases.
 SCANNED = {
+    "batch-norm-strides": ("batch_norm_1d", {}, {"weight.layout": "sliced"}, sliced_weight),
     "nearest": ("interpolate", {"scale": 2.01, "batch": 1, "height": 70, "width": 90}, {}, nearest),
     "antialias": (
         "interpolate",
