@@ -43,4 +43,5 @@ def absorbed(name: str, given: dict[str, Any], result: Any) -> Tensor | None:
     """How much each element of the result may lose: a float32 rounding of that term. None for any other op."""
     if name not in TERMS or result.dtype != torch.float64 or not result.numel():
         return None
-    return TERMS[name](given, result).nan_to_num_(0.0, 0.0).mul_(limits.roundoff(torch.float32))
+    term = TERMS[name](given, result).nan_to_num_(0.0, 0.0)
+    return torch.where(result.abs() < term, term * limits.roundoff(torch.float32), 0.0)

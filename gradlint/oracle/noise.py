@@ -23,7 +23,7 @@ class Noise:
         """Of either sign and about 1 in size, and a function of the value, so that what was tied stays tied."""
         mantissas = values.double().view(torch.int64) & (2**52 - 1)
         # One step of a linear congruential generator spreads them evenly over int64.
-        wave = mantissas.mul_(6364136223846793005).add_(1442695040888963407).double().mul_(1.25 * 2.0**-63)
+        wave = mantissas.mul_(6364136223846793005).add_(1442695040888963407).double().mul_(torch.pi / 2**63).sin_()
         return wave.add_(wave.sign(), alpha=0.5).mul_(self.sign)
 
     def shaken(self, values: Tensor, always: bool) -> Tensor:
