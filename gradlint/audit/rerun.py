@@ -12,6 +12,7 @@ from torch import Tensor
 from gradlint.audit.capture import Capture, Piece, set_generator_states
 from gradlint.audit.invocation import RECURRENT
 from gradlint.oracle import Experiments, Run, run_once
+from gradlint.oracle.limits import HALF
 from gradlint.oracle.run import Scratch, strided_copy
 
 _WITH_DROPOUT = {"scaled_dot_product_attention", "multi_head_attention_forward", *RECURRENT}
@@ -52,7 +53,7 @@ def experiments_on(capture: Capture, piece: Piece, run: Run) -> Experiments:
     found: dict[str, Callable[[], Run]] = {"again": again}
     if not all(tensor.is_contiguous() for tensor in tensors):
         found["dense"] = partial(again, Tensor.contiguous)
-    if not capture.call.autocast and any(tensor.dtype in (torch.float16, torch.bfloat16) for tensor in tensors):
+    if not capture.call.autocast and any(tensor.dtype in HALF for tensor in tensors):
         found["float32"] = partial(again, lambda t: t.float() if t.is_floating_point() else t)
     return found
 

@@ -13,7 +13,7 @@ from torch import Tensor
 from gradlint.checking.seeds import Seeds
 from gradlint.checking.subject import Subject
 from gradlint.errors import InputError, Unsupported
-from gradlint.oracle import Experiments, Reference, Run, Verdict, judge, kinks, run_once
+from gradlint.oracle import Experiments, Reference, Run, Verdict, judge, kinks, limits, run_once
 from gradlint.oracle.narrowing import Narrowing, trace
 from gradlint.oracle.randomness import record
 from gradlint.oracle.run import strided_copy
@@ -66,7 +66,7 @@ class Check:
         found: dict[str, Callable[[], Run]] = {"again": self.real, "eager": self.eager}
         if not all(tensor.is_contiguous() for tensor in (*tensors, *run.grad_outputs.values())):
             found["dense"] = partial(self.real, Tensor.contiguous)
-        if any(tensor.dtype in (torch.float16, torch.bfloat16) for tensor in tensors):
+        if any(tensor.dtype in limits.HALF for tensor in tensors):
             found["float32"] = partial(self.real, lambda t: t.float() if t.is_floating_point() else t)
         return found
 

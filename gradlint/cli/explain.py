@@ -30,8 +30,7 @@ def _runs(probe: type[Probe]) -> list[Line]:
     lines = paragraph(f"{', '.join(probe.targets)}, in {', '.join(probe.dtypes)}, against {against}.", " ")
     for name in probe.param_names():
         field = probe.model_fields[name]
-        default = str(field.default).lower() if isinstance(field.default, bool) else field.default
-        lines += paragraph(f"--{name.replace('_', '-')} {default}: {field.description or ''}", " ")
+        lines += paragraph(f"{options.flag(name)} {options.as_typed(field.default)}: {field.description or ''}", " ")
     return lines
 
 

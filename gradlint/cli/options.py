@@ -47,3 +47,11 @@ def settings(**given: str | list[str] | None) -> dict[str, Any]:
 def probe_names(option: str, texts: Sequence[str] | None) -> list[str]:
     with values.at(option):
         return [probe_name(text) for text in values.split(texts)] if texts else []
+
+
+def flag(param: str) -> str:
+    return "--" + param.replace("_", "-")
+
+
+def as_typed(value: object) -> str:
+    return str(value).lower() if isinstance(value, bool) else str(value)

@@ -18,19 +18,15 @@ _PREFIX = "param_"
 Fault = Annotated[str | None, typer.Option(metavar="NAME", help="Simulate a known fault. The run is not saved.")]
 
 
-def _flag(name: str) -> str:
-    return "--" + name.replace("_", "-")
-
-
 def _parameter(probe: type[Probe], name: str) -> inspect.Parameter:
     field = probe.model_fields[name]
     if name == "target":
         choices, text = list(probe.targets), "The implementations to examine. [default: all]"
     else:
-        default = str(field.default).lower() if isinstance(field.default, bool) else field.default
+        default = options.as_typed(field.default)
         choices, text = values.choices(probe, name), f"{field.description or ''} [default: {default}]"
     metavar = "|".join(choices) or ("N,.." if field.annotation in (int, float) else "TEXT,..")
-    option = typer.Option(_flag(name), metavar=metavar, help=text, autocompletion=lambda: choices)
+    option = typer.Option(options.flag(name), metavar=metavar, help=text, autocompletion=lambda: choices)
     annotation = Annotated[list[str] | None, option]
     return inspect.Parameter(_PREFIX + name, inspect.Parameter.KEYWORD_ONLY, default=None, annotation=annotation)
 
@@ -54,7 +50,7 @@ def _command(probe: type[Probe]) -> Any:
         sweeps = {}
         for key, texts in ({name.removeprefix(_PREFIX): v for name, v in params.items()} | {"dtype": dtype}).items():
             if texts:
-                with values.at(_flag(key)):
+                with values.at(options.flag(key)):
                     sweeps[key] = values.sweep(probe, key, values.split(texts))
         if fault is not None:
             from gradlint import faults

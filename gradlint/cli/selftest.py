@@ -37,7 +37,7 @@ def judged(fault: Fault, faulty: Result | None, correct: Result | None) -> tuple
 
 
 def _command(fault: Fault) -> str:
-    flags = [part for name, value in fault.trigger.items() for part in (f"--{name.replace('_', '-')}", str(value))]
+    flags = [part for name, value in fault.trigger.items() for part in (options.flag(name), str(value))]
     return shlex.join(["gradlint", "probe", fault.probe, "--fault", fault.name, *flags])
 
 

@@ -7,9 +7,8 @@ taken from the real run, so no error of its values reaches the reference.
 
 from __future__ import annotations
 
-import math
 import re
-from collections.abc import Callable, Iterable, Iterator
+from collections.abc import Callable, Iterator
 from functools import cache
 from typing import Any
 
@@ -17,7 +16,7 @@ import torch
 from torch import Tensor
 
 from gradlint.oracle import limits
-from gradlint.oracle.pieces import dot
+from gradlint.oracle.pieces import joint_norm
 from gradlint.oracle.run import Run
 from gradlint.torch_private import EagerDispatchMode, eagerly, op_name, written_arguments
 
@@ -57,16 +56,12 @@ class _Recorder(EagerDispatchMode):
         return op(*args, **(kwargs or {}))
 
 
-def _norm(tensors: Iterable[Tensor]) -> float:
-    return math.sqrt(sum(dot(tensor, tensor) for tensor in map(Tensor.cpu, tensors)))
-
-
 def record(repeat: Callable[[], Run], original: Run) -> list[Tensor]:
     """What each op chose by, in order. Nothing where an eager run takes other sides than `original`."""
     with eagerly(), _Recorder() as recorder:
         again = repeat().gradients
-    gap = _norm(again[name] - gradient for name, gradient in original.gradients.items())
-    return recorder.operands if gap <= _NEAR * _norm(again.values()) else []
+    gap = joint_norm(again[name] - gradient for name, gradient in original.gradients.items())
+    return recorder.operands if gap <= _NEAR * joint_norm(again.values()) else []
 
 
 def _near(own: Tensor, real: Tensor) -> Tensor:

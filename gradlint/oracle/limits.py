@@ -7,6 +7,8 @@ import torch
 
 from gradlint.results import PASSING_EXCESS
 
+HALF = (torch.float16, torch.bfloat16)
+
 # Excess is error over budget. Up to PASS is a pass; past FAIL, or past PASS with an error of FAIL_ERROR, is a fail.
 PASS = PASSING_EXCESS
 FAIL = 100.0

@@ -31,7 +31,7 @@ class _Tracer(EagerDispatchMode):
 
     def __torch_dispatch__(self, op: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
         result, name = op(*args, **(kwargs or {})), op_name(op)
-        if name == "_to_copy" and args[0].dtype == torch.float32 and result.dtype in (torch.float16, torch.bfloat16):
+        if name == "_to_copy" and args[0].dtype == torch.float32 and result.dtype in limits.HALF:
             self.casts.add(result.dtype)
         if kind := "rnn" if "rnn" in name else product_kind(name):
             self.kinds.add(kind)

@@ -33,6 +33,11 @@ def dot(left: Tensor, right: Tensor) -> float:
     return total
 
 
+def joint_norm(tensors: Iterable[Tensor]) -> float:
+    """Of all their finite elements, on the host."""
+    return math.sqrt(sum(dot(tensor, tensor) for tensor in map(Tensor.cpu, tensors)))
+
+
 def product(left: Tensor, right: Tensor) -> Tensor:
     """In float64, with zeros where it is not finite."""
     return (left.double() * right).nan_to_num(0.0, 0.0, 0.0)

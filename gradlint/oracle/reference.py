@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import math
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager, nullcontext, suppress
 from dataclasses import dataclass, field, replace
@@ -20,7 +19,7 @@ from gradlint.oracle.float64 import Float64, NanFinder
 from gradlint.oracle.ideal import AutocastWatcher, Ideal
 from gradlint.oracle.narrowing import Narrowing
 from gradlint.oracle.noise import Noise
-from gradlint.oracle.pieces import dot
+from gradlint.oracle.pieces import joint_norm
 from gradlint.oracle.run import (
     Alias,
     Run,
@@ -93,7 +92,7 @@ class Reference:
 
     @property
     def is_half(self) -> bool:
-        return self.dtype in (torch.float16, torch.bfloat16)
+        return self.dtype in limits.HALF
 
     @cached_property
     def _narrowing(self) -> Narrowing:
@@ -117,7 +116,7 @@ class Reference:
 
     @cached_property
     def seed_norm(self) -> float:
-        return math.sqrt(sum(dot(seed, seed) for seed in self.seeds.values()))
+        return joint_norm(self.seeds.values())
 
     @cached_property
     def differentiated(self) -> list[str]:

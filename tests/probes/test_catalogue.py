@@ -15,25 +15,17 @@ from gradlint.examine import examine
 from gradlint.probes import Input, Workload, kinks, layer_norm
 from gradlint.probes.catalogue import PROBES
 from gradlint.probes.resampling import between_pixels
+from tests.oracle.planting import spoiled
 
 pytestmark = pytest.mark.usefixtures("one_thread")
 CPU = torch.device("cpu")
 FOUNDING = {"roi_align", "embedding", "embedding_bag", "sync_batch_norm", "layer_norm", "grad_scaler"}
 BY_NAME = {probe.name: probe for probe in PROBES}
 CATALOGUE = [p for p in PROBES if p.name not in FOUNDING and configured(p, {}).ranks == 1]
+overweight = spoiled(lambda gradient: gradient * 1.05)
+# Adds its gradient to a buffer that it never cleared.
+unwritten = spoiled(lambda gradient: torch.empty_like(gradient).add_(gradient), in_float64=False)
 every_probe = pytest.mark.parametrize("probe", CATALOGUE, ids=lambda probe: probe.name)
-
-
-class Overweight(torch.autograd.Function):
-    """The identity, with a gradient that is 5% too large."""
-
-    @staticmethod
-    def forward(ctx, tensor):
-        return tensor.clone()
-
-    @staticmethod
-    def backward(ctx, gradient):
-        return gradient * 1.05
 
 
 def with_fault(workload, name):
@@ -41,7 +33,7 @@ def with_fault(workload, name):
 
     def faulty(**arguments):
         if workload.differentiated:
-            return workload.fn(**arguments | {name: Overweight.apply(arguments[name])})
+            return workload.fn(**arguments | {name: overweight(arguments[name])})
         results = workload.fn(**arguments)
         return results | {name: results[name] * 1.05}
 
@@ -72,21 +64,12 @@ def test_the_sound_form_passes_and_a_planted_fault_in_any_gradient_fails(probe, 
         assert [found.name for found in result.gradients if found.status == "fail"] == [compared.name]
 
 
-class Unwritten(Overweight):
-    """Adds its gradient to a buffer that it never cleared."""
-
-    @staticmethod
-    def backward(ctx, gradient):
-        new = torch.zeros_like if gradient.dtype == torch.float64 else torch.empty_like
-        return new(gradient).add_(gradient)
-
-
 @pytest.mark.skipif(platform.libc_ver()[0] != "glibc" or platform.machine() != "x86_64", reason="needs glibc's malloc")
 def test_a_read_of_memory_that_was_never_written_fails_alike_on_every_run(monkeypatch):
     probe = BY_NAME["softmax"]
     instance = configured(probe, {"rows": 200, "columns": 300})
     workload = instance.workload()
-    faulty = replace(workload, fn=lambda input, **options: workload.fn(Unwritten.apply(input), **options))
+    faulty = replace(workload, fn=lambda input, **options: workload.fn(unwritten(input), **options))
     monkeypatch.setattr(probe, "workload", lambda self: faulty)
     for seed in range(100, 103):
         result = examined(instance, seed)
