@@ -12,8 +12,8 @@ from torch.distributed import HashStore
 
 from gradlint.report import layout, table
 from gradlint.results import Comparison, Environment, Member, Report, Result
-from gradlint.runner.fleet.exchange import Collector, Label
-from gradlint.runner.fleet.merge import encode, folds
+from gradlint.scan.fleet.exchange import Collector, Label
+from gradlint.scan.fleet.merge import encode, folds
 
 FAULTY_RANK = 77
 

@@ -25,7 +25,7 @@ from torch.testing._internal.common_methods_invocations import op_db
 from torch.utils._pytree import tree_leaves, tree_map_only
 
 import gradlint
-from gradlint.workload.execute import named_tensors
+from gradlint.call.replay import named_tensors
 
 SCALES = {torch.float32: 1.001, torch.float16: 1.05, torch.bfloat16: 1.05}
 ALARMS = ("fail", "warn")

@@ -11,8 +11,8 @@ import sys
 import tempfile
 from pathlib import Path
 
-from gradlint.action.case_script import case_script
 from gradlint.report import store
+from gradlint.repro.case_script import case_script
 
 # One import of torch serves every script, each in a process of its own. A script that starts ranks needs a new one.
 DRIVER = """

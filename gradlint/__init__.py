@@ -5,7 +5,7 @@ from typing import TYPE_CHECKING, Any
 
 if TYPE_CHECKING:
     from gradlint import ops
-    from gradlint.audit.watcher import watch
+    from gradlint.audit.session import watch
     from gradlint.checking import assert_gradients, check
     from gradlint.fixes.patch import patch
     from gradlint.results import Report, Result
@@ -19,7 +19,7 @@ _HOMES = {
     "assert_gradients": "gradlint.checking",
     "check": "gradlint.checking",
     "patch": "gradlint.fixes.patch",
-    "watch": "gradlint.audit.watcher",
+    "watch": "gradlint.audit.session",
 }
 
 

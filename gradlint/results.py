@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 from collections.abc import Iterable
+from enum import Enum
 from typing import Any, Literal
 
 from pydantic import BaseModel, ConfigDict, Field, JsonValue
@@ -16,6 +17,41 @@ STATUSES: tuple[Status, ...] = ("fail", "error", "warn", "skip", "pass")
 FINDINGS: tuple[Status, ...] = ("fail", "error", "warn")
 # The largest excess that passes.
 PASSING_EXCESS = 8.0
+
+
+class Cause(str, Enum):
+    """The likely cause of a finding. `gradlint explain` describes each."""
+
+    SCALED = "scaled"
+    OVER_ACCUMULATED = "over-accumulated"
+    LOW_PRECISION_SUM = "low-precision sum"
+    OVERFLOW = "overflow"
+    NAN_FROM_FINITE_VALUES = "NaN from finite values"
+    ZEROED_OR_DROPPED = "zeroed or dropped"
+    LAYOUT_DEPENDENT = "layout-dependent"
+    VARIES_BETWEEN_RUNS = "varies between runs"
+    STALE_STATE = "stale state"
+    DISAGREES_WITH_ITS_FORWARD = "disagrees with its forward"
+    CUT_GRAPH = "cut graph"
+    STRAIGHT_THROUGH = "straight-through"
+    WRONG_FORWARD = "wrong forward"
+    COMPILED_ONLY = "compiled only"
+    WRONG_STEP = "wrong step"
+    ILL_CONDITIONED = "ill-conditioned"
+    GARBAGE_VALUES = "garbage values"
+    LOST_UPDATES = "lost updates"
+    NON_FINITE_INPUT = "non-finite input"
+    NON_FINITE_MATHS = "non-finite maths"
+    OUT_OF_RANGE = "out of range"
+    NON_FINITE_VALUE = "non-finite value"
+    LOSS_SCALE_COLLAPSED = "loss scale collapsed"
+    BROKEN_PROBE = "broken probe"
+    RAISED = "raised"
+    CRASHED = "crashed"
+    HUNG = "hung"
+
+    def __str__(self) -> str:
+        return self.value
 
 
 def worst(statuses: Iterable[Status]) -> Status:
@@ -64,6 +100,10 @@ class Comparison(Record):
     fixed_ratio: float | None = Field(None, description="The ratio of the fixed kernel, at the same dtype.")
     test: Test | None = Field(None, description="The test that set the status.")
     limit: float | None = Field(None, description="The largest error that passes that test, in absolute terms.")
+    resolution: float | None = Field(
+        None, description="For a pass, the relative error that the tensor was held to. No larger fault is in it."
+    )
+    examined: float | None = Field(None, description="For a pass, the share of its elements that were compared.")
 
 
 class Onset(Record):
@@ -84,7 +124,7 @@ class KnownIssue(Record):
     workaround: str
 
 
-class Sketch(Record):
+class TensorStats(Record):
     """A tensor of a user's own step, without its values. The figures are of its finite elements."""
 
     shape: tuple[int, ...]
@@ -100,13 +140,13 @@ class Sketch(Record):
     ascending: bool = Field(False, description="For indices, whether they are sorted, as offsets are.")
 
 
-class Call(Record):
+class CallRecord(Record):
     """One call of a torch function in a user's own step, as far as a reproducer needs it."""
 
     function: str = Field(description="Its dotted path, such as torch.ops.aten.embedding.default.")
     args: tuple[JsonValue, ...] = ()
     keywords: dict[str, JsonValue] = {}
-    tensors: dict[str, Sketch] = Field({}, description="Its tensors, and grad_NAME for what seeded the output NAME.")
+    tensors: dict[str, TensorStats] = Field({}, description="Its tensors. grad_NAME is the grad_output of NAME.")
     saved: str | None = Field(None, description="The file that holds their values, where the user asked for one.")
 
 
@@ -122,7 +162,7 @@ class Result(Case):
     cure: str | None = Field(None, description="The name for gradlint.patch() that cures this finding.")
     onset: Onset | None = None
     known_issue: KnownIssue | None = None
-    call: Call | None = None
+    call: CallRecord | None = None
     seconds: float = 0.0
     threads: int | None = Field(None, description="Set where the case ran again on a baseline's thread count.")
     gradients: tuple[Comparison, ...] = Field((), description="Gradients, or what an optimizer step changed.")

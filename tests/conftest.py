@@ -26,3 +26,18 @@ def one_thread():
     torch.set_num_threads(1)
     yield
     torch.set_num_threads(before)
+
+
+@pytest.fixture
+def examined():
+    import torch
+
+    from gradlint.probes.registry import installed
+    from gradlint.scan.cases import configured, make_case
+    from gradlint.scan.run_case import examine
+
+    def run(name, axes=None, fault=None, **settings):
+        case = make_case(configured(installed().find(name), settings), axes, fault=fault)
+        return examine(case, torch.device("cpu"))
+
+    return run

@@ -7,10 +7,10 @@ import torch
 from torch.overrides import TorchFunctionMode
 from torch.utils._pytree import tree_leaves, tree_map_only
 
-from gradlint.cases import configured, make_case
-from gradlint.examine import examine
-from gradlint.plan import plan
 from gradlint.probes import Input, Probe, Workload, registry
+from gradlint.scan.cases import configured, make_case
+from gradlint.scan.plan import plan
+from gradlint.scan.run_case import examine
 
 DEVICE = torch.device("cpu", 1)
 # These may take a host tensor beside a device one on real devices too.

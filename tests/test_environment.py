@@ -4,7 +4,14 @@ import sys
 import pytest
 import torch
 
-from gradlint.environment import apply_flags, describe, resolve_device, supported_dtype, tf32_enabled, tf32_requested
+from gradlint.device.environment import (
+    apply_flags,
+    describe,
+    resolve_device,
+    supported_dtype,
+    tf32_enabled,
+    tf32_requested,
+)
 from gradlint.errors import InputError
 from gradlint.results import Flags
 
@@ -43,7 +50,7 @@ def test_tf32_is_read_after_it_was_set_through_fp32_precision():
     # In a process of its own, since torch has no way back from mixing the two interfaces.
     script = """
 import torch
-from gradlint.environment import tf32_requested
+from gradlint.device.environment import tf32_requested
 print(tf32_requested("matmul"), tf32_requested("conv"))
 torch.backends.fp32_precision = "tf32"
 torch.backends.cudnn.conv.fp32_precision = "ieee"
@@ -73,7 +80,7 @@ def test_dtypes_are_measured():
     ],
 )
 def test_only_a_gpu_that_has_tf32_is_allowed_its_error(monkeypatch, hip, capability, has_tf32):
-    monkeypatch.setattr("gradlint.environment.tf32_requested", lambda kind: True)
+    monkeypatch.setattr("gradlint.device.environment.tf32_requested", lambda kind: True)
     monkeypatch.setattr(torch.version, "hip", hip)
     monkeypatch.setattr(torch.cuda, "get_device_capability", lambda device: capability)
     assert tf32_enabled(torch.device("cuda", 0), "conv") == has_tf32

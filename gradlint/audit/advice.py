@@ -8,9 +8,9 @@ from uuid import uuid4
 
 import torch
 
-from gradlint.action.calls import describe
-from gradlint.audit.capture import Capture
-from gradlint.audit.invocation import Invocation
+from gradlint.audit.capture.copies import Capture
+from gradlint.audit.capture.description import describe
+from gradlint.audit.capture.invocation import Invocation
 from gradlint.audit.judging import passes_again
 from gradlint.fixes.overrides import OVERRIDES
 from gradlint.fixes.patch import patch

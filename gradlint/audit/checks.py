@@ -6,12 +6,12 @@ from dataclasses import replace
 from typing import Any
 
 from gradlint.audit.advice import advice
-from gradlint.audit.capture import Capture
-from gradlint.audit.isolation import apart
+from gradlint.audit.capture.copies import Capture
 from gradlint.audit.judging import verdict_on
-from gradlint.audit.nonfinite import NAN, level
+from gradlint.audit.nan.origin import NAN, level
 from gradlint.audit.rerun import draw_seeds, drop_dropout
 from gradlint.audit.settings import Settings
+from gradlint.call.isolation import apart
 from gradlint.results import FINDINGS
 
 _DRAWN = "only zeros reached it in the backward pass, so it was run again with a drawn gradient"

@@ -8,11 +8,11 @@ from functools import partial
 
 import torch
 
-from gradlint.audit.capture import SLICE_ELEMENTS, TOO_BIG, Capture, Piece, choices, slices
-from gradlint.audit.invocation import RECURRENT
-from gradlint.audit.isolation import Fence, Refused
+from gradlint.audit.capture.copies import SLICE_ELEMENTS, TOO_BIG, Capture, Piece, choices, slices
+from gradlint.audit.capture.invocation import RECURRENT
 from gradlint.audit.references import is_plain_rnn, reference_of
 from gradlint.audit.rerun import experiments_on, rerun
+from gradlint.call.isolation import Fence, Refused
 from gradlint.errors import Unsupported
 from gradlint.oracle import Reference, Run, Verdict, judge
 from gradlint.oracle.run import wide_copies

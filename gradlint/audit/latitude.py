@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from gradlint.audit.invocation import Invocation
+from gradlint.audit.capture.invocation import Invocation
 
 _NOT_DERIVATIVES = (
     "ctc_loss",  # assumes a log_softmax before it

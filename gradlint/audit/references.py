@@ -9,9 +9,9 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from gradlint.audit.capture import Capture, Piece
-from gradlint.audit.cuts import CONVOLUTIONS
-from gradlint.audit.invocation import RECURRENT, Invocation
+from gradlint.audit.capture.copies import Capture, Piece
+from gradlint.audit.capture.invocation import RECURRENT, Invocation
+from gradlint.audit.capture.slicing import CONVOLUTIONS
 from gradlint.audit.latitude import is_derivative
 from gradlint.audit.rerun import rerun
 from gradlint.oracle import Reference, Run

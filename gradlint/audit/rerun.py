@@ -9,8 +9,8 @@ from functools import partial
 import torch
 from torch import Tensor
 
-from gradlint.audit.capture import Capture, Piece, set_generator_states
-from gradlint.audit.invocation import RECURRENT
+from gradlint.audit.capture.copies import Capture, Piece, set_generator_states
+from gradlint.audit.capture.invocation import RECURRENT
 from gradlint.oracle import Experiments, Run, run_once
 from gradlint.oracle.limits import HALF
 from gradlint.oracle.run import Scratch, strided_copy

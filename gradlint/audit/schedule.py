@@ -5,9 +5,9 @@ from __future__ import annotations
 import math
 import time
 
-from gradlint.audit.lookout import Lookout
+from gradlint.audit.hooks.torch_functions import Taps
+from gradlint.audit.nan.monitor import Lookout
 from gradlint.audit.settings import Stop
-from gradlint.audit.taps import Taps
 
 # The second step is checked too, since only then does an optimizer have state.
 FIRST_STEPS = 2

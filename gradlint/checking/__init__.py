@@ -11,7 +11,7 @@ import torch
 from gradlint.checking.runs import Check
 from gradlint.checking.seeds import Seeds
 from gradlint.checking.subject import Subject
-from gradlint.environment import describe
+from gradlint.device.environment import describe
 from gradlint.errors import InputError, Unsupported
 from gradlint.oracle import Verdict
 from gradlint.results import Report, Result

@@ -10,6 +10,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
+from gradlint.call.replay import graph_nodes, named_tensors
 from gradlint.checking.seeds import Seeds
 from gradlint.checking.subject import Subject
 from gradlint.errors import InputError, Unsupported
@@ -18,7 +19,6 @@ from gradlint.oracle.narrowing import Narrowing, trace
 from gradlint.oracle.randomness import record
 from gradlint.oracle.run import strided_copy
 from gradlint.torch_private import eagerly
-from gradlint.workload.execute import graph_nodes, named_tensors
 
 
 def _leaf(tensor: Tensor) -> Tensor:

@@ -6,9 +6,9 @@ from typing import Any
 
 from torch import Tensor
 
+from gradlint.call.replay import Named, named_tensors
 from gradlint.errors import InputError
 from gradlint.oracle.run import scattered, stream
-from gradlint.workload.execute import Named, named_tensors
 
 
 class Seeds:

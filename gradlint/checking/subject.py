@@ -15,11 +15,11 @@ from torch import Tensor
 from torch.nn import Module
 from torch.nn.parameter import UninitializedBuffer, UninitializedParameter
 
+from gradlint.call.replay import Named
 from gradlint.errors import InputError
 from gradlint.oracle import limits
 from gradlint.oracle.run import Scratch
 from gradlint.torch_private import tensor_slots, tree_flatten, tree_unflatten, uncompiled
-from gradlint.workload.execute import Named
 
 
 def _unbound(fn: Any) -> tuple[Any, tuple[Any, ...], dict[str, Any]]:

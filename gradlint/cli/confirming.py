@@ -6,14 +6,14 @@ import os
 from collections.abc import Iterator
 from contextlib import contextmanager
 
-from gradlint.config.model import Config
 from gradlint.report.changes import compare
 from gradlint.results import Report
+from gradlint.scan.config.model import Config
 
 
 @contextmanager
 def _workers_use(threads: int | None) -> Iterator[None]:
-    from gradlint.runner.messages import THREAD_VARIABLES
+    from gradlint.scan.runner.messages import THREAD_VARIABLES
 
     before = {name: os.environ.pop(name) for name in THREAD_VARIABLES if name in os.environ}
     os.environ.update(dict.fromkeys(THREAD_VARIABLES, str(threads)) if threads else before)
@@ -27,7 +27,7 @@ def _workers_use(threads: int | None) -> Iterator[None]:
 
 def confirmed(report: Report, baseline: Report, config: Config) -> Report:
     """`report`, with a second result for each regression that the baseline ran in another way."""
-    from gradlint.runner import DEFAULT_TIMEOUT, Runner
+    from gradlint.scan.runner import DEFAULT_TIMEOUT, Runner
 
     if report.partial or not (cases := compare(baseline, report).to_confirm()):
         return report

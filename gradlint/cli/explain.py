@@ -7,15 +7,15 @@ from typing import Annotated
 
 from typer import Argument
 
-from gradlint.action import known
-from gradlint.action.advice import CAUSES
-from gradlint.cases import configured
 from gradlint.cli import options, output
 from gradlint.errors import InputError, unknown
 from gradlint.faults import FAULTS
 from gradlint.probes import Probe
 from gradlint.probes.registry import installed
+from gradlint.report import known_issues as known
+from gradlint.report.cause_advice import CAUSES
 from gradlint.report.layout import BLANK, Line, command, paragraph
+from gradlint.scan.cases import configured
 
 
 def _section(title: str, lines: list[Line]) -> list[Line]:

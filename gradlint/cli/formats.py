@@ -6,8 +6,8 @@ from typing import Annotated, Any
 
 from typer import Option
 
-from gradlint.config import values
 from gradlint.errors import InputError
+from gradlint.scan.config import values
 
 SUFFIXES = {"table": ".txt", "json": ".json", "markdown": ".md", "junit": ".xml", "html": ".html"}
 

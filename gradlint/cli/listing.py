@@ -5,12 +5,12 @@ import json
 from textwrap import shorten
 from typing import Any
 
-from gradlint import axes
 from gradlint.cli import options, output
-from gradlint.config.file import profiles
 from gradlint.probes import Probe
 from gradlint.probes.registry import installed
 from gradlint.report import layout
+from gradlint.scan import axes
+from gradlint.scan.config.file import profiles
 
 
 def _described(probe: type[Probe]) -> dict[str, Any]:

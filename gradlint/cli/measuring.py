@@ -7,22 +7,22 @@ from pathlib import Path
 
 import typer
 
-from gradlint.action.findings import with_known_issues, with_onsets
 from gradlint.cli import output
 from gradlint.cli.confirming import confirmed
 from gradlint.cli.exits import ExitStatus, FailOn, outcome
-from gradlint.config.model import Config
 from gradlint.errors import InputError
 from gradlint.report import diff, json, layout, store, summary, table, wording
 from gradlint.report.changes import Changes, compare
 from gradlint.results import Report
+from gradlint.scan.config.model import Config
+from gradlint.scan.findings import with_known_issues, with_onsets
 
 
 def measure(config: Config, args: Sequence[str], baseline: Report | None = None) -> Report:
     """Runs the config's cases, and saves the report unless it is simulated or empty."""
     config.validate()
-    from gradlint.runner import DEFAULT_TIMEOUT, Runner
-    from gradlint.runner.fleet import World, runner_for
+    from gradlint.scan.fleet import World, runner_for
+    from gradlint.scan.runner import DEFAULT_TIMEOUT, Runner
 
     world = World.current()
     # The workers import torch while the cases are planned.

@@ -7,9 +7,9 @@ from typing import Annotated, Any
 from typer import Option
 
 from gradlint.cli.exits import FailOn
-from gradlint.config import values
-from gradlint.config.model import probe_name, setting
 from gradlint.probes.registry import installed
+from gradlint.scan.config import values
+from gradlint.scan.config.model import probe_name, setting
 
 
 def complete_probe(incomplete: str) -> list[str]:

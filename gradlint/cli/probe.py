@@ -8,10 +8,10 @@ from typer.core import TyperGroup
 
 from gradlint.cli import measuring, options
 from gradlint.cli.exits import ExitStatus, FailOn
-from gradlint.config import values
-from gradlint.config.model import Config, Entry
 from gradlint.probes import Probe
 from gradlint.probes.registry import installed
+from gradlint.scan.config import values
+from gradlint.scan.config.model import Config, Entry
 
 # Keeps a probe's params apart from the arguments of `run`.
 _PREFIX = "param_"

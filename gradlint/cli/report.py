@@ -9,11 +9,11 @@ from typer import Argument, Context, Exit
 from gradlint.cli import measuring, options, output
 from gradlint.cli.exits import ExitStatus, FailOn, outcome
 from gradlint.cli.formats import SUFFIXES, Output, chosen_format, format_option, refuse_to_overwrite
-from gradlint.config import file, values
 from gradlint.errors import InputError
 from gradlint.report import diff, junit, layout, markdown, store, summary, wording
 from gradlint.report.changes import Changes, compare
 from gradlint.results import Report
+from gradlint.scan.config import file, values
 
 
 def _selected(report: Report, texts: list[str]) -> Report:

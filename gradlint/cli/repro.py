@@ -9,12 +9,12 @@ from typing import Annotated
 
 from typer import Argument, Option
 
-from gradlint.action import onset
 from gradlint.cli import output
-from gradlint.config import values
 from gradlint.errors import InputError
 from gradlint.report import store, summary
 from gradlint.results import Environment, Flags, Report, Result
+from gradlint.scan import shrink as onset
+from gradlint.scan.config import values
 
 SECONDS = 20
 
@@ -41,7 +41,7 @@ def _find(result_id: str, file: Path | None) -> tuple[Result, Report]:
 
 def _shrunk(result: Result, environment: Environment, seconds: float) -> Result:
     """The smallest case that still fails clearly, here and now."""
-    from gradlint.runner import DEFAULT_TIMEOUT, Runner
+    from gradlint.scan.runner import DEFAULT_TIMEOUT, Runner
 
     asked = {"tf32": "tf32_matmul", "deterministic": "deterministic", "cudnn_benchmark": "cudnn_benchmark"}
     flags = Flags(**{name: True for name, key in asked.items() if environment.flags.get(key) is True})
@@ -91,8 +91,8 @@ def repro(
 
     It prints what torch gave against what was expected, and exits with a non-zero status while the fault is there.
     """
-    from gradlint.action.call_script import call_script
-    from gradlint.action.case_script import case_script
+    from gradlint.repro.call_script import call_script
+    from gradlint.repro.case_script import case_script
 
     with values.at("--timeout"):
         seconds = values.seconds(timeout)

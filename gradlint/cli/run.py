@@ -18,13 +18,13 @@ from gradlint.audit import script
 from gradlint.audit.settings import Settings, Stop
 from gradlint.cli import measuring, options, output
 from gradlint.cli.exits import ExitStatus, FailOn, outcome
-from gradlint.config import values
 from gradlint.errors import InputError, first_line
 from gradlint.report import json, layout, wording
 from gradlint.results import Report
+from gradlint.scan.config import values
 
 if TYPE_CHECKING:
-    from gradlint.audit.watcher import Watcher
+    from gradlint.audit.session import Watcher
 
 # Whatever follows the script's name is the script's.
 CONTEXT = {"allow_interspersed_args": False}
@@ -52,7 +52,7 @@ def _audited(
 
     def start() -> None:
         try:
-            from gradlint.audit.watcher import Watcher
+            from gradlint.audit.session import Watcher
             from gradlint.fixes.patch import patch
 
             if fix:
@@ -100,7 +100,7 @@ def run(
     verbose: options.Verbose = 0,
 ) -> None:
     """Audit a training script: check the ops and optimizer steps that it runs, on its own tensors."""
-    from gradlint.runner.fleet import World, gather
+    from gradlint.scan.fleet import World, gather
 
     ignored = tuple(values.split(ignore)) if ignore else ()
     settings = Settings(every, tuple(at or ()), budget, memory, ignored, save_tensors, steps)

@@ -7,9 +7,9 @@ from typer import Context, Option
 
 from gradlint.cli import measuring, options, output
 from gradlint.cli.exits import FailOn
-from gradlint.config import file, values
 from gradlint.errors import InputError
 from gradlint.probes.registry import installed
+from gradlint.scan.config import file, values
 
 Profile = Annotated[
     str | None, Option(metavar="NAME", autocompletion=file.profiles, help="quick, default or deep. [default: default]")

@@ -6,14 +6,14 @@ import shlex
 
 import typer
 
-from gradlint.cases import configured, make_case
 from gradlint.cli import options, output
 from gradlint.cli.exits import ExitStatus
-from gradlint.config.model import Config
 from gradlint.faults import FAULTS, NONE, Fault
 from gradlint.probes.registry import installed
 from gradlint.report import json, layout, wording
 from gradlint.results import Case, Report, Result
+from gradlint.scan.cases import configured, make_case
+from gradlint.scan.config.model import Config
 
 
 def _case(fault: Fault, name: str, seed: int) -> Case:
@@ -63,7 +63,7 @@ def selftest(
     Each fault is simulated on top of a correct kernel. It must fail with the right cause, and the correct kernel must
     pass the same case. This says nothing about torch's own kernels, and is not saved.
     """
-    from gradlint.runner import DEFAULT_TIMEOUT, Runner
+    from gradlint.scan.runner import DEFAULT_TIMEOUT, Runner
 
     config = Config({}, **options.settings(device=device, seed=seed, timeout=timeout))
     pairs = [(_case(fault, fault.name, config.seed), _case(fault, NONE, config.seed)) for fault in FAULTS]

@@ -7,9 +7,9 @@ from dataclasses import dataclass, replace
 from importlib import import_module
 from typing import Any
 
+from gradlint.call.workload import Workload
 from gradlint.errors import InputError, unknown
 from gradlint.results import Case
-from gradlint.workload import Workload
 
 # The name under which the correct kernel runs alone.
 NONE = "none"

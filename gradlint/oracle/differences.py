@@ -14,11 +14,11 @@ from statistics import fmean
 import torch
 from torch import Tensor
 
+from gradlint.call.replay import Named
 from gradlint.oracle import limits
 from gradlint.oracle.pieces import dot, norm_of_product, pieces, product
 from gradlint.oracle.reference import Reference
 from gradlint.oracle.run import Run, at_least_single, scattered, stream, wide_copies
-from gradlint.workload.execute import Named
 
 _ROUNDOFF = 2.0**-50
 _DIRECTIONS = 3

@@ -12,7 +12,8 @@ import torch
 from torch import Tensor
 from torch.nn.attention import SDPBackend, sdpa_kernel
 
-from gradlint.environment import TF32_KINDS, tf32_enabled
+from gradlint.call.replay import Named, named_tensors
+from gradlint.device.environment import TF32_KINDS, tf32_enabled
 from gradlint.errors import Unsupported, first_line
 from gradlint.oracle import absorption, kinks, limits
 from gradlint.oracle.float64 import Float64, NanFinder
@@ -32,7 +33,6 @@ from gradlint.oracle.run import (
     wide_copies,
 )
 from gradlint.torch_private import eagerly
-from gradlint.workload.execute import Named, named_tensors
 
 
 @contextmanager

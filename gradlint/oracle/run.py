@@ -10,7 +10,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from gradlint.workload.execute import Named, backward, named_tensors
+from gradlint.call.replay import Named, backward, named_tensors
 
 
 @dataclass(frozen=True)

@@ -16,7 +16,7 @@ from gradlint.probes import Input, Probe, Unsupported, Workload, draws, size
 if TYPE_CHECKING:
     from torch import Generator, Tensor, device
 
-    from gradlint.workload.draws import Shape
+    from gradlint.call.draws import Shape
 
 
 def attention(

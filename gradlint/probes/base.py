@@ -6,8 +6,8 @@ from typing import Any, ClassVar
 
 from pydantic import BaseModel, ConfigDict, Field
 
+from gradlint.call.workload import Workload
 from gradlint.dtypes import DTYPES
-from gradlint.workload import Workload
 
 
 def size(default: int, description: str, *, least: int = 1, most: int | None = None) -> Any:

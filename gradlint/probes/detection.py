@@ -15,7 +15,7 @@ from gradlint.probes.vision import torchvision_present
 if TYPE_CHECKING:
     from torch import Generator, Tensor
 
-    from gradlint.workload.draws import Shape
+    from gradlint.call.draws import Shape
 
 
 def pool_regions(input: Tensor, boxes: Tensor, function: str, **options: Any) -> Tensor:

@@ -10,7 +10,7 @@ from typing import TYPE_CHECKING
 if TYPE_CHECKING:
     from torch import Generator, Tensor
 
-    from gradlint.workload.draws import Shape
+    from gradlint.call.draws import Shape
 
 
 # How far apart, along any one dimension, `distinct` repeats a value, by the number of spatial dimensions. Primes,

@@ -12,7 +12,7 @@ from gradlint.probes import Input, Probe, Workload, draws, kinks, size
 if TYPE_CHECKING:
     from torch import Generator, Tensor
 
-    from gradlint.workload.draws import Shape
+    from gradlint.call.draws import Shape
 
 
 def loss(input: Tensor, target: Tensor, function: str, **options: Any) -> Tensor:

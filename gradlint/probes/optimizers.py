@@ -14,7 +14,7 @@ from gradlint.probes.shapes import Rows
 if TYPE_CHECKING:
     from torch import Generator, Tensor
 
-    from gradlint.workload.draws import Shape
+    from gradlint.call.draws import Shape
 
 
 def optimize(

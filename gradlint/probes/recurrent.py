@@ -12,7 +12,7 @@ from gradlint.probes import Input, Probe, Workload, draws, size
 if TYPE_CHECKING:
     from torch import Tensor
 
-    from gradlint.workload.draws import Shape
+    from gradlint.call.draws import Shape
 
 
 def recurrent(

@@ -12,7 +12,7 @@ from gradlint.probes.shapes import Rows
 if TYPE_CHECKING:
     from torch import Generator, Tensor
 
-    from gradlint.workload.draws import Shape
+    from gradlint.call.draws import Shape
 
 
 def softmax(input: Tensor, function: str, dim: int, mask: Tensor | None = None) -> Tensor:

@@ -2,7 +2,7 @@ import pytest
 import torch
 import torch.nn.functional as F
 
-from gradlint.audit.capture import TOO_BIG
+from gradlint.audit.capture.copies import TOO_BIG
 
 aten = torch.ops.aten
 LABELS = torch.arange(600) % 90 - 100 * (torch.arange(600) % 90 == 0)

@@ -1,6 +1,6 @@
 import torch
 
-from gradlint.audit.invocation import Invocation
+from gradlint.audit.capture.invocation import Invocation
 from gradlint.oracle import Reference
 
 

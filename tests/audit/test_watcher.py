@@ -8,7 +8,10 @@ from torch import nn
 from torch.utils.checkpoint import checkpoint
 
 import gradlint
-from gradlint.audit import checks, entry, ledger, references, trace
+from gradlint.audit import checks, references
+from gradlint.audit.capture import recorded_call as trace
+from gradlint.audit.coverage import call_site as entry
+from gradlint.audit.coverage import queue as ledger
 from gradlint.errors import InputError
 from gradlint.report import store
 from gradlint.torch_private import function_modes, unregister

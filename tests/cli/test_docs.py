@@ -8,8 +8,8 @@ from pathlib import Path
 import yaml
 
 from gradlint.cli import main, measuring
-from gradlint.config import file
 from gradlint.report import store
+from gradlint.scan.config import file
 
 ROOT = Path(__file__).parents[2]
 

@@ -103,7 +103,7 @@ import sys
 from gradlint.cli import main
 assert [main(args) for args in {commands!r}] == [0] * {len(commands)}
 assert main(["scan", "--config", "bad.yaml"]) == 2
-assert not {{"torch", "numpy", "gradlint.runner"}} & sys.modules.keys()
+assert not {{"torch", "numpy", "gradlint.scan.runner"}} & sys.modules.keys()
 """
     done = subprocess.run([sys.executable, "-c", script], capture_output=True, text=True)
     assert done.returncode == 0, done.stderr

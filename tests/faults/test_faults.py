@@ -5,10 +5,10 @@ import pytest
 import torch
 
 from gradlint import faults
-from gradlint.cases import configured, make_case
 from gradlint.errors import InputError
-from gradlint.examine import examine
 from gradlint.probes.registry import installed
+from gradlint.scan.cases import configured, make_case
+from gradlint.scan.run_case import examine
 
 
 def examined(name, fault, seed=0, **settings):
@@ -62,5 +62,5 @@ def test_names_are_forgiving_and_a_wrong_one_gets_the_nearest():
 
 
 def test_neither_faults_nor_actions_import_torch():
-    modules = "gradlint.faults, gradlint.action.findings, gradlint.action.case_script, gradlint.action.call_script"
+    modules = "gradlint.faults, gradlint.scan.findings, gradlint.repro.case_script, gradlint.repro.call_script"
     subprocess.run([sys.executable, "-c", f"import sys, {modules}; assert 'torch' not in sys.modules"], check=True)

@@ -10,11 +10,11 @@ from torch._subclasses import FakeTensorMode
 from torch.utils.checkpoint import checkpoint
 
 import gradlint
-from gradlint.config.model import Config
 from gradlint.errors import InputError
-from gradlint.examine import examine
 from gradlint.fixes.overrides import OVERRIDES
 from gradlint.native import host
+from gradlint.scan.config.model import Config
+from gradlint.scan.run_case import examine
 
 HOT = torch.zeros(1000, dtype=torch.long)
 

@@ -9,12 +9,12 @@ import pytest
 import torch
 import torch.utils.checkpoint
 
-from gradlint.cases import configured, make_case
 from gradlint.errors import InputError
-from gradlint.examine import examine
 from gradlint.probes import Input, Workload, kinks, layer_norm
 from gradlint.probes.catalogue import PROBES
 from gradlint.probes.resampling import between_pixels
+from gradlint.scan.cases import configured, make_case
+from gradlint.scan.run_case import examine
 from tests.oracle.planting import spoiled
 
 pytestmark = pytest.mark.usefixtures("one_thread")
@@ -134,7 +134,7 @@ def test_a_formula_gets_the_tf32_allowance_of_the_op_that_it_stands_for(monkeypa
     instance = configured(BY_NAME["conv1d"], {})
     monkeypatch.setattr(type(instance), "workload", lambda self: workload)
     assert examined(instance, 200).is_finding
-    for module in ("gradlint.trial", "gradlint.oracle.reference"):
+    for module in ("gradlint.scan.workload_call", "gradlint.oracle.reference"):
         monkeypatch.setattr(f"{module}.tf32_enabled", lambda device, kind: kind == "conv")
     assert examined(instance, 201).status == "pass"
 
@@ -179,7 +179,7 @@ def test_grid_points_stay_between_pixels_in_every_dtype(span):
 
 def test_declaring_the_whole_catalogue_does_not_import_torch():
     script = (
-        "import sys; from gradlint.plan import plan; from gradlint.probes.catalogue import PROBES\n"
+        "import sys; from gradlint.scan.plan import plan; from gradlint.probes.catalogue import PROBES\n"
         "assert all(plan(probe, {}) for probe in PROBES) and 'torch' not in sys.modules"
     )
     subprocess.run([sys.executable, "-c", script], check=True)

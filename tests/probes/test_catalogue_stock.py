@@ -9,11 +9,11 @@ import pytest
 import torch
 import torch.nn.functional as F
 
-from gradlint.axes import ALL, EAGER
-from gradlint.cases import configured, make_case
-from gradlint.examine import examine
-from gradlint.plan import plan
 from gradlint.probes.registry import installed
+from gradlint.scan.axes import ALL, EAGER
+from gradlint.scan.cases import configured, make_case
+from gradlint.scan.plan import plan
+from gradlint.scan.run_case import examine
 
 pytestmark = pytest.mark.usefixtures("one_thread")
 CPU = torch.device("cpu")

@@ -4,12 +4,12 @@ from types import SimpleNamespace
 import pytest
 from torch.distributed import fsdp
 
-from gradlint.cases import configured, make_case
 from gradlint.errors import Unsupported
-from gradlint.plan import plan
 from gradlint.probes.distributed import sharder
 from gradlint.probes.registry import installed
-from gradlint.runner import Runner
+from gradlint.scan.cases import configured, make_case
+from gradlint.scan.plan import plan
+from gradlint.scan.runner import Runner
 
 NO_FSDP2 = not hasattr(fsdp, "fully_shard")
 

@@ -6,14 +6,14 @@ from dataclasses import replace
 import pytest
 import torch
 
-from gradlint.cases import configured, make_case
 from gradlint.errors import InputError
-from gradlint.examine import examine
-from gradlint.plan import plan
 from gradlint.probes import embedding, roi_align
 from gradlint.probes.registry import installed
-from gradlint.runner import Runner
-from gradlint.trial import Trial
+from gradlint.scan.cases import configured, make_case
+from gradlint.scan.plan import plan
+from gradlint.scan.run_case import examine
+from gradlint.scan.runner import Runner
+from gradlint.scan.workload_call import Trial
 
 CPU = torch.device("cpu")
 ONE_RANK = ["roi_align", "embedding", "embedding_bag", "layer_norm", "grad_scaler"]

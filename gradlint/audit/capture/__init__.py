@@ -1,0 +1,1 @@
+"""Records each call of a checked step, with its tensors and gradients."""

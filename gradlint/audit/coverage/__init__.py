@@ -1,0 +1,1 @@
+"""Keeps track of which calls have been checked, and which wait."""

@@ -1,0 +1,1 @@
+"""Every patch of torch that the audit installs."""

@@ -1,0 +1,1 @@
+"""Checks an optimizer's steps."""

@@ -1,0 +1,74 @@
+"""From declarations to tensors."""
+
+from __future__ import annotations
+
+from collections.abc import Callable
+from typing import TYPE_CHECKING
+
+if TYPE_CHECKING:
+    from torch import Tensor, device, dtype
+
+
+def draw_values(name: str, shape: tuple[int, ...], draw: Callable[..., Tensor], dtype: dtype, seed: int) -> Tensor:
+    """Dense host values, rounded to `dtype`. Each name has its own stream, so one input never shifts another."""
+    import zlib
+
+    import torch
+
+    return draw(shape, torch.Generator().manual_seed(zlib.crc32(f"{name}/{seed}".encode()))).to(dtype)
+
+
+def collapse(values: Tensor, layout: str) -> Tensor:
+    """The values that a tensor in `layout` can hold: a stride of 0 repeats the first element or the first row."""
+    if layout == "constant" and values.numel():
+        return values.flatten()[0].expand(values.shape)
+    if layout == "expanded" and values.dim():
+        return values[:1].expand(values.shape)
+    return values
+
+
+def lay_out(values: Tensor, layout: str, device: device | str) -> Tensor:
+    """A copy of `values` on `device`, with the strides of `layout`. Gaps hold NaN, so that reading one shows."""
+    import torch
+
+    shape, rank = values.shape, values.dim()
+    gap = torch.nan if values.is_floating_point() else 0
+    if layout == "constant" and values.numel():
+        return values.flatten()[0].to(device, copy=True).expand(shape)
+    if layout == "expanded" and rank >= 1:
+        return values[:1].to(device, copy=True).contiguous().expand(shape)
+    if layout == "transposed" and rank >= 2:
+        tensor = values.new_empty((*shape[:-2], shape[-1], shape[-2]), device=device).mT
+    elif layout == "channels_last" and rank >= 3:
+        tensor = values.new_empty((shape[0], *shape[2:], shape[1]), device=device).movedim(-1, 1)
+    elif layout == "sliced" and rank >= 1:
+        tensor = values.new_full((*shape[:-1], 2 * shape[-1] + 1), gap, device=device)[..., :-1:2]
+    elif layout == "offset":
+        tensor = values.new_full((values.numel() + 2,), gap, device=device)[1:-1].view(shape)
+    else:
+        tensor = values.new_empty(shape, device=device)
+    return tensor.copy_(values).detach()
+
+
+def with_strides(values: Tensor, stride: tuple[int, ...], device: device | str, offset: int = 0) -> Tensor:
+    """Returns a copy of `values` with these strides. A stride of 0 repeats the first slice, and gaps hold NaN."""
+    import torch
+
+    if not values.numel():
+        return values.detach().to(device, copy=True)
+    span = offset + 1 + sum((size - 1) * step for size, step in zip(values.shape, stride, strict=True))
+    memory = values.new_empty(span, device=device)
+    if span > values.numel():
+        memory.fill_(torch.nan if values.is_floating_point() else 0)
+    copy = memory.as_strided(values.shape, stride, offset)
+    once = tuple(slice(0, 1) if step == 0 else slice(None) for step in stride)
+    copy[once] = values.detach()[once]
+    return copy.detach()
+
+
+def dirty_memory(sizes: list[int], device: device | str) -> None:
+    """Leave NaN in the blocks that the allocator will hand out next. All bits set is NaN in every float dtype."""
+    import torch
+
+    blocks = [torch.full((size,), 255, dtype=torch.uint8, device=device) for size in sizes for _ in range(4)]
+    blocks.clear()

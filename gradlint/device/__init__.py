@@ -1,0 +1,1 @@
+"""All that differs by backend: discovery, flags, generators and memory."""

@@ -1,0 +1,1 @@
+"""Writes a script that shows a finding and needs only torch."""

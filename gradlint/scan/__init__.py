@@ -1,0 +1,1 @@
+"""From a config to a report: plans the cases and runs them in worker processes."""

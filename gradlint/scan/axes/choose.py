@@ -1,0 +1,152 @@
+"""Which settings of the axes to run for a probe: each one alone, and every pair."""
+
+from __future__ import annotations
+
+from collections.abc import Collection, Iterator, Mapping, Sequence
+from itertools import cycle
+
+from gradlint.call import draws
+from gradlint.call.workload import Workload
+from gradlint.probes import Probe
+from gradlint.scan.axes import sizes
+from gradlint.scan.axes.pairs import covering_rows
+from gradlint.scan.axes.rewrite import REPEATS, VALUES, applies
+
+Row = tuple[Probe, dict[str, str]]
+
+
+def _layouts(rank: int) -> list[str]:
+    needed = {"transposed": 2, "channels_last": 4, "sliced": 1, "offset": 1}
+    return [layout for layout, least in needed.items() if rank >= least]
+
+
+def _levels(workloads: Sequence[Workload], axes: Collection[str]) -> dict[str, list[str]]:
+    """The levels of each axis that rewrites declarations."""
+    inputs = {name: declared for workload in reversed(workloads) for name, declared in workload.inputs.items()}
+    differentiated = workloads[0].differentiated
+    levels: dict[str, list[str]] = {}
+    if "layout" in axes:
+        for name, declared in inputs.items():
+            free = declared.draw is draws.normal and not declared.weight and len(declared.shape) >= 2
+            levels[f"{name}.layout"] = _layouts(len(declared.shape)) + ["expanded"] * (free and differentiated)
+        if differentiated:
+            # The output's rank is not declared. A layout that it is too small for leaves it dense.
+            rank = max(2, *(len(declared.shape) for declared in inputs.values()))
+            levels["grad_output.layout"] = [*_layouts(rank), "constant"]
+    trained = [name for name, declared in inputs.items() if declared.grad]
+    if "requires_grad" in axes and len(trained) > 1:
+        kinds = ("only", "not") if len(trained) == 3 else ("only",)
+        levels["requires_grad"] = [f"{kind}-{name}" for kind in kinds for name in trained]
+    if "values" in axes:
+        levels["values"] = list(VALUES)
+    if "history" in axes:
+        levels["history"] = ["dirty"]
+    if "repeat" in axes:
+        levels["repeat"] = [str(REPEATS)]
+    if "autocast" in axes and differentiated:
+        levels["autocast"] = ["on"]
+    return {axis: found for axis, found in levels.items() if found}
+
+
+class _Chooser:
+    def __init__(self, variants: Sequence[Mapping[str, Probe]], movable: Sequence[str], axes: Collection[str]) -> None:
+        self.variants, self.movable, self.axes = variants, movable, axes
+        self.dtypes = list(dict.fromkeys(dtype for variant in variants for dtype in variant))
+        self.levels = _levels([next(iter(variant.values())).workload() for variant in variants], axes)
+        self.tiled = movable if "tile" in axes else ()
+        # Several ranks take every core, and each rank's own kernels have probes of their own, so those get fewer rows.
+        self.single = self.probe(0, 0).ranks == 1
+        self.shrunk: dict[tuple[int, int], Probe] = {}
+        self.lengths = {(name, kind): cycle(all) for name in movable for kind, all in sizes.TILES.items()}
+
+    def probe(self, variant: int, dtype: int) -> Probe:
+        """A variant that does not run in that dtype runs in one of its own."""
+        by_dtype = self.variants[variant % len(self.variants)]
+        return by_dtype.get(self.dtypes[dtype % len(self.dtypes)]) or list(by_dtype.values())[dtype % len(by_dtype)]
+
+    def small(self, variant: int, dtype: int) -> Probe:
+        """The axes make many cases, so a variant that is there for its size takes part at a smaller one."""
+        if (variant, dtype) not in self.shrunk:
+            self.shrunk[variant, dtype] = sizes.shrunk(self.probe(variant, dtype), self.tiled, sizes.SMALL_CASE)
+        return self.shrunk[variant, dtype]
+
+    def alone(self) -> Iterator[Row]:
+        """Each level with nothing else changed, which names a trigger exactly. Most share a reference."""
+        turn = 0
+        for axis, levels in self.levels.items():
+            by_dtype = axis == "autocast" or (axis == "values" and self.single)
+            # A half-precision kernel often converts its input first, which makes it dense.
+            always = [0] * (axis.endswith(".layout") and self.single)
+            for level in levels:
+                turn += 1
+                for dtype in range(len(self.dtypes)) if by_dtype else [*always, turn]:
+                    yield self.small(0, dtype), {axis: level}
+
+    def paired(self, levels: Mapping[str, list[str]]) -> Iterator[Row]:
+        kinds = list(sizes.TILES)
+        counts = [len(self.variants), len(self.dtypes)]
+        counts += [1 + len(kinds)] * len(self.tiled) + [1 + len(found) for found in levels.values()]
+        for turn, (variant, dtype, *row) in enumerate(covering_rows(tuple(counts))):
+            moved = [(name, kinds[at - 1]) for name, at in zip(self.tiled, row, strict=False) if at]
+            # Each dimension takes its turn at being first, which is the one that always gets its length.
+            moved = moved[turn % len(moved) :] + moved[: turn % len(moved)] if moved else []
+            probe = sizes.tiled(self.small(variant, dtype), {key[0]: next(self.lengths[key]) for key in moved})
+            chosen = zip(levels.items(), row[len(self.tiled) :], strict=True)
+            yield probe, {axis: found[at - 1] for (axis, found), at in chosen if at}
+
+    def long(self) -> Iterator[Row]:
+        """Long dimensions are dear, so variants and the other axes take turns beside them."""
+        others = [{axis: level} for axis, found in self.levels.items() for level in found if axis != "values"]
+        # A constant grad_output is left out: a long float32 sum of equal terms drifts in any kernel.
+        beside = cycle([{}, *(axes for axes in others if "constant" not in axes.values())])
+        halves = [index for index, dtype in enumerate(self.dtypes) if dtype != "float32"] or [0]
+        for turn, name in enumerate(self.movable):
+            wanted = []
+            if "long_sum" in self.axes:
+                wanted += [(0, dtype, sizes.LONG, {"values": "one-signed"}) for dtype in halves]
+            if "long_sum" in self.axes and len(self.variants) > 1:
+                wanted.append((turn + 1, turn, sizes.LONG, {"values": "positive", **next(beside)}))
+            if "threshold" in self.axes:
+                wanted += [
+                    (0, 0, sizes.THRESHOLD, next(beside)),
+                    (turn, halves[turn % len(halves)], sizes.THRESHOLD, {}),
+                ]
+            for variant, dtype, length, axes in wanted:
+                if probe := sizes.stretched(self.probe(variant, dtype), name, length, self.movable):
+                    yield probe, axes
+
+    def compiled(self) -> Iterator[Row]:
+        """Compiling takes seconds, so this is each variant once, each dtype once, and two more."""
+        for variant in range(len(self.variants)):
+            yield self.probe(variant, 0), {"compile": "on"}
+        layouts = [axis for axis in self.levels if axis.endswith(".layout")]
+        for dtype in range(1, len(self.dtypes)):
+            axis = layouts[-(dtype % 2)] if layouts else None
+            odd = sizes.tiled(self.probe(0, dtype), dict.fromkeys(self.movable[dtype - 1 :: 2], 33))
+            yield odd, {"compile": "on"} | ({axis: self.levels[axis][dtype % len(self.levels[axis])]} if axis else {})
+        yield self.probe(0, 0), {"compile": "on", "then": "sum"}
+
+    def largest(self, elements: int) -> Iterator[Row]:
+        grown = (sizes.largest(self.probe(0, 0), name, elements) for name in self.movable)
+        if probe := next(filter(None, grown), None):
+            yield probe, {}
+
+
+def choose(
+    variants: Sequence[Mapping[str, Probe]], movable: Sequence[str], axes: Collection[str], most_elements: int
+) -> Iterator[Row]:
+    """The rows for one target. Each variant maps its dtypes to the probe; the first is the plain one."""
+    chooser = _Chooser(variants, movable, axes)
+    rows = [*chooser.alone(), *chooser.long()]
+    if chooser.levels and chooser.single:
+        rows += chooser.paired(chooser.levels)
+    if chooser.tiled:
+        # Any odd layout sends a kernel down its slow path, so sizes meet the fast one in rows of their own.
+        rows += chooser.paired({})
+    if "compile" in axes and chooser.probe(0, 0).workload().differentiated:
+        rows += chooser.compiled()
+    if "largest" in axes:
+        rows += chooser.largest(most_elements)
+    for probe, chosen in rows:
+        workload = probe.workload()
+        yield probe, {axis: level for axis, level in chosen.items() if applies(workload, probe.dtype, axis, level)}

@@ -1,0 +1,131 @@
+"""Values as people write them. Configs and options both arrive as text, and both are read here."""
+
+from __future__ import annotations
+
+from collections.abc import Collection, Iterable, Iterator, Sequence
+from contextlib import contextmanager, suppress
+from math import isfinite, nan
+from typing import Any, Literal, get_args, get_origin
+
+from pydantic import TypeAdapter, ValidationError
+
+from gradlint.dtypes import canonical
+from gradlint.errors import InputError, unknown
+from gradlint.probes import Probe
+from gradlint.scan import axes as all_axes
+
+MAX_SEED = 2**32 - 1
+MAX_SEEDS = 1000
+MAX_TIMEOUT = 7 * 24 * 3600
+
+
+@contextmanager
+def at(where: str) -> Iterator[None]:
+    """Puts `where` in front of the message of any InputError."""
+    try:
+        yield
+    except InputError as error:
+        raise InputError(f"{where}: {error}" if where else str(error)) from None
+
+
+def plain(name: str) -> str:
+    return name.strip().lower().replace("-", "_")
+
+
+def choice(what: str, text: str, valid: Collection[str]) -> str:
+    """The member of `valid` that `text` spells, in any letter case, with hyphens or underscores."""
+    matches = [text] if text in valid else [name for name in valid if plain(name) == plain(text)]
+    if not matches:
+        raise InputError(unknown(what, text, valid))
+    return matches[0]
+
+
+def split(texts: Iterable[str]) -> list[str]:
+    """The items of comma-separated lists."""
+    items = [item.strip() for text in texts for item in text.split(",") if item.strip()]
+    if not items:
+        raise InputError("expected at least one value")
+    return items
+
+
+def _number(text: str) -> float:
+    with suppress(ValueError):
+        return float(text)
+    return nan
+
+
+def whole(text: str, least: int, most: int) -> int:
+    value = _number(text)
+    if not (least <= value <= most and value.is_integer()):
+        raise InputError(f"expected a whole number from {least} to {most:,}, not {text!r}")
+    return int(value)
+
+
+def seconds(text: str) -> float:
+    value = _number(text)
+    if not 0 < value <= MAX_TIMEOUT:
+        raise InputError(f"expected a number of seconds above 0 and at most {MAX_TIMEOUT:,}, not {text!r}")
+    return value
+
+
+def boolean(text: str) -> bool:
+    try:
+        return TypeAdapter(bool).validate_python(text.strip())
+    except ValidationError:
+        raise InputError(f"expected true or false, not {text!r}") from None
+
+
+def device(text: str) -> str:
+    """The worker finds out whether it exists."""
+    name = text.strip().lower()
+    if name.startswith("gpu") or name.isdigit():
+        raise InputError(f"expected a kind of device, such as cuda or cuda:1 (NVIDIA, AMD), mps or xpu, not {text!r}")
+    return name
+
+
+def dtypes(texts: Iterable[str]) -> tuple[str, ...]:
+    return tuple(dict.fromkeys(map(canonical, split(texts))))
+
+
+def axes(texts: Iterable[str]) -> tuple[str, ...]:
+    sets = {"none": (), "eager": all_axes.EAGER, "all": all_axes.ALL} | {name: (name,) for name in all_axes.ALL}
+    chosen = {axis for text in split(texts) for axis in sets[choice("axis", text, sets)]}
+    return tuple(axis for axis in all_axes.ALL if axis in chosen)
+
+
+def _param(annotation: Any, text: str) -> Any:
+    """What `text` means for a param of this type. The probe's own model converts the rest, or refuses it."""
+    members = get_args(annotation)
+    if get_origin(annotation) is Literal:
+        spelled = {str(member): member for member in members}
+        return spelled[choice("value", text, spelled)]
+    if type(None) in members:
+        return None if plain(text) in ("none", "null") else _param(members[0], text)
+    if annotation is bool:
+        return boolean(text)
+    if annotation not in (int, float):
+        return text
+    value = _number(text)
+    if not (value.is_integer() if annotation is int else isfinite(value)):
+        hint = "; a list is written [8, 512]" if "," in text else ""
+        raise InputError(f"expected a {'whole' if annotation is int else 'finite'} number, not {text!r}{hint}")
+    return annotation(value)
+
+
+def sweep(probe: type[Probe], key: str, texts: Sequence[str]) -> Sequence[Any]:
+    """The values of a param, of "target" or of "dtype"."""
+    if key == "target":
+        return [choice("target", text, probe.targets) for text in split(texts)]
+    if key == "dtype":
+        for dtype in set(dtypes(texts)) - set(probe.dtypes):
+            raise InputError(f"{probe.name} runs in {', '.join(probe.dtypes)}, not in {dtype}")
+        return dtypes(texts)
+    return [_param(probe.model_fields[key].annotation, text.strip()) for text in texts]
+
+
+def choices(probe: type[Probe], key: str) -> list[str]:
+    """The values that a param can take, where they can be listed."""
+    annotation = probe.model_fields[key].annotation
+    if annotation is bool:
+        return ["true", "false"]
+    return [str(member) for member in get_args(annotation)] if get_origin(annotation) is Literal else []

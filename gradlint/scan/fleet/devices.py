@@ -1,0 +1,77 @@
+"""`--device all`: every accelerator of this machine, side by side. A device's rank is its index."""
+
+from __future__ import annotations
+
+import socket
+import threading
+from collections.abc import Callable, Sequence
+from concurrent.futures import ThreadPoolExecutor
+from contextlib import ExitStack, suppress
+
+from gradlint.results import Case, Flags, Member, Report, Result
+from gradlint.scan.fleet.merge import Merger, encode, folds
+from gradlint.scan.fleet.together import spread
+from gradlint.scan.runner import Runner
+from gradlint.scan.runner.crew import StartupError
+from gradlint.scan.runner.interrupts import sigterm_interrupts
+from gradlint.scan.runner.outcomes import no_worker
+from gradlint.scan.runner.pool import in_case_order, stamping
+
+OnResult = Callable[[Result], object]
+
+
+class AllDevices:
+    def __init__(self, timeout: float, flags: Flags) -> None:
+        self._timeout, self._flags = timeout, flags
+        self._stack = ExitStack()
+
+    def __enter__(self) -> AllDevices:
+        self._first = self._stack.enter_context(Runner(None, self._timeout, self._flags))
+        return self
+
+    def __exit__(self, *exception: object) -> None:
+        self._stack.close()
+
+    def report(self, cases: Sequence[Case], on_result: OnResult | None = None, command: str | None = None) -> Report:
+        stamp = stamping(command)
+        others = [
+            self._stack.enter_context(Runner(None, self._timeout, self._flags, local_rank=index))
+            for index in range(1, self._first.crew.ready.devices)
+        ]
+        if not others:
+            return self._first.report(cases, on_result, command)
+        return stamp(side_by_side([self._first, *others], cases, on_result))
+
+
+def side_by_side(runners: Sequence[Runner], cases: Sequence[Case], on_result: OnResult | None = None) -> Report:
+    """`on_result` sees the first runner's results. Those of cases that span the devices have no rank."""
+    alone, together = spread(cases, len(runners))
+    merger, lock = Merger(len(runners), folds(len(runners), len(cases))), threading.Lock()
+
+    def examine(rank: int) -> None:
+        member = merger.members[rank] = Member(rank=rank, host=socket.gethostname())
+        try:
+            member = merger.members[rank] = member.model_copy(update={"environment": runners[rank].environment})
+            results = runners[rank].run(alone)
+        except StartupError as error:
+            results = iter([no_worker(str(error))])
+        for result in results:
+            with lock:
+                merger.add(rank, encode(result))
+            if on_result and rank == 0:
+                on_result(result)
+        merger.members[rank] = member.model_copy(update={"finished": True})
+
+    spanning: list[Result] = []
+    partial = True
+    with sigterm_interrupts(), ThreadPoolExecutor(len(runners)) as threads, suppress(KeyboardInterrupt):
+        try:
+            list(threads.map(examine, range(len(runners))))
+            spanning.extend(runners[0].run(together))
+            partial = False
+        finally:
+            for runner in runners:
+                runner.crew.interrupted = partial
+    report = merger.report()
+    results = in_case_order([*report.results, *spanning], [*alone, *together])
+    return report.model_copy(update={"results": results, "partial": partial})

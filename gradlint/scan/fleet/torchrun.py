@@ -1,0 +1,78 @@
+"""One rank of `torchrun -m gradlint`. Unlike a lone command, it imports torch, for the store."""
+
+from __future__ import annotations
+
+from collections.abc import Callable, Iterator, Sequence
+from itertools import chain
+
+from gradlint.results import Case, Flags, Report, Result
+from gradlint.scan.fleet.exchange import Exchange
+from gradlint.scan.fleet.together import run_on_world, spread
+from gradlint.scan.fleet.world import World
+from gradlint.scan.runner import Runner
+from gradlint.scan.runner.crew import StartupError
+from gradlint.scan.runner.interrupts import sigterm_interrupts
+from gradlint.scan.runner.outcomes import no_worker
+from gradlint.scan.runner.pool import in_case_order, stamping
+
+
+def gather(report: Report) -> Report | None:
+    """Every rank of a torchrun job calls this once. Rank 0 gets one report of them all, and the others None.
+
+    Rank 0 waits for the others, unless its own report is partial. Outside torchrun, this returns `report`.
+    """
+    world = World.current()
+    if not world:
+        return report
+    with sigterm_interrupts():
+        exchange = Exchange(world.connect(), world, len(report.results))
+        exchange.announce(report.environment)
+        for result in report.results:
+            exchange.publish(result)
+        merged = exchange.close(finished=not report.partial)
+    return merged and report.model_copy(
+        update={name: getattr(merged, name) for name in ("environment", "results", "fleet", "partial")}
+    )
+
+
+class TorchrunRank:
+    def __init__(self, world: World, device: str | None, timeout: float, flags: Flags) -> None:
+        self._world = world
+        self._runner = Runner(device, timeout, flags, workers=1, local_rank=world.local_rank)
+
+    def __enter__(self) -> TorchrunRank:
+        self._runner.__enter__()
+        return self
+
+    def __exit__(self, *exception: object) -> None:
+        self._runner.__exit__()
+
+    def _run_alone(self, exchange: Exchange, cases: Sequence[Case]) -> Iterator[Result]:
+        try:
+            exchange.announce(self._runner.environment)
+        except StartupError as error:
+            # Leaving with an error would make torchrun stop the ranks whose devices work.
+            yield no_worker(str(error))
+        else:
+            yield from self._runner.run(cases)
+
+    def report(
+        self, cases: Sequence[Case], on_result: Callable[[Result], object] | None = None, command: str | None = None
+    ) -> Report | None:
+        """On rank 0, the report of the whole fleet; `on_result` sees this rank's own results."""
+        stamp, finished = stamping(command), False
+        alone, together = spread(cases, self._world.size)
+        with sigterm_interrupts():
+            exchange = Exchange(self._world.connect(), self._world, len(cases))
+            try:
+                for result in chain(self._run_alone(exchange, alone), run_on_world(self._runner, exchange, together)):
+                    exchange.publish(result)
+                    if on_result:
+                        on_result(result)
+                finished = True
+            except KeyboardInterrupt:
+                pass
+            report = exchange.close(finished)
+        if not report:
+            return None
+        return stamp(report.model_copy(update={"results": in_case_order(report.results, [*alone, *together])}))

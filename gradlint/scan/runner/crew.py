@@ -1,0 +1,120 @@
+"""The living workers of one device: starts them, listens to them and keeps their time."""
+
+from __future__ import annotations
+
+from contextlib import suppress
+from dataclasses import dataclass
+from queue import Empty, SimpleQueue
+
+from pydantic import ValidationError
+
+from gradlint.errors import InputError
+from gradlint.scan.runner.clock import TICK
+from gradlint.scan.runner.launch import Launcher
+from gradlint.scan.runner.messages import Ready, Reply, Setup
+from gradlint.scan.runner.supervised import Supervised
+
+
+class StartupError(InputError):
+    """A worker ended before it was ready for a case."""
+
+
+@dataclass(frozen=True)
+class Loss:
+    """A worker is gone, and has been cleaned up."""
+
+    # Completes "The worker ...".
+    how: str
+    hung: bool = False
+
+
+class Crew:
+    def __init__(self, setup: Setup) -> None:
+        self.workers: list[Supervised] = []
+        # Another thread sets this to interrupt the one that listens.
+        self.interrupted = False
+        self._ready: Ready | None = None
+        self._setup = setup
+        self._events: SimpleQueue[tuple[Supervised, bytes]] = SimpleQueue()
+        self._launcher: Launcher | None = None
+
+    def warm_up(self) -> None:
+        """Starts the import of torch without waiting for it."""
+        self._launcher = self._launcher or Launcher()
+        if not self._launcher.forks and not self.workers:
+            self.add()
+
+    @property
+    def ready(self) -> Ready:
+        """What the first worker said of itself."""
+        if not self._ready:
+            self.muster(1)
+        assert self._ready
+        return self._ready
+
+    def add(self) -> Supervised:
+        self._launcher = self._launcher or Launcher()
+        self.workers.append(Supervised(self._launcher.start(), self._setup, self._events))
+        return self.workers[-1]
+
+    def remove(self, worker: Supervised) -> str:
+        self.workers.remove(worker)
+        return worker.stop()
+
+    def dismiss(self) -> None:
+        while self.workers:
+            self.remove(self.workers[-1])
+
+    def muster(self, count: int) -> list[Supervised]:
+        """Exactly `count` workers, all ready. No worker may be examining a case."""
+        while len(self.workers) > count:
+            self.remove(self.workers[-1])
+        while len(self.workers) < count or not all(worker.ready for worker in self.workers):
+            if len(self.workers) < count:
+                self.add()
+            else:
+                self.listen()
+        return list(self.workers)
+
+    def listen(self) -> tuple[Supervised, Reply | Loss] | None:
+        """What happened next, or None after a tick. Raises StartupError."""
+        if self.interrupted:
+            raise KeyboardInterrupt
+        for worker in self.workers:
+            if worker.clock and worker.clock.expired() and self._events.empty():
+                self.remove(worker)
+                return self._lost(worker, Loss(f"gave no answer in {worker.clock.limit:g} s", hung=True))
+        try:
+            worker, line = self._events.get(timeout=TICK / 2)
+        except Empty:
+            return None
+        if worker not in self.workers:
+            return None
+        # A worker with corrupted memory may write anything.
+        with suppress(ValidationError):
+            if worker.ready:
+                return worker, Reply.model_validate_json(line)
+            self._welcome(worker, Ready.model_validate_json(line))
+            return None
+        if line and not worker.ready:
+            # A spawned worker's imports printed this, before it took over its streams.
+            return None
+        return self._lost(worker, Loss(self.remove(worker)))
+
+    def _welcome(self, worker: Supervised, ready: Ready) -> None:
+        if ready.refusal:
+            self.remove(worker)
+            raise StartupError(ready.refusal)
+        worker.ready, worker.clock = True, None
+        self._ready = self._ready or ready
+
+    def _lost(self, worker: Supervised, loss: Loss) -> tuple[Supervised, Loss]:
+        if not worker.ready:
+            raise StartupError(f"a worker could not start: it {loss.how}")
+        return worker, loss
+
+    def close(self) -> None:
+        if self._launcher:
+            self._launcher.close()
+            self._launcher = None
+        self.dismiss()

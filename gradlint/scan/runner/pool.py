@@ -1,0 +1,101 @@
+"""The runner: cases in, results out."""
+
+from __future__ import annotations
+
+import math
+import os
+import time
+from collections.abc import Callable, Iterable, Iterator, Sequence
+from datetime import datetime, timezone
+
+import psutil
+
+from gradlint.results import Case, Environment, Flags, Report, Result
+from gradlint.scan.runner.crew import Crew
+from gradlint.scan.runner.interrupts import sigterm_interrupts
+from gradlint.scan.runner.messages import Setup
+from gradlint.scan.runner.outcomes import Limits
+from gradlint.scan.runner.ranks import run_on_local_ranks
+from gradlint.scan.runner.singles import Singles
+
+DEFAULT_TIMEOUT = 120.0
+_MOST_CPU_WORKERS = 8
+# Each worker holds a context on the device. A second one computes references while the first uses it.
+_MOST_DEVICE_WORKERS = 2
+_WORKER_BYTES = 1 << 30
+
+
+def in_case_order(results: Iterable[Result], cases: Iterable[Case]) -> tuple[Result, ...]:
+    places = {(case.id, case.seed): place for place, case in enumerate(cases)}
+    return tuple(sorted(results, key=lambda result: places.get((result.id, result.seed), math.inf)))
+
+
+def stamping(command: str | None) -> Callable[[Report], Report]:
+    """Call this when a run starts, and what it returns when the run ends."""
+    created, started = datetime.now(timezone.utc).isoformat(timespec="seconds"), time.monotonic()
+    return lambda report: report.model_copy(
+        update={"command": command, "created": created, "seconds": time.monotonic() - started}
+    )
+
+
+class Runner:
+    """Examines cases on one device. Entering it starts the import of torch, and leaving it ends every worker."""
+
+    def __init__(
+        self,
+        device: str | None = None,
+        timeout: float = DEFAULT_TIMEOUT,
+        flags: Flags | None = None,
+        *,
+        workers: int | None = None,
+        local_rank: int = 0,
+    ) -> None:
+        self.crew = Crew(Setup(device=device, flags=flags or Flags(), local_rank=local_rank))
+        self.limits = Limits(timeout)
+        self._workers = workers
+
+    def __enter__(self) -> Runner:
+        self.crew.warm_up()
+        return self
+
+    def __exit__(self, *exception: object) -> None:
+        self.crew.close()
+
+    @property
+    def environment(self) -> Environment:
+        """Waits for the first worker. Raises InputError if the device is absent or no worker can start."""
+        assert self.crew.ready.environment
+        return self.crew.ready.environment
+
+    def _width(self) -> int:
+        most = _MOST_CPU_WORKERS if self.environment.device == "cpu" else _MOST_DEVICE_WORKERS
+        cores = len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else os.cpu_count() or 1
+        return self._workers or max(1, min(most, cores, psutil.virtual_memory().available // _WORKER_BYTES))
+
+    def run(self, cases: Sequence[Case]) -> Iterator[Result]:
+        """A result for each case, as it completes; and one with the probe "worker" for a crash that no case repeats."""
+        try:
+            yield from Singles(self.crew, self.limits, self._width(), (case for case in cases if case.ranks == 1))
+            if ranked := [case for case in cases if case.ranks > 1]:
+                yield from run_on_local_ranks(self.crew, self.limits, ranked)
+        except BaseException:
+            # Workers may be in the middle of a case. The next run starts new ones.
+            self.crew.close()
+            raise
+
+    def report(
+        self, cases: Sequence[Case], on_result: Callable[[Result], object] | None = None, command: str | None = None
+    ) -> Report:
+        """The results in the order of `cases`. After Ctrl-C or SIGTERM, those so far, marked as partial."""
+        stamp = stamping(command)
+        results, partial = [], False
+        with sigterm_interrupts():
+            environment = self.environment
+            try:
+                for result in self.run(cases):
+                    results.append(result)
+                    if on_result:
+                        on_result(result)
+            except KeyboardInterrupt:
+                partial = True
+        return stamp(Report(environment=environment, results=in_case_order(results, cases), partial=partial))

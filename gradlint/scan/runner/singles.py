@@ -1,0 +1,95 @@
+"""Spreads cases that need one process over the workers."""
+
+from __future__ import annotations
+
+from collections import deque
+from collections.abc import Iterable, Iterator
+
+from gradlint.results import Case, Result
+from gradlint.scan.cases import reference_key
+from gradlint.scan.runner.clock import Clock
+from gradlint.scan.runner.crew import Crew, Loss, StartupError
+from gradlint.scan.runner.messages import Reply, Request
+from gradlint.scan.runner.outcomes import Limits, stray_crash, unjudged
+from gradlint.scan.runner.supervised import Supervised
+
+
+class Singles:
+    def __init__(self, crew: Crew, limits: Limits, width: int, cases: Iterable[Case]) -> None:
+        self._crew, self._limits, self._width = crew, limits, width
+        # A worker caches the last reference, so cases that share one stay together.
+        shares: dict[str, deque[Case]] = {}
+        for case in cases:
+            shares.setdefault(reference_key(case), deque()).append(case)
+        self._waiting = deque(shares.values())
+        # Cases that crashed a used worker and wait for a fresh one, each with the finding if it does not do so again.
+        self._suspects: deque[tuple[deque[Case], Result]] = deque()
+        self._retrying: dict[Supervised, Result] = {}
+        self._done: deque[Result] = deque()
+
+    def __iter__(self) -> Iterator[Result]:
+        while True:
+            # Workers get their next case before the caller gets the last result.
+            self._dispatch()
+            while self._done:
+                yield self._done.popleft()
+            if not (self._waiting or self._suspects or any(worker.cases for worker in self._crew.workers)):
+                return
+            try:
+                if event := self._crew.listen():
+                    self._settle(*event)
+            except StartupError as error:
+                self._narrow(error)
+
+    def _dispatch(self) -> None:
+        workers = self._crew.workers
+        for worker in list(workers):
+            if worker.ready and not worker.clock:
+                self._feed(worker)
+        wanted = len(self._waiting) + len(self._suspects) + sum(bool(worker.cases) for worker in workers)
+        while len(workers) < min(self._width, wanted):
+            self._crew.add()
+
+    def _feed(self, worker: Supervised) -> None:
+        if self._suspects and not worker.cases:
+            if not worker.previous:
+                worker.cases, self._retrying[worker] = self._suspects.popleft()
+            elif all(other.ready for other in self._crew.workers):
+                self._crew.remove(worker)
+                return
+        while worker.cases or (self._waiting and self._crew.workers.index(worker) < self._width):
+            worker.cases = worker.cases or self._waiting.popleft()
+            if worker not in self._retrying and (skipped := self._limits.given_up(worker.cases[0])):
+                worker.cases.popleft()
+                self._done.append(skipped)
+                continue
+            worker.clock = Clock(self._limits.seconds(worker.cases[0]), [worker.pid])
+            worker.send(Request(case=worker.cases[0]))
+            return
+
+    def _settle(self, worker: Supervised, outcome: Reply | Loss) -> None:
+        clock, worker.clock = worker.clock, None
+        stray = self._retrying.pop(worker, None)
+        if clock and isinstance(outcome, Reply):
+            worker.previous = worker.cases.popleft()
+            self._done.append(outcome.result)
+            if outcome.usable:
+                self._done.extend([stray] if stray else [])
+                return
+            self._crew.remove(worker)
+        elif clock and isinstance(outcome, Loss):
+            if worker.previous and not outcome.hung:
+                self._suspects.append((worker.cases, stray_crash(worker.cases[0], worker.previous, outcome)))
+                return
+            self._done.append(self._limits.lost(worker.cases.popleft(), outcome, clock.elapsed))
+        if worker.cases:
+            self._waiting.appendleft(worker.cases)
+
+    def _narrow(self, error: StartupError) -> None:
+        """A GPU in exclusive mode, or short of memory, takes fewer workers; one that has failed takes none."""
+        self._width -= 1
+        if self._width < 1:
+            shares = [*self._waiting, *(cases for cases, _ in self._suspects)]
+            self._done.extend(unjudged(case, str(error)) for cases in shares for case in cases)
+            self._waiting.clear()
+            self._suspects.clear()
