@@ -11,9 +11,9 @@ from typing import Any
 
 import torch
 from torch.utils._python_dispatch import TorchDispatchMode, _disable_current_modes
-from torch.utils._pytree import tree_flatten, tree_unflatten
+from torch.utils._pytree import tree_flatten, tree_map, tree_map_with_path, tree_unflatten
 
-__all__ = ["TorchDispatchMode", "tree_flatten", "tree_unflatten"]
+__all__ = ["TorchDispatchMode", "tree_flatten", "tree_map", "tree_map_with_path", "tree_unflatten"]
 
 
 def current_node() -> Any:
