@@ -20,7 +20,8 @@ from torch import Tensor, nn
 import gradlint
 from benchmarks.audit_faults import backward_kernels, planted
 from benchmarks.audit_models import LOOPS, MODELS, PRECISIONS, build
-from gradlint.results import Report, Result
+from gradlint.report.display import Report
+from gradlint.results import Result
 
 STEPS = 2
 # The model, the precision and the loop.

@@ -10,8 +10,9 @@ from concurrent.futures import ProcessPoolExecutor
 
 from torch.distributed import HashStore
 
-from gradlint.report import layout, table
-from gradlint.results import Comparison, Environment, Member, Report, Result
+from gradlint.report.display import Report
+from gradlint.report.formats import layout, table
+from gradlint.results import Comparison, Environment, Member, Result
 from gradlint.scan.fleet.exchange import Collector, Label
 from gradlint.scan.fleet.merge import encode, folds
 

@@ -8,13 +8,14 @@ if TYPE_CHECKING:
     from gradlint.audit.session import watch
     from gradlint.checking import assert_gradients, check
     from gradlint.fixes.patch import patch
-    from gradlint.results import Report, Result
+    from gradlint.report.display import Report
+    from gradlint.results import Result
 
 __all__ = ["Report", "Result", "assert_gradients", "check", "ops", "patch", "watch"]
 
 # Loaded on first use, so that importing the package does not import torch.
 _HOMES = {
-    "Report": "gradlint.results",
+    "Report": "gradlint.report.display",
     "Result": "gradlint.results",
     "assert_gradients": "gradlint.checking",
     "check": "gradlint.checking",

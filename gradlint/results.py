@@ -4,7 +4,7 @@ from __future__ import annotations
 
 from collections.abc import Iterable
 from enum import Enum
-from typing import Any, Literal
+from typing import Literal
 
 from pydantic import BaseModel, ConfigDict, Field, JsonValue
 
@@ -224,8 +224,8 @@ class Coverage(Record):
     backward_checked: int
 
 
-class Report(Record):
-    """The results of one run."""
+class ReportRecord(Record):
+    """The results of one run, as the formats read them. To make a report, use gradlint.report.display.Report."""
 
     schema_version: Literal[1] = 1
     environment: Environment
@@ -249,27 +249,3 @@ class Report(Record):
     def ok(self) -> bool:
         """Something was judged, the run finished, and nothing is `fail` or `error`."""
         return self.judged and not self.partial and all(r.status not in ("fail", "error") for r in self.results)
-
-    def __str__(self) -> str:
-        from gradlint.report import layout, table
-
-        return layout.text(table.lines(self))
-
-    def __repr__(self) -> str:
-        """One line, since pytest cuts a longer one out of a failed assertion."""
-        from gradlint.report import sentences
-
-        return sentences.brief(self)
-
-    def _repr_pretty_(self, printer: Any, cycle: bool) -> None:
-        printer.text(str(self))
-
-    def __rich_console__(self, console: object, options: object) -> Iterable[object]:
-        from gradlint.report import layout, table
-
-        return layout.segments(table.lines(self))
-
-    def _repr_html_(self) -> str:
-        from gradlint.report import html
-
-        return html.fragment(self)

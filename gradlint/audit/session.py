@@ -19,7 +19,7 @@ from gradlint.audit.settings import Settings
 from gradlint.device.environment import describe
 from gradlint.errors import InputError
 from gradlint.report import store
-from gradlint.results import Report
+from gradlint.report.display import Report
 from gradlint.scan.findings import with_known_issues
 
 _watching: list[Watcher] = []

@@ -14,7 +14,8 @@ from gradlint.checking.subject import Subject
 from gradlint.device.environment import describe
 from gradlint.errors import InputError, Unsupported
 from gradlint.oracle import Verdict
-from gradlint.results import Report, Result
+from gradlint.report.display import Report
+from gradlint.results import Result
 
 
 def check(

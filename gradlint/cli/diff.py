@@ -8,10 +8,10 @@ from typer import Argument, Exit
 from gradlint.cli import options, output
 from gradlint.cli.exits import FailOn, outcome
 from gradlint.cli.formats import Output, chosen_format, format_option, refuse_to_overwrite
-from gradlint.cli.measuring import last_line
-from gradlint.report import diff as rendering
+from gradlint.cli.printing import last_line
 from gradlint.report import store
-from gradlint.report.changes import compare
+from gradlint.report.baseline.compare import compare
+from gradlint.report.formats import diff as rendering
 
 _FORMATS = ["table", "json", "markdown"]
 

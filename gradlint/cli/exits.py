@@ -5,8 +5,8 @@ from __future__ import annotations
 from collections.abc import Collection
 from enum import Enum, IntEnum
 
-from gradlint.report.changes import Changes
-from gradlint.results import Report, Status
+from gradlint.report.baseline.compare import Changes
+from gradlint.results import ReportRecord, Status
 
 
 class ExitStatus(IntEnum):
@@ -26,7 +26,7 @@ class FailOn(str, Enum):
         return any(status in statuses for status in failing)
 
 
-def outcome(report: Report, fail_on: FailOn, changes: Changes | None = None) -> tuple[ExitStatus, str]:
+def outcome(report: ReportRecord, fail_on: FailOn, changes: Changes | None = None) -> tuple[ExitStatus, str]:
     """The exit status, and what it means. With `changes` from an earlier report, only new and worse findings count."""
     statuses = {result.status for result in (changes.regressions if changes else report.results)}
     if report.partial:

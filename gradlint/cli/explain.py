@@ -14,7 +14,7 @@ from gradlint.probes import Probe
 from gradlint.probes.registry import installed
 from gradlint.report import known_issues as known
 from gradlint.report.cause_advice import CAUSES
-from gradlint.report.layout import BLANK, Line, command, paragraph
+from gradlint.report.formats.layout import BLANK, Line, command, paragraph
 from gradlint.scan.cases import configured
 
 

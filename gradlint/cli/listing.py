@@ -8,7 +8,7 @@ from typing import Any
 from gradlint.cli import options, output
 from gradlint.probes import Probe
 from gradlint.probes.registry import installed
-from gradlint.report import layout
+from gradlint.report.formats import layout
 from gradlint.scan import axes
 from gradlint.scan.config.file import profiles
 

@@ -10,8 +10,10 @@ from pathlib import Path
 
 from gradlint import files
 from gradlint.errors import InputError
-from gradlint.report import layout, store, wording
-from gradlint.results import Report, Result
+from gradlint.report import store, wording
+from gradlint.report.display import Report
+from gradlint.report.formats import layout
+from gradlint.results import Result
 
 
 def say(message: str) -> None:
@@ -59,9 +61,9 @@ def save(report: Report) -> None:
 
 
 @contextmanager
-def progress(total: int, shown: bool = True) -> Iterator[Callable[[Result], None]]:
+def progress(total: int) -> Iterator[Callable[[Result], None]]:
     """A bar, where stderr is a terminal. Yields the function to call with each result."""
-    if not (shown and sys.stderr.isatty()):
+    if not sys.stderr.isatty():
         yield lambda result: None
         return
     from rich.console import Console

@@ -6,12 +6,12 @@ from typing import Annotated, Any
 import typer
 from typer.core import TyperGroup
 
-from gradlint.cli import measuring, options
+from gradlint.cli import options, printing
 from gradlint.cli.exits import ExitStatus, FailOn
 from gradlint.probes import Probe
 from gradlint.probes.registry import installed
 from gradlint.scan.config import values
-from gradlint.scan.config.model import Config, Entry
+from gradlint.scan.config.model import Config, ProbeSettings
 
 # Keeps a probe's params apart from the arguments of `run`.
 _PREFIX = "param_"
@@ -57,9 +57,11 @@ def _command(probe: type[Probe]) -> Any:
 
             fault = faults.find(probe.name, fault).name
         settings = options.settings(device=device, axes=axes, seed=seed, seeds=seeds, timeout=timeout)
-        report = measuring.measure(Config({probe.name: Entry(sweeps)}, fault=fault, **settings), context.obj)
+        report = printing.scan_and_save(
+            Config({probe.name: ProbeSettings(sweeps)}, fault=fault, **settings), context.obj
+        )
         swept = any(len(sweeps.get(name, ())) > 1 for name in probe.param_names())
-        measuring.finish(report, fail_on, as_json, max(verbose, swept))
+        printing.finish(report, fail_on, as_json, max(verbose, swept))
 
     own = [_parameter(probe, name) for name in (*probe.param_names(), "target")]
     parameters = [*own, *list(inspect.signature(run).parameters.values())[:-1]]

@@ -6,13 +6,14 @@ from typing import Annotated
 
 from typer import Argument, Context, Exit
 
-from gradlint.cli import measuring, options, output
+from gradlint.cli import options, output, printing
 from gradlint.cli.exits import ExitStatus, FailOn, outcome
 from gradlint.cli.formats import SUFFIXES, Output, chosen_format, format_option, refuse_to_overwrite
 from gradlint.errors import InputError
-from gradlint.report import diff, junit, layout, markdown, store, summary, wording
-from gradlint.report.changes import Changes, compare
-from gradlint.results import Report
+from gradlint.report import store, summary, wording
+from gradlint.report.baseline.compare import Changes, compare
+from gradlint.report.display import Report
+from gradlint.report.formats import diff, junit, layout, markdown
 from gradlint.scan.config import file, values
 
 
@@ -26,7 +27,7 @@ def _selected(report: Report, texts: list[str]) -> Report:
 def _rendered(report: Report, format: str, changes: Changes | None) -> str:
     if changes is None:
         # Each format is the module of that name.
-        return import_module(f"gradlint.report.{format}").render(report)
+        return import_module(f"gradlint.report.formats.{format}").render(report)
     return (
         junit.render(report, changes)
         if format == "junit"
@@ -51,15 +52,15 @@ def report(
         raise InputError(f"--baseline works with table, markdown and junit, not {format}; see also `gradlint diff`")
     path = path or next(iter(store.saved()), None)
     refuse_to_overwrite(destination, path, baseline)
-    accepted = measuring.load_baseline(baseline)
+    accepted = printing.load_baseline(baseline)
     if path is None:
         output.say("no run is saved in this folder, so the default scan runs first")
-    shown = store.load(path) if path else measuring.measure(file.profile("default"), context.obj)
+    shown = store.load(path) if path else printing.scan_and_save(file.profile("default"), context.obj)
     shown = _selected(shown, select) if select else shown
     changes = compare(accepted, shown) if accepted else None
     if format == "table":
         ending = layout.paragraph(wording.verdict(shown), style="bold")
-        output.show(measuring.table_lines(shown, verbose, changes, ending), destination)
+        output.show(printing.table_lines(shown, verbose, changes, ending), destination)
     else:
         output.write(_rendered(shown, format, changes), destination)
     # Showing a saved run has succeeded whatever it holds, unless the user asks for a gate.

@@ -12,7 +12,8 @@ from typer import Argument, Option
 from gradlint.cli import output
 from gradlint.errors import InputError
 from gradlint.report import store, summary
-from gradlint.results import Environment, Flags, Report, Result
+from gradlint.report.display import Report
+from gradlint.results import Environment, Flags, Result
 from gradlint.scan import shrink as onset
 from gradlint.scan.config import values
 

@@ -16,11 +16,12 @@ from typer import Argument, Option
 
 from gradlint.audit import script
 from gradlint.audit.settings import Settings, Stop
-from gradlint.cli import measuring, options, output
+from gradlint.cli import options, output, printing
 from gradlint.cli.exits import ExitStatus, FailOn, outcome
 from gradlint.errors import InputError, first_line
-from gradlint.report import json, layout, wording
-from gradlint.results import Report
+from gradlint.report import wording
+from gradlint.report.display import Report
+from gradlint.report.formats import json, layout
 from gradlint.scan.config import values
 
 if TYPE_CHECKING:
@@ -128,8 +129,8 @@ def run(
         raise typer.Exit(status)
     output.save(report)
     found, meaning = outcome(report, fail_on)
-    ending = measuring.last_line(wording.totals(report), status or found, "the script's own" if status else meaning)
-    lines = measuring.table_lines(report, verbose, None, ending)
+    ending = printing.last_line(wording.totals(report), status or found, "the script's own" if status else meaning)
+    lines = printing.table_lines(report, verbose, None, ending)
     if out:
         print(layout.text(lines), file=sys.stderr)
         output.write(json.render(report), out)

@@ -5,7 +5,7 @@ from typing import Annotated
 
 from typer import Context, Option
 
-from gradlint.cli import measuring, options, output
+from gradlint.cli import options, output, printing
 from gradlint.cli.exits import FailOn
 from gradlint.errors import InputError
 from gradlint.probes.registry import installed
@@ -44,5 +44,5 @@ def scan(
     )
     for name in installed().broken.keys() - {*chosen.probes, *ignored}:
         output.say(f"warning: the probe {name!r} could not be loaded: {installed().broken[name]}")
-    accepted = measuring.load_baseline(baseline)
-    measuring.finish(measuring.measure(chosen, context.obj, accepted), fail_on, as_json, verbose, accepted)
+    accepted = printing.load_baseline(baseline)
+    printing.finish(printing.scan_and_save(chosen, context.obj, accepted), fail_on, as_json, verbose, accepted)

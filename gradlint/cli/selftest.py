@@ -10,8 +10,10 @@ from gradlint.cli import options, output
 from gradlint.cli.exits import ExitStatus
 from gradlint.faults import FAULTS, NONE, Fault
 from gradlint.probes.registry import installed
-from gradlint.report import json, layout, wording
-from gradlint.results import Case, Report, Result
+from gradlint.report import wording
+from gradlint.report.display import Report
+from gradlint.report.formats import json, layout
+from gradlint.results import Case, Result
 from gradlint.scan.cases import configured, make_case
 from gradlint.scan.config.model import Config
 

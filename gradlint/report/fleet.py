@@ -10,7 +10,7 @@ from functools import reduce
 from operator import or_
 
 from gradlint.report import summary
-from gradlint.results import Environment, Member, Report, Result
+from gradlint.results import Environment, Member, ReportRecord, Result
 
 
 def mask(ranks: Iterable[int]) -> int:
@@ -50,7 +50,7 @@ def _split_case(results: Sequence[Result], finished: int) -> tuple[list[Result],
     return common, [result for outcome in findings for result in outcome]
 
 
-def split(report: Report) -> Split:
+def split(report: ReportRecord) -> Split:
     finished = mask(member.rank for member in report.fleet if member.finished and member.environment)
     common, odd = [], []
     for results in summary.grouped(report.results, lambda result: (result.id, result.seed)).values():

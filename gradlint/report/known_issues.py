@@ -10,7 +10,7 @@ from pydantic import ConfigDict, Field, JsonValue
 from gradlint.results import Environment, KnownIssue, Result
 
 
-class Entry(KnownIssue):
+class IssuePattern(KnownIssue):
     model_config = ConfigDict(extra="forbid")
 
     probes: tuple[str, ...]
@@ -29,10 +29,12 @@ class Entry(KnownIssue):
 
 
 @cache
-def entries() -> tuple[Entry, ...]:
+def entries() -> tuple[IssuePattern, ...]:
     import yaml
 
-    return tuple(Entry(**entry) for entry in yaml.safe_load((files(__package__) / "known_issues.yaml").read_bytes()))
+    return tuple(
+        IssuePattern(**entry) for entry in yaml.safe_load((files(__package__) / "known_issues.yaml").read_bytes())
+    )
 
 
 def backend(environment: Environment) -> str:

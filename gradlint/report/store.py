@@ -2,17 +2,21 @@
 
 from __future__ import annotations
 
+import json
 import os
 import time
 from contextlib import suppress
 from datetime import datetime, timezone
 from pathlib import Path
 
+from pydantic import ValidationError
+from pydantic_core import from_json
+
 from gradlint import files
 from gradlint.errors import InputError
-from gradlint.report import json
-from gradlint.results import Report
+from gradlint.report.display import Report
 
+VERSION: int = Report.model_fields["schema_version"].default
 FOLDER = Path(".gradlint")
 KEEP_RUNS = 20
 # A default scan is about 20 MB.
@@ -21,8 +25,28 @@ MAX_BYTES = 512 << 20
 _ABANDONED_AFTER_SECONDS = 3600
 
 
+def parse(content: bytes, name: str) -> Report:
+    try:
+        # A shell's `>` on Windows writes UTF-16, which json.detect_encoding knows.
+        data = from_json(content.decode(json.detect_encoding(content)), allow_inf_nan=False)
+    except ValueError as error:
+        cut_short = content.strip() and str(error).startswith("EOF")
+        problem = "the report is truncated" if cut_short else "not a gradlint report: it is not JSON"
+        raise InputError(f"{name}: {problem} ({error})") from None
+    version = data.get("schema_version") if isinstance(data, dict) else None
+    if type(version) is not int:
+        raise InputError(f"{name}: not a gradlint report: it has no schema_version number")
+    if version > VERSION:
+        raise InputError(f"{name}: its schema_version is {version}, newer than {VERSION}; upgrade gradlint to read it")
+    try:
+        return Report.model_validate(data)
+    except ValidationError as error:
+        first = error.errors()[0]
+        raise InputError(f"{name}: not a gradlint report: {'.'.join(map(str, first['loc']))}: {first['msg']}") from None
+
+
 def load(path: Path) -> Report:
-    return json.parse(files.read(path, MAX_BYTES), str(path))
+    return parse(files.read(path, MAX_BYTES), str(path))
 
 
 def saved() -> list[Path]:

@@ -8,7 +8,7 @@ from dataclasses import dataclass
 from functools import cached_property
 from typing import TypeVar
 
-from gradlint.results import STATUSES, Report, Result, Status
+from gradlint.results import STATUSES, ReportRecord, Result, Status
 
 Key = TypeVar("Key", bound=Hashable)
 
@@ -107,5 +107,5 @@ def clean(results: Iterable[Result]) -> list[str]:
     return [name for name, group in judged.items() if not any(result.is_finding for result in group)]
 
 
-def faults(report: Report) -> list[str]:
+def faults(report: ReportRecord) -> list[str]:
     return distinct(result.fault for result in report.results)

@@ -7,7 +7,7 @@ from collections import Counter
 from collections.abc import Sequence
 
 from gradlint.report import summary
-from gradlint.results import STATUSES, Comparison, Coverage, Environment, Report, Result
+from gradlint.results import STATUSES, Comparison, Coverage, Environment, ReportRecord, Result
 
 FIGURES = ("ratio", "fixed", "error", "NaN", "Inf")
 
@@ -66,7 +66,7 @@ def passed(results: Sequence[Result], most: int = 100) -> str:
     return f"{count(len(names), 'op' if results[0].op else 'probe')}: {listed(names, most)}" if names else ""
 
 
-def environment(report: Report) -> list[str]:
+def environment(report: ReportRecord) -> list[str]:
     """What was examined, then what it ran on."""
     return environment_of(report.environment) + ([coverage(report.coverage)] if report.coverage else [])
 
@@ -87,20 +87,20 @@ def environment_of(env: Environment) -> list[str]:
     return [f"torch {env.torch} on {device}", *([", ".join(details)] if details else [])]
 
 
-def caveats(report: Report) -> list[str]:
+def caveats(report: ReportRecord) -> list[str]:
     """What a reader must know before believing the rest."""
     found = [f"SIMULATED: the fault {name!r} ran in place of torch's own kernel." for name in summary.faults(report)]
     return found + ["PARTIAL: the run was cut short, so some cases have no result."] * report.partial
 
 
-def totals(report: Report) -> str:
+def totals(report: ReportRecord) -> str:
     counts = Counter[str]()
     for result in report.results:
         counts[result.status] += 1 + sum(last - first + 1 for first, last in result.peers)
     return ", ".join(f"{counts[status]:,} {status}" for status in STATUSES if counts[status]) or "No results"
 
 
-def verdict(report: Report) -> str:
+def verdict(report: ReportRecord) -> str:
     return f"{totals(report)}.{'' if report.judged else ' Nothing was judged.'}"
 
 

@@ -8,7 +8,7 @@ from textwrap import indent, wrap
 
 from gradlint.call.layouts import dirty_memory
 from gradlint.errors import InputError
-from gradlint.report import sentences, wording
+from gradlint.report import messages, wording
 from gradlint.repro import harness
 from gradlint.repro.source import Listing
 from gradlint.results import FINDINGS, Comparison, Environment, Result
@@ -52,8 +52,8 @@ class Script:
         libraries = [f"{name} {version}" for name, version in environment.libraries.items()]
         texts = [
             f"{result.id}, seed {result.seed}",
-            " ".join(filter(None, (f"{verdict}.", wording.stated(result.message), sentences.onset(result)))),
-            sentences.known(result),
+            " ".join(filter(None, (f"{verdict}.", wording.stated(result.message), messages.onset(result)))),
+            messages.known(result),
             *self.remarks,
             ", ".join([*wording.environment_of(environment), *filter(None, [environment.platform]), *libraries]),
         ]

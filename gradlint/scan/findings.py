@@ -3,8 +3,8 @@
 from __future__ import annotations
 
 from gradlint.report import summary
+from gradlint.report.display import Report
 from gradlint.report.known_issues import known_issue
-from gradlint.results import Report
 from gradlint.scan.shrink import Run, shrink, shrinkable
 
 # The search for onsets may take this share of the time of the run, and no less than this.

@@ -11,7 +11,8 @@ from gradlint.cli.selftest import judged
 from gradlint.faults import FAULTS
 from gradlint.probes.registry import installed
 from gradlint.report import store
-from gradlint.results import Environment, Report, Result
+from gradlint.report.display import Report
+from gradlint.results import Environment, Result
 
 
 @pytest.fixture(autouse=True)

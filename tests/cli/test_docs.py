@@ -7,7 +7,7 @@ from pathlib import Path
 
 import yaml
 
-from gradlint.cli import main, measuring
+from gradlint.cli import main, printing
 from gradlint.report import store
 from gradlint.scan.config import file
 
@@ -35,7 +35,7 @@ def test_the_example_report_loads(tmp_path):
 def test_the_workflows_commands_pass_on_an_unchanged_scan(tmp_path, monkeypatch):
     monkeypatch.chdir(tmp_path)
     baseline = store.load(shutil.copy(ROOT / "tests/report/version-1.json", tmp_path / "gradlint-baseline.json"))
-    monkeypatch.setattr(measuring, "measure", lambda *_: store.save(baseline) and baseline)
+    monkeypatch.setattr(printing, "scan_and_save", lambda *_: store.save(baseline) and baseline)
     steps = yaml.safe_load((ROOT / "docs/gradlint.yml").read_text())["jobs"]["scan"]["steps"]
     lines = [line for step in steps for line in step.get("run", "").splitlines() if line.startswith("gradlint")]
     assert [main(shlex.split(line.partition(">>")[0])[1:]) for line in lines] == [0] * 5

@@ -9,10 +9,11 @@ from pathlib import Path
 
 import pytest
 
-from gradlint.cli import main, measuring
+from gradlint.cli import main, printing
 from gradlint.cli.exits import FailOn, outcome
 from gradlint.report import store
-from gradlint.results import Environment, Report, Result
+from gradlint.report.display import Report
+from gradlint.results import Environment, Result
 
 COMMAND = [sys.executable, "-m", "gradlint"]
 
@@ -58,7 +59,7 @@ def test_the_latest_run_is_shown_and_gates_only_on_request(capsys):
 
 def test_with_nothing_saved_the_default_scan_runs_first(monkeypatch, capsys):
     configs = []
-    monkeypatch.setattr(measuring, "measure", lambda config, args: configs.append(config) or run_with("fail"))
+    monkeypatch.setattr(printing, "scan_and_save", lambda config, args: configs.append(config) or run_with("fail"))
     assert main(["report", "--json"]) == 0
     out, err = capsys.readouterr()
     assert json.loads(out)["results"] and "default scan" in err and configs[0].origin.endswith("default.yaml")

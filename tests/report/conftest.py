@@ -1,6 +1,7 @@
 import pytest
 
-from gradlint.results import Comparison, Environment, Report, Result
+from gradlint.report.display import Report
+from gradlint.results import Comparison, Environment, Result
 
 # Rich markup, HTML, Markdown, XML, a terminal escape, a NUL and a line break.
 HOSTILE = "[bold]x[/] </script><img src=x onerror=alert(1)> *a* `b` [l](u) | ]]> &amp; \x1b[2J \x00 \n# é"

@@ -1,7 +1,9 @@
 import pytest
 
-from gradlint.report import fleet, html, layout, markdown, table
-from gradlint.results import Environment, Member, Report, Result
+from gradlint.report import fleet
+from gradlint.report.display import Report
+from gradlint.report.formats import html, layout, markdown, table
+from gradlint.results import Environment, Member, Result
 
 ENVIRONMENT = Environment(torch="2.14.1", device="cuda:0", libraries={"driver": "580.1"}, flags={"tf32": False})
 

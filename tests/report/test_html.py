@@ -6,7 +6,7 @@ import subprocess
 
 import pytest
 
-from gradlint.report import html
+from gradlint.report.formats import html
 
 CHROMIUM = shutil.which("chromium") or shutil.which("chromium-browser") or shutil.which("google-chrome")
 # Uses the page as a person would, and leaves what it saw in the title.

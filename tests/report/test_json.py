@@ -5,8 +5,10 @@ import jsonschema
 import pytest
 
 from gradlint.errors import InputError
-from gradlint.report import html, junit, markdown, store
-from gradlint.report import json as as_json
+from gradlint.report import store
+from gradlint.report.formats import html, junit, markdown
+from gradlint.report.formats import json as as_json
+from gradlint.report.json import schema
 
 SCHEMA = Path(__file__).parents[2] / "docs" / "report.schema.json"
 VERSION_1 = Path(__file__).with_name("version-1.json")
@@ -14,14 +16,14 @@ VERSION_1 = Path(__file__).with_name("version-1.json")
 
 def test_the_published_schema_is_in_step():
     advice = "run: python -m gradlint.report.json > docs/report.schema.json"
-    assert json.loads(SCHEMA.read_text()) == json.loads(as_json.schema()), advice
+    assert json.loads(SCHEMA.read_text()) == json.loads(schema()), advice
 
 
 def test_reports_follow_the_schema_and_round_trip(mixed, hostile):
     for report in mixed, hostile:
-        jsonschema.validate(json.loads(as_json.render(report)), json.loads(as_json.schema()))
+        jsonschema.validate(json.loads(as_json.render(report)), json.loads(schema()))
         for encoding in "utf-8", "utf-8-sig", "utf-16":
-            assert as_json.parse(as_json.render(report).encode(encoding), "file") == report
+            assert store.parse(as_json.render(report).encode(encoding), "file") == report
 
 
 def test_a_number_that_is_not_finite_is_null(report, result):
@@ -31,7 +33,7 @@ def test_a_number_that_is_not_finite_is_null(report, result):
 
 
 def test_a_saved_version_1_report_still_loads_and_renders():
-    jsonschema.validate(json.loads(VERSION_1.read_text()), json.loads(as_json.schema()))
+    jsonschema.validate(json.loads(VERSION_1.read_text()), json.loads(schema()))
     report = store.load(VERSION_1)
     assert [finding.dtype for finding in report.findings] == ["bfloat16"]
     for render in str, as_json.render, markdown.render, junit.render, html.render:
@@ -55,4 +57,4 @@ def test_a_saved_version_1_report_still_loads_and_renders():
 )
 def test_a_bad_report_gets_one_line(content, said):
     with pytest.raises(InputError, match=f"^old.json: [^\n]*{said}[^\n]*$"):
-        as_json.parse(content, "old.json")
+        store.parse(content, "old.json")

@@ -1,7 +1,7 @@
 from junitparser import JUnitXml
 
-from gradlint.report import junit
-from gradlint.report.changes import compare
+from gradlint.report.baseline.compare import compare
+from gradlint.report.formats import junit
 
 
 def parsed(report, changes=None):

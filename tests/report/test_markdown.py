@@ -2,7 +2,7 @@ import re
 
 from markdown_it import MarkdownIt
 
-from gradlint.report import markdown
+from gradlint.report.formats import markdown
 
 
 def rendered(report):

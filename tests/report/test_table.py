@@ -4,7 +4,8 @@ import shlex
 import pytest
 from rich.console import Console
 
-from gradlint.report import layout, table, wording
+from gradlint.report import wording
+from gradlint.report.formats import layout, table
 from gradlint.results import Comparison
 
 DTYPES = ("float32", "float16", "bfloat16")

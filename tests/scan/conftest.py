@@ -38,7 +38,7 @@ def runner(shared_runner, misbehaving_folder, monkeypatch):
     """One fork server serves every test, and each test starts with no worker."""
     monkeypatch.syspath_prepend(misbehaving_folder)
     shared_runner.limits = Limits(60)
-    shared_runner.crew.dismiss()
+    shared_runner.pool.stop_all()
     return shared_runner
 
 

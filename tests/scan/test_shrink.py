@@ -2,7 +2,8 @@ import pytest
 import torch
 
 from gradlint.probes.registry import installed
-from gradlint.results import Environment, Report, Result
+from gradlint.report.display import Report
+from gradlint.results import Environment, Result
 from gradlint.scan.cases import configured, make_case
 from gradlint.scan.findings import with_onsets
 from gradlint.scan.run_case import examine

@@ -16,7 +16,7 @@ from gradlint.files import read
 from gradlint.probes.registry import installed
 from gradlint.results import Flags
 from gradlint.scan.config import values
-from gradlint.scan.config.model import Config, Entry, every_probe, probe_name, setting
+from gradlint.scan.config.model import Config, ProbeSettings, every_probe, probe_name, setting
 
 PROFILES = Path(__file__).parents[2] / "configs"
 MAX_BYTES = 128 * 1024
@@ -83,9 +83,9 @@ def _axes(node: Node) -> tuple[str, ...]:
     return () if node.value == [] else values.axes(_texts(node))
 
 
-def _entry(name: str, node: Node) -> Entry:
+def _entry(name: str, node: Node) -> ProbeSettings:
     if (probe := installed().probes.get(name)) is None:
-        return Entry()
+        return ProbeSettings()
     sweeps, axes = {}, None
     name_of = partial(values.choice, "param", valid=[*probe.model_fields, "axes"])
     for key, value in _filled(_pairs(node, name, name_of)).items():
@@ -94,11 +94,11 @@ def _entry(name: str, node: Node) -> Entry:
                 axes = _axes(value)
             else:
                 sweeps[key] = values.sweep(probe, key, _texts(value))
-    return Entry(sweeps, axes)
+    return ProbeSettings(sweeps, axes)
 
 
-def _probes(node: Node) -> dict[str, Entry]:
-    probes: dict[str, Entry] = {}
+def _probes(node: Node) -> dict[str, ProbeSettings]:
+    probes: dict[str, ProbeSettings] = {}
     for item in node.value if isinstance(node, SequenceNode) else [node]:
         if isinstance(item, MappingNode):
             found = {name: _entry(name, value) for name, value in _pairs(item, "probes", probe_name).items()}
@@ -106,7 +106,7 @@ def _probes(node: Node) -> dict[str, Entry]:
             if not isinstance(item, MappingNode):
                 names = values.split([_text(item)])
                 everything = [*map(values.plain, names)] == ["all"]
-                found = every_probe() if everything else dict.fromkeys(map(probe_name, names), Entry())
+                found = every_probe() if everything else dict.fromkeys(map(probe_name, names), ProbeSettings())
             for name in found.keys() & probes.keys():
                 raise InputError(f"{name!r} is listed twice")
         probes |= found

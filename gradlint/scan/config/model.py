@@ -19,7 +19,7 @@ MAX_CASES = 200_000
 
 
 @dataclass(frozen=True)
-class Entry:
+class ProbeSettings:
     """The settings under one probe's name."""
 
     # Values for params, "target" and "dtype".
@@ -34,13 +34,13 @@ def probe_name(text: str) -> str:
     return broken[0] if broken and name not in installed().probes else installed().find(text).name
 
 
-def every_probe() -> dict[str, Entry]:
-    return dict.fromkeys([*installed().probes, *installed().broken], Entry())
+def every_probe() -> dict[str, ProbeSettings]:
+    return dict.fromkeys([*installed().probes, *installed().broken], ProbeSettings())
 
 
 @dataclass(frozen=True)
 class Config:
-    probes: Mapping[str, Entry] = field(default_factory=every_probe)
+    probes: Mapping[str, ProbeSettings] = field(default_factory=every_probe)
     seed: int = 0
     seeds: int = 1
     device: str | None = None
@@ -55,7 +55,7 @@ class Config:
     def overridden(self, **options: Any) -> Config:
         """With command-line options in place of its own settings, those under each probe too."""
         probes = {
-            name: Entry(
+            name: ProbeSettings(
                 {key: sweep for key, sweep in entry.sweeps.items() if key != "dtype" or key not in options},
                 None if "axes" in options else entry.axes,
             )
@@ -65,7 +65,7 @@ class Config:
 
     def narrowed(self, select: Sequence[str], ignore: Sequence[str]) -> Config:
         """With the selected probes alone. One that the config does not list runs at its defaults."""
-        probes = {name: self.probes.get(name, Entry()) for name in select or self.probes if name not in ignore}
+        probes = {name: self.probes.get(name, ProbeSettings()) for name in select or self.probes if name not in ignore}
         if not probes:
             raise InputError("--ignore leaves no probe to run")
         return replace(self, probes=probes)

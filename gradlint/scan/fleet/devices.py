@@ -8,14 +8,15 @@ from collections.abc import Callable, Sequence
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import ExitStack, suppress
 
-from gradlint.results import Case, Flags, Member, Report, Result
+from gradlint.report.display import Report
+from gradlint.results import Case, Flags, Member, Result
+from gradlint.scan.fleet.collective_cases import spread
 from gradlint.scan.fleet.merge import Merger, encode, folds
-from gradlint.scan.fleet.together import spread
 from gradlint.scan.runner import Runner
-from gradlint.scan.runner.crew import StartupError
 from gradlint.scan.runner.interrupts import sigterm_interrupts
 from gradlint.scan.runner.outcomes import no_worker
-from gradlint.scan.runner.pool import in_case_order, stamping
+from gradlint.scan.runner.runner import in_case_order, stamping
+from gradlint.scan.runner.worker_pool import StartupError
 
 OnResult = Callable[[Result], object]
 
@@ -36,7 +37,7 @@ class AllDevices:
         stamp = stamping(command)
         others = [
             self._stack.enter_context(Runner(None, self._timeout, self._flags, local_rank=index))
-            for index in range(1, self._first.crew.ready.devices)
+            for index in range(1, self._first.pool.ready.devices)
         ]
         if not others:
             return self._first.report(cases, on_result, command)
@@ -71,7 +72,7 @@ def side_by_side(runners: Sequence[Runner], cases: Sequence[Case], on_result: On
             partial = False
         finally:
             for runner in runners:
-                runner.crew.interrupted = partial
+                runner.pool.interrupted = partial
     report = merger.report()
     results = in_case_order([*report.results, *spanning], [*alone, *together])
     return report.model_copy(update={"results": results, "partial": partial})

@@ -9,10 +9,11 @@ from collections import deque
 from contextlib import suppress
 from typing import TYPE_CHECKING
 
-from gradlint.results import Environment, Member, Record, Report, Result
+from gradlint.report.display import Report
+from gradlint.results import Environment, Member, Record, Result
 from gradlint.scan.fleet.merge import Merger, encode, folds
 from gradlint.scan.fleet.world import World
-from gradlint.scan.runner.launch import STARTUP_SECONDS
+from gradlint.scan.runner.launcher import STARTUP_SECONDS
 
 if TYPE_CHECKING:
     from torch.distributed import Store

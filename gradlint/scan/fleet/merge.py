@@ -8,8 +8,9 @@ from collections.abc import Iterable
 from dataclasses import dataclass
 
 from gradlint.errors import InputError
+from gradlint.report.display import Report
 from gradlint.report.fleet import spans
-from gradlint.results import Member, Report, Result
+from gradlint.results import Member, Result
 
 # Up to this many results, a report keeps every one. Beyond it, ranks that agree on a case share one result.
 MOST_KEPT = 20_000
@@ -30,7 +31,7 @@ def encode(result: Result, brief: bool = False) -> bytes:
 
 
 @dataclass(slots=True)
-class _Entry:
+class _StoredResult:
     rank: int
     line: bytes
     # Bit r is set where rank r has this outcome too.
@@ -43,18 +44,18 @@ class Merger:
     def __init__(self, size: int, fold: bool) -> None:
         self.members = [Member(rank=rank) for rank in range(size)]
         self._fold = fold
-        self._kept: list[_Entry] = []
-        self._folded: dict[bytes, _Entry] = {}
+        self._kept: list[_StoredResult] = []
+        self._folded: dict[bytes, _StoredResult] = {}
 
     def add(self, rank: int, encoded: bytes) -> None:
         lines, bit = encoded.split(b"\n"), 1 << rank
         if not self._fold:
-            self._kept.extend(_Entry(rank, line) for line in lines[1::2])
+            self._kept.extend(_StoredResult(rank, line) for line in lines[1::2])
             return
         for outcome, line in zip(lines[::2], lines[1::2], strict=False):
             entry = self._folded.get(outcome)
             if entry is None:
-                entry = self._folded[outcome] = _Entry(rank, line)
+                entry = self._folded[outcome] = _StoredResult(rank, line)
             elif rank < entry.rank:
                 entry.rank, entry.line = rank, line
             entry.mask |= bit

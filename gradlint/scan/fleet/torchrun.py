@@ -5,15 +5,16 @@ from __future__ import annotations
 from collections.abc import Callable, Iterator, Sequence
 from itertools import chain
 
-from gradlint.results import Case, Flags, Report, Result
+from gradlint.report.display import Report
+from gradlint.results import Case, Flags, Result
+from gradlint.scan.fleet.collective_cases import run_on_world, spread
 from gradlint.scan.fleet.exchange import Exchange
-from gradlint.scan.fleet.together import run_on_world, spread
 from gradlint.scan.fleet.world import World
 from gradlint.scan.runner import Runner
-from gradlint.scan.runner.crew import StartupError
 from gradlint.scan.runner.interrupts import sigterm_interrupts
 from gradlint.scan.runner.outcomes import no_worker
-from gradlint.scan.runner.pool import in_case_order, stamping
+from gradlint.scan.runner.runner import in_case_order, stamping
+from gradlint.scan.runner.worker_pool import StartupError
 
 
 def gather(report: Report) -> Report | None:

@@ -24,7 +24,7 @@ class Ready(Record):
     refusal: str | None = None
 
 
-class Group(Record):
+class GroupRank(Record):
     """A worker's place among its ranks."""
 
     # The path of a FileStore; with `torchrun`, a prefix in torchrun's store.
@@ -38,7 +38,7 @@ class Group(Record):
 
 class Request(Record):
     case: Case
-    group: Group | None = None
+    group: GroupRank | None = None
 
 
 class Reply(Record):

@@ -5,7 +5,7 @@ from __future__ import annotations
 from collections import Counter
 
 from gradlint.results import Case, Result
-from gradlint.scan.runner.crew import Loss
+from gradlint.scan.runner.worker_pool import WorkerDeath
 
 # The first compiled case also builds the compiler's own headers.
 _COMPILE_FACTOR = 10
@@ -21,10 +21,10 @@ def no_worker(reason: str) -> Result:
     return Result(id="worker/start", probe="worker", dtype="", status="error", cause="crashed", message=reason)
 
 
-def stray_crash(case: Case, previous: Case, loss: Loss) -> Result:
+def stray_crash(case: Case, previous: Case, death: WorkerDeath) -> Result:
     """A crash that its case did not repeat is a finding, but there is no evidence against that case."""
     message = (
-        f"A worker {loss.how} in {case.id}, which then ran to its end in a fresh worker. Either the crash comes and "
+        f"A worker {death.how} in {case.id}, which then ran to its end in a fresh worker. Either the crash comes and "
         f"goes, or an earlier case corrupted the worker's memory; the one just before was {previous.id}."
     )
     return Result(
@@ -48,11 +48,11 @@ class Limits:
     def seconds(self, case: Case) -> float:
         return self._timeout * (_COMPILE_FACTOR if "compile" in case.axes else 1)
 
-    def lost(self, case: Case, loss: Loss, seconds: float, who: str = "The worker") -> Result:
-        self._hangs[case.probe, case.target, case.dtype] += loss.hung
-        message = f"{who} {loss.how} in {case.id}." + (" If it is only slow, raise --timeout." if loss.hung else "")
+    def lost(self, case: Case, death: WorkerDeath, seconds: float, who: str = "The worker") -> Result:
+        self._hangs[case.probe, case.target, case.dtype] += death.hung
+        message = f"{who} {death.how} in {case.id}." + (" If it is only slow, raise --timeout." if death.hung else "")
         return Result(
-            **dict(case), status="error", cause="hung" if loss.hung else "crashed", message=message, seconds=seconds
+            **dict(case), status="error", cause="hung" if death.hung else "crashed", message=message, seconds=seconds
         )
 
     def given_up(self, case: Case) -> Result | None:

@@ -20,8 +20,8 @@ from gradlint.device.environment import apply_flags, describe, device_count, res
 from gradlint.errors import InputError, Unsupported
 from gradlint.probes.registry import installed
 from gradlint.results import Record, Result
-from gradlint.scan.runner.group import has_nccl, join, select
 from gradlint.scan.runner.messages import THREAD_VARIABLES, Ready, Reply, Request, Setup
+from gradlint.scan.runner.process_group import has_nccl, join, select
 
 _PR_SET_PDEATHSIG = 1
 # Some kernels wake every thread for each sample of a batch, which on a large server would pass for a hang.

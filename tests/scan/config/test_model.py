@@ -5,14 +5,16 @@ import pytest
 from gradlint.errors import InputError
 from gradlint.probes import Probe
 from gradlint.scan.config import values
-from gradlint.scan.config.model import Config, Entry
+from gradlint.scan.config.model import Config, ProbeSettings
 
-CONFIG = Config({"layer_norm": Entry({"rows": [5], "dtype": ["float16"]}, ("repeat",)), "linear": Entry()})
+CONFIG = Config(
+    {"layer_norm": ProbeSettings({"rows": [5], "dtype": ["float16"]}, ("repeat",)), "linear": ProbeSettings()}
+)
 
 
 def test_select_keeps_the_configs_params_and_adds_what_it_lacks():
     narrowed = CONFIG.narrowed(["layer_norm", "relu"], [])
-    assert narrowed.probes == {"layer_norm": CONFIG.probes["layer_norm"], "relu": Entry()}
+    assert narrowed.probes == {"layer_norm": CONFIG.probes["layer_norm"], "relu": ProbeSettings()}
 
 
 def test_ignore_wins_and_must_leave_something():
@@ -43,7 +45,7 @@ def test_a_run_of_too_many_cases_is_refused(monkeypatch):
 
 
 def test_a_probe_without_the_dtype_is_a_skip():
-    cases, (skipped,) = Config({"cdist": Entry()}, dtype=("float16",)).planned()
+    cases, (skipped,) = Config({"cdist": ProbeSettings()}, dtype=("float16",)).planned()
     assert cases == [] and (skipped.status, skipped.message) == ("skip", "It runs only in float32.")
 
 

@@ -2,8 +2,8 @@ import signal
 import threading
 
 from gradlint.probes.registry import installed
+from gradlint.scan.fleet.collective_cases import spread
 from gradlint.scan.fleet.devices import side_by_side
-from gradlint.scan.fleet.together import spread
 from gradlint.scan.plan import plan
 from gradlint.scan.runner import Runner
 

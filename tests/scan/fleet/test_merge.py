@@ -1,7 +1,8 @@
 import pytest
 
 from gradlint.errors import InputError
-from gradlint.report import json, wording
+from gradlint.report import store, wording
+from gradlint.report.formats import json
 from gradlint.results import Environment, Member, Result
 from gradlint.scan.fleet.merge import Merger, encode
 
@@ -29,7 +30,7 @@ def test_folding_keeps_one_result_for_each_outcome_and_loses_no_rank():
     report = merged(fold=True)
     assert [(r.status, r.rank, r.peers) for r in report.results] == [("pass", 0, ((1, 2), (4, 5))), ("fail", 3, ())]
     assert wording.totals(report) == wording.totals(merged(fold=False)) == "1 fail, 5 pass"
-    assert json.parse(json.render(report).encode(), "report") == report
+    assert store.parse(json.render(report).encode(), "report") == report
 
 
 def test_a_fleet_in_which_nothing_started_is_bad_input():

@@ -8,7 +8,7 @@ from contextlib import suppress
 import psutil
 import pytest
 
-from gradlint.report import json
+from gradlint.report import store
 
 pytestmark = pytest.mark.skipif(sys.platform != "linux", reason="the loopback interface has another name")
 
@@ -52,7 +52,7 @@ def scan(tmp_path, settings):
 
 def test_a_fault_is_pinned_to_its_rank_and_a_killed_worker_stops_nothing(torchrun, tmp_path):
     first, second = torchrun((1, 1), *scan(tmp_path, "{how: [killed, wrong], rank: 1, world: [1, 3]}"))
-    report = json.parse(first.communicate(timeout=300)[0], "stdout")
+    report = store.parse(first.communicate(timeout=300)[0], "stdout")
     assert (second.communicate(timeout=300)[0], first.returncode, second.returncode) == (b"", 1, 0)
     assert [(r.params["how"], r.ranks, r.rank, r.status) for r in report.results] == [
         ("killed", 1, 0, "pass"),
@@ -75,7 +75,7 @@ def test_a_killed_rank_leaves_a_partial_report(torchrun, tmp_path, wait_until):
     with suppress(psutil.TimeoutExpired):
         victim.wait(1)
     victim.kill()
-    report = json.parse(first.communicate(timeout=300)[0], "stdout")
+    report = store.parse(first.communicate(timeout=300)[0], "stdout")
     assert report.partial and not report.fleet[1].finished
     assert [result.params["how"] for result in report.results if result.rank == 1] == ["mark"]
     assert list(tmp_path.glob(".gradlint/**/*.json*"))
@@ -127,7 +127,7 @@ def test_an_audit_gives_one_report_and_replays_no_collective(torchrun, tmp_path)
     (tmp_path / "train.py").write_text(TRAIN)
     first, second = torchrun((1, 1), "run", "-o", "report.json", "train.py")
     assert (second.wait(300), first.wait(300)) == (0, 1)
-    report = json.parse((tmp_path / "report.json").read_bytes(), "report.json")
+    report = store.parse((tmp_path / "report.json").read_bytes(), "report.json")
     assert {(result.rank, "Double" in result.op) for result in report.findings} == {(1, True)}
     assert {result.rank for result in report.results if result.status == "pass"} == {0, 1}
     assert not report.partial

@@ -33,7 +33,7 @@ def test_one_rank_that_stops_does_not_hang_the_others(runner, case, monkeypatch,
 def test_a_rank_that_hangs_is_an_error(runner, case):
     runner.limits = Limits(1)
     (hung,) = runner.run([case("sleep", rank=1, world=2)])
-    assert (hung.status, hung.cause, runner.crew.workers) == ("error", "hung", [])
+    assert (hung.status, hung.cause, runner.pool.workers) == ("error", "hung", [])
 
 
 def test_with_no_temporary_folder_only_cases_with_ranks_are_skipped(runner, case, monkeypatch, tmp_path):

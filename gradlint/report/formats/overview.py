@@ -4,8 +4,9 @@ from __future__ import annotations
 
 from collections.abc import Sequence
 
-from gradlint.report import layout, sentences, summary, wording
-from gradlint.report.layout import BLANK, Columns, Line, paragraph
+from gradlint.report import messages, summary, wording
+from gradlint.report.formats import layout
+from gradlint.report.formats.layout import BLANK, Columns, Line, paragraph
 from gradlint.report.summary import Group
 from gradlint.report.wording import FIGURES
 from gradlint.results import Result
@@ -109,7 +110,7 @@ def _table(groups: Sequence[Group], commands: bool) -> list[Line]:
                 found += columns.row(row)
                 if group.status == "error":
                     found += paragraph(_fitted(layout.WIDTH - 6, wording.printable(group.simplest.message)), " ")
-                found += layout.command(sentences.command(group.simplest)) if commands else []
+                found += layout.command(messages.command(group.simplest)) if commands else []
     return found
 
 
@@ -133,9 +134,9 @@ def _fitting_table(groups: Sequence[Group]) -> list[Line]:
 def _advice(groups: Sequence[Group]) -> list[Line]:
     firsts = [group.simplest for group in groups]
     lines = []
-    for blame, results in summary.grouped(filter(sentences.blame, firsts), sentences.blame).items():
+    for blame, results in summary.grouped(filter(messages.blame, firsts), messages.blame).items():
         names = ", ".join(summary.distinct(map(summary.subject, results)))
-        lines += paragraph(f"{names}: {blame} {sentences.cure(*results)}")
+        lines += paragraph(f"{names}: {blame} {messages.cure(*results)}")
     if known := summary.distinct(summary.subject(r) for group in groups for r in group.results if r.known_issue):
         lines += paragraph(f"Like known issues: {', '.join(known)}.")
     lines += paragraph("Figures are a row's worst, and + stands for more conditions. For a row in full:")

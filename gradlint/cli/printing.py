@@ -1,4 +1,4 @@
-"""What `scan` and `probe` share: run a config, save the report, print it."""
+"""What the commands that print a report share: the progress bar, the table and the last line."""
 
 from __future__ import annotations
 
@@ -8,37 +8,29 @@ from pathlib import Path
 import typer
 
 from gradlint.cli import output
-from gradlint.cli.confirming import confirmed
 from gradlint.cli.exits import ExitStatus, FailOn, outcome
 from gradlint.errors import InputError
-from gradlint.report import diff, json, layout, store, summary, table, wording
-from gradlint.report.changes import Changes, compare
-from gradlint.results import Report
+from gradlint.report import store, summary, wording
+from gradlint.report.baseline.compare import Changes, compare
+from gradlint.report.display import Report
+from gradlint.report.formats import diff, json, layout, table
 from gradlint.scan.config.model import Config
-from gradlint.scan.findings import with_known_issues, with_onsets
 
 
-def measure(config: Config, args: Sequence[str], baseline: Report | None = None) -> Report:
-    """Runs the config's cases, and saves the report unless it is simulated or empty."""
+def scan_and_save(config: Config, args: Sequence[str], baseline: Report | None = None) -> Report:
+    """Runs a scan under a progress bar, and saves its report unless that is simulated or empty."""
+    # A bad config is refused before the runner is imported or any process starts.
     config.validate()
-    from gradlint.scan.fleet import World, runner_for
-    from gradlint.scan.runner import DEFAULT_TIMEOUT, Runner
+    from gradlint.scan.api import scan
+    from gradlint.scan.fleet import World
 
+    # Under torchrun, only rank 0 prints.
     world = World.current()
-    # The workers import torch while the cases are planned.
-    with runner_for(config.device, config.timeout or DEFAULT_TIMEOUT, config.flags) as runner:
-        cases, unplanned = config.planned()
-        with output.progress(len(cases), shown=not (world and world.rank)) as advance:
-            report = runner.report(cases, on_result=advance, command=wording.shell(*args))
-        if report is None:
-            # Under torchrun, rank 0 speaks for all.
-            raise typer.Exit(ExitStatus.OK)
-        if isinstance(runner, Runner):  # the ranks of a fleet run their cases in step
-            report = with_onsets(report, runner.run)
-            report = confirmed(report, baseline, config) if baseline else report
-        report = with_known_issues(report.model_copy(update={"results": (*report.results, *unplanned)}))
-        if report.results and not config.fault:
-            output.save(report)
+    report = scan(config, baseline, wording.shell(*args), None if world and world.rank else output.progress)
+    if report is None:
+        raise typer.Exit(ExitStatus.OK)
+    if report.results and not config.fault:
+        output.save(report)
     return report
 
 

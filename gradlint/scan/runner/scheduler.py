@@ -8,15 +8,15 @@ from collections.abc import Iterable, Iterator
 from gradlint.results import Case, Result
 from gradlint.scan.cases import reference_key
 from gradlint.scan.runner.clock import Clock
-from gradlint.scan.runner.crew import Crew, Loss, StartupError
 from gradlint.scan.runner.messages import Reply, Request
 from gradlint.scan.runner.outcomes import Limits, stray_crash, unjudged
-from gradlint.scan.runner.supervised import Supervised
+from gradlint.scan.runner.worker_handle import WorkerHandle
+from gradlint.scan.runner.worker_pool import StartupError, WorkerDeath, WorkerPool
 
 
-class Singles:
-    def __init__(self, crew: Crew, limits: Limits, width: int, cases: Iterable[Case]) -> None:
-        self._crew, self._limits, self._width = crew, limits, width
+class Scheduler:
+    def __init__(self, pool: WorkerPool, limits: Limits, width: int, cases: Iterable[Case]) -> None:
+        self._pool, self._limits, self._width = pool, limits, width
         # A worker caches the last reference, so cases that share one stay together.
         shares: dict[str, deque[Case]] = {}
         for case in cases:
@@ -24,7 +24,7 @@ class Singles:
         self._waiting = deque(shares.values())
         # Cases that crashed a used worker and wait for a fresh one, each with the finding if it does not do so again.
         self._suspects: deque[tuple[deque[Case], Result]] = deque()
-        self._retrying: dict[Supervised, Result] = {}
+        self._retrying: dict[WorkerHandle, Result] = {}
         self._done: deque[Result] = deque()
 
     def __iter__(self) -> Iterator[Result]:
@@ -33,31 +33,31 @@ class Singles:
             self._dispatch()
             while self._done:
                 yield self._done.popleft()
-            if not (self._waiting or self._suspects or any(worker.cases for worker in self._crew.workers)):
+            if not (self._waiting or self._suspects or any(worker.cases for worker in self._pool.workers)):
                 return
             try:
-                if event := self._crew.listen():
+                if event := self._pool.listen():
                     self._settle(*event)
             except StartupError as error:
                 self._narrow(error)
 
     def _dispatch(self) -> None:
-        workers = self._crew.workers
+        workers = self._pool.workers
         for worker in list(workers):
             if worker.ready and not worker.clock:
                 self._feed(worker)
         wanted = len(self._waiting) + len(self._suspects) + sum(bool(worker.cases) for worker in workers)
         while len(workers) < min(self._width, wanted):
-            self._crew.add()
+            self._pool.add()
 
-    def _feed(self, worker: Supervised) -> None:
+    def _feed(self, worker: WorkerHandle) -> None:
         if self._suspects and not worker.cases:
             if not worker.previous:
                 worker.cases, self._retrying[worker] = self._suspects.popleft()
-            elif all(other.ready for other in self._crew.workers):
-                self._crew.remove(worker)
+            elif all(other.ready for other in self._pool.workers):
+                self._pool.remove(worker)
                 return
-        while worker.cases or (self._waiting and self._crew.workers.index(worker) < self._width):
+        while worker.cases or (self._waiting and self._pool.workers.index(worker) < self._width):
             worker.cases = worker.cases or self._waiting.popleft()
             if worker not in self._retrying and (skipped := self._limits.given_up(worker.cases[0])):
                 worker.cases.popleft()
@@ -67,7 +67,7 @@ class Singles:
             worker.send(Request(case=worker.cases[0]))
             return
 
-    def _settle(self, worker: Supervised, outcome: Reply | Loss) -> None:
+    def _settle(self, worker: WorkerHandle, outcome: Reply | WorkerDeath) -> None:
         clock, worker.clock = worker.clock, None
         stray = self._retrying.pop(worker, None)
         if clock and isinstance(outcome, Reply):
@@ -76,8 +76,8 @@ class Singles:
             if outcome.usable:
                 self._done.extend([stray] if stray else [])
                 return
-            self._crew.remove(worker)
-        elif clock and isinstance(outcome, Loss):
+            self._pool.remove(worker)
+        elif clock and isinstance(outcome, WorkerDeath):
             if worker.previous and not outcome.hung:
                 self._suspects.append((worker.cases, stray_crash(worker.cases[0], worker.previous, outcome)))
                 return

@@ -5,8 +5,8 @@ from __future__ import annotations
 from collections.abc import Sequence
 from typing import NamedTuple
 
-from gradlint.report import fleet, sentences, summary, wording
-from gradlint.results import Member, Report, Result
+from gradlint.report import fleet, messages, summary, wording
+from gradlint.results import Member, ReportRecord, Result
 
 MAX_SETS = 5
 MAX_NAMES = 3
@@ -22,7 +22,7 @@ class View(NamedTuple):
     """`items` are shown first, and then `report`, which has each case once."""
 
     items: list[Item]
-    report: Report
+    report: ReportRecord
 
 
 def _ranks(mask: int, members: Sequence[Member]) -> str:
@@ -43,13 +43,13 @@ def _odd(ranks: int, results: Sequence[Result], members: Sequence[Member]) -> li
     text = f"Only on {_ranks(ranks, members)}, in {wording.count(cases, 'case')}: {found}."
     if first.op:
         # In a user's own step, the module and the line are what they came for.
-        found_in_step = [Item(g.status, sentences.sentence(g), sentences.command(g.simplest)) for g in groups]
+        found_in_step = [Item(g.status, messages.sentence(g), messages.command(g.simplest)) for g in groups]
         return [Item(first.status, text), *found_in_step[:MAX_SETS]]
     text += f" {wording.stopped(wording.stated(first.message))}" * bool(first.message)
-    return [Item(first.status, text, sentences.command(first))]
+    return [Item(first.status, text, messages.command(first))]
 
 
-def _items(report: Report, parts: fleet.Split) -> list[Item]:
+def _items(report: ReportRecord, parts: fleet.Split) -> list[Item]:
     members, items = report.fleet, []
     if missing := fleet.mask(member.rank for member in members if not member.finished):
         items.append(Item("lost", f"Did not finish: {_ranks(missing, members)}."))
@@ -71,7 +71,7 @@ def _items(report: Report, parts: fleet.Split) -> list[Item]:
     return [*items, Item("fleet", size + shared * any(result.is_finding for result in parts.common))]
 
 
-def view(report: Report, with_odd: bool = False) -> View:
+def view(report: ReportRecord, with_odd: bool = False) -> View:
     """`with_odd` keeps, beside the common results, the findings that only some ranks have."""
     if not report.fleet:
         return View([], report)

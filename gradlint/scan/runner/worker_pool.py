@@ -10,9 +10,9 @@ from pydantic import ValidationError
 
 from gradlint.errors import InputError
 from gradlint.scan.runner.clock import TICK
-from gradlint.scan.runner.launch import Launcher
+from gradlint.scan.runner.launcher import Launcher
 from gradlint.scan.runner.messages import Ready, Reply, Setup
-from gradlint.scan.runner.supervised import Supervised
+from gradlint.scan.runner.worker_handle import WorkerHandle
 
 
 class StartupError(InputError):
@@ -20,7 +20,7 @@ class StartupError(InputError):
 
 
 @dataclass(frozen=True)
-class Loss:
+class WorkerDeath:
     """A worker is gone, and has been cleaned up."""
 
     # Completes "The worker ...".
@@ -28,14 +28,14 @@ class Loss:
     hung: bool = False
 
 
-class Crew:
+class WorkerPool:
     def __init__(self, setup: Setup) -> None:
-        self.workers: list[Supervised] = []
+        self.workers: list[WorkerHandle] = []
         # Another thread sets this to interrupt the one that listens.
         self.interrupted = False
         self._ready: Ready | None = None
         self._setup = setup
-        self._events: SimpleQueue[tuple[Supervised, bytes]] = SimpleQueue()
+        self._events: SimpleQueue[tuple[WorkerHandle, bytes]] = SimpleQueue()
         self._launcher: Launcher | None = None
 
     def warm_up(self) -> None:
@@ -48,24 +48,24 @@ class Crew:
     def ready(self) -> Ready:
         """What the first worker said of itself."""
         if not self._ready:
-            self.muster(1)
+            self.ensure_workers(1)
         assert self._ready
         return self._ready
 
-    def add(self) -> Supervised:
+    def add(self) -> WorkerHandle:
         self._launcher = self._launcher or Launcher()
-        self.workers.append(Supervised(self._launcher.start(), self._setup, self._events))
+        self.workers.append(WorkerHandle(self._launcher.start(), self._setup, self._events))
         return self.workers[-1]
 
-    def remove(self, worker: Supervised) -> str:
+    def remove(self, worker: WorkerHandle) -> str:
         self.workers.remove(worker)
         return worker.stop()
 
-    def dismiss(self) -> None:
+    def stop_all(self) -> None:
         while self.workers:
             self.remove(self.workers[-1])
 
-    def muster(self, count: int) -> list[Supervised]:
+    def ensure_workers(self, count: int) -> list[WorkerHandle]:
         """Exactly `count` workers, all ready. No worker may be examining a case."""
         while len(self.workers) > count:
             self.remove(self.workers[-1])
@@ -76,14 +76,14 @@ class Crew:
                 self.listen()
         return list(self.workers)
 
-    def listen(self) -> tuple[Supervised, Reply | Loss] | None:
+    def listen(self) -> tuple[WorkerHandle, Reply | WorkerDeath] | None:
         """What happened next, or None after a tick. Raises StartupError."""
         if self.interrupted:
             raise KeyboardInterrupt
         for worker in self.workers:
             if worker.clock and worker.clock.expired() and self._events.empty():
                 self.remove(worker)
-                return self._lost(worker, Loss(f"gave no answer in {worker.clock.limit:g} s", hung=True))
+                return self._lost(worker, WorkerDeath(f"gave no answer in {worker.clock.limit:g} s", hung=True))
         try:
             worker, line = self._events.get(timeout=TICK / 2)
         except Empty:
@@ -99,22 +99,22 @@ class Crew:
         if line and not worker.ready:
             # A spawned worker's imports printed this, before it took over its streams.
             return None
-        return self._lost(worker, Loss(self.remove(worker)))
+        return self._lost(worker, WorkerDeath(self.remove(worker)))
 
-    def _welcome(self, worker: Supervised, ready: Ready) -> None:
+    def _welcome(self, worker: WorkerHandle, ready: Ready) -> None:
         if ready.refusal:
             self.remove(worker)
             raise StartupError(ready.refusal)
         worker.ready, worker.clock = True, None
         self._ready = self._ready or ready
 
-    def _lost(self, worker: Supervised, loss: Loss) -> tuple[Supervised, Loss]:
+    def _lost(self, worker: WorkerHandle, death: WorkerDeath) -> tuple[WorkerHandle, WorkerDeath]:
         if not worker.ready:
-            raise StartupError(f"a worker could not start: it {loss.how}")
-        return worker, loss
+            raise StartupError(f"a worker could not start: it {death.how}")
+        return worker, death
 
     def close(self) -> None:
         if self._launcher:
             self._launcher.close()
             self._launcher = None
-        self.dismiss()
+        self.stop_all()

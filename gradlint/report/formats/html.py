@@ -5,15 +5,9 @@ from __future__ import annotations
 from typing import Any
 
 from jinja2 import Environment, PackageLoader, StrictUndefined
-from markupsafe import escape
 
-from gradlint.report import fleet_wording, sentences, summary, wording
-from gradlint.results import STATUSES, Report, Result
-
-
-def fragment(report: Report) -> str:
-    """For a notebook, whose page is not ours to style."""
-    return f'<pre style="line-height: 1.3">{escape(report)}</pre>'
+from gradlint.report import fleet_messages, messages, summary, wording
+from gradlint.results import STATUSES, ReportRecord, Result
 
 
 def _case(result: Result) -> dict[str, Any]:
@@ -27,7 +21,7 @@ def _case(result: Result) -> dict[str, Any]:
         "cause": result.cause,
         "message": " ".join(filter(None, (result.module, result.source, result.message, result.note))),
         "where": " ".join(wording.repetition(result, result.seed != 0)),
-        "command": sentences.command(result) if result.is_finding else None,
+        "command": messages.command(result) if result.is_finding else None,
         "sizes": {name: value for name, value in result.params.items() if type(value) is int and value > 0},
         "figures": wording.figures(tensor),
         **({"ratio": tensor.ratio, "error": tensor.error, "excess": tensor.excess} if tensor else {}),
@@ -35,7 +29,7 @@ def _case(result: Result) -> dict[str, Any]:
     return {key: value for key, value in case.items() if value is not None and value != ""}
 
 
-def _overview(report: Report) -> list[tuple[str, dict[str, dict[str, Any]]]]:
+def _overview(report: ReportRecord) -> list[tuple[str, dict[str, dict[str, Any]]]]:
     """For each probe, worst first, and each of its dtypes: the worst status and the counts. Mostly skipped is skip."""
     rows = []
     for probe, results in summary.grouped(report.results, summary.subject).items():
@@ -49,16 +43,16 @@ def _overview(report: Report) -> list[tuple[str, dict[str, dict[str, Any]]]]:
     return sorted(rows, key=lambda row: min(STATUSES.index(cell["status"]) for cell in row[1].values()))
 
 
-def render(report: Report) -> str:
+def render(report: ReportRecord) -> str:
     templates = Environment(
-        loader=PackageLoader("gradlint.report", "page"), autoescape=True, undefined=StrictUndefined, trim_blocks=True
+        loader=PackageLoader(__package__, "page"), autoescape=True, undefined=StrictUndefined, trim_blocks=True
     )
     templates.policies["json.dumps_kwargs"] = {"separators": (",", ":")}
-    fleet = fleet_wording.view(report)
+    fleet = fleet_messages.view(report)
     return templates.get_template("page.html").render(
         report=report,
         wording=wording,
-        sentences=sentences,
+        messages=messages,
         statuses=STATUSES,
         dtypes=list(dict.fromkeys(result.dtype for result in report.results)),
         overview=_overview(report),

@@ -5,8 +5,8 @@ from __future__ import annotations
 import re
 from collections.abc import Iterable, Sequence
 
-from gradlint.report import fleet_wording, sentences, summary, wording
-from gradlint.results import Report
+from gradlint.report import fleet_messages, messages, summary, wording
+from gradlint.results import ReportRecord
 
 # GitHub refuses a comment of more than 65,536 characters.
 MAX_ITEMS = 60
@@ -46,15 +46,15 @@ def _row(group: summary.Group) -> list[str]:
     return [group.status, group.label, ", ".join(group.dtypes), group.cause, *figures]
 
 
-def render(report: Report) -> str:
+def render(report: ReportRecord) -> str:
     blocks = [f"## gradlint: {wording.totals(report)}", escaped("; ".join(wording.environment(report)))]
     blocks += [f"> **{escaped(caveat)}**" for caveat in wording.caveats(report)]
-    ranks, report = fleet_wording.view(report)
+    ranks, report = fleet_messages.view(report)
     blocks.append(bullets([item(*each) for each in ranks]))
     if groups := summary.groups(report.results):
         header = ("status", "probe/target", "dtype", "cause", "tensor", *wording.FIGURES)
         blocks.append(table(header, map(_row, groups[:MAX_ITEMS])))
-        blocks.append(bullets([item(g.status, sentences.sentence(g), sentences.command(g.simplest)) for g in groups]))
+        blocks.append(bullets([item(g.status, messages.sentence(g), messages.command(g.simplest)) for g in groups]))
     rest = [item("pass", passed)] if (passed := wording.passed(report.results)) else []
     for lead, reasons in ("skip", summary.skips(report.results)), ("note", summary.notes(report.results)):
         rest += [item(lead, wording.folded(reason, results)) for reason, results in reasons.items()]

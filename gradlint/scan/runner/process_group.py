@@ -11,7 +11,7 @@ import torch.distributed as dist
 
 from gradlint.device.environment import device_count
 from gradlint.errors import Unsupported
-from gradlint.scan.runner.messages import Group
+from gradlint.scan.runner.messages import GroupRank
 
 # The parent keeps the time limit, so torch's own must never be the first to end a case.
 _PATIENCE = timedelta(days=1)
@@ -32,7 +32,7 @@ def select(device: torch.device) -> None:
         torch.get_device_module(device.type).set_device(device)
 
 
-def join(group: Group, home: torch.device) -> torch.device:
+def join(group: GroupRank, home: torch.device) -> torch.device:
     """Forms the default process group, and returns the device that this rank examines."""
     if not (dist.is_available() and dist.is_gloo_available()):
         raise Unsupported("this build of torch has no torch.distributed")

@@ -1,4 +1,4 @@
-"""Some faults show only on some seeds or thread counts. On the baseline's own, only a change can show."""
+"""Runs an apparent regression again as the baseline ran it, because some faults depend on the seed or thread count."""
 
 from __future__ import annotations
 
@@ -6,15 +6,15 @@ import os
 from collections.abc import Iterator
 from contextlib import contextmanager
 
-from gradlint.report.changes import compare
-from gradlint.results import Report
+from gradlint.report.baseline.compare import compare
+from gradlint.report.display import Report
 from gradlint.scan.config.model import Config
+from gradlint.scan.runner import DEFAULT_TIMEOUT, Runner
+from gradlint.scan.runner.messages import THREAD_VARIABLES
 
 
 @contextmanager
 def _workers_use(threads: int | None) -> Iterator[None]:
-    from gradlint.scan.runner.messages import THREAD_VARIABLES
-
     before = {name: os.environ.pop(name) for name in THREAD_VARIABLES if name in os.environ}
     os.environ.update(dict.fromkeys(THREAD_VARIABLES, str(threads)) if threads else before)
     try:
@@ -25,10 +25,8 @@ def _workers_use(threads: int | None) -> Iterator[None]:
         os.environ.update(before)
 
 
-def confirmed(report: Report, baseline: Report, config: Config) -> Report:
-    """`report`, with a second result for each regression that the baseline ran in another way."""
-    from gradlint.scan.runner import DEFAULT_TIMEOUT, Runner
-
+def with_rechecks(report: Report, baseline: Report, config: Config) -> Report:
+    """Returns `report` with a second result for each regression that the baseline ran in another way."""
     if report.partial or not (cases := compare(baseline, report).to_confirm()):
         return report
     try:

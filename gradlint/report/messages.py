@@ -8,7 +8,7 @@ from math import inf
 from gradlint.report import summary
 from gradlint.report.summary import Group
 from gradlint.report.wording import count, error, listed, printable, shell, stated, stopped, verdict
-from gradlint.results import Report, Result
+from gradlint.results import ReportRecord, Result
 
 # By the status of the control.
 _BLAME = {
@@ -80,7 +80,7 @@ def sentence(group: Group) -> str:
     return " ".join(stopped(part) for part in parts if part)
 
 
-def brief(report: Report) -> str:
+def brief(report: ReportRecord) -> str:
     reasons = [sentence(group) for group in summary.groups(report.results)] or list(summary.skips(report.results))
     return printable(f"<Report: {' '.join([verdict(report), *reasons[:1]])}>")
 

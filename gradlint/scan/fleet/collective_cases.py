@@ -11,9 +11,9 @@ from gradlint.scan.cases import make_case, probe_of
 from gradlint.scan.fleet.exchange import Abandoned, Exchange
 from gradlint.scan.fleet.world import World
 from gradlint.scan.runner import Runner
-from gradlint.scan.runner.crew import StartupError
-from gradlint.scan.runner.messages import Group
-from gradlint.scan.runner.ranks import run_together
+from gradlint.scan.runner.messages import GroupRank
+from gradlint.scan.runner.ranks import run_on_ranks
+from gradlint.scan.runner.worker_pool import StartupError
 
 # Every rank draws the inputs of the whole fleet, so a case that would grow past this keeps its local ranks.
 _MOST_ELEMENTS = 1 << 22
@@ -38,7 +38,7 @@ def _skipped(case: Case, reason: str) -> Result:
 
 def _has_worker(runner: Runner) -> bool:
     try:
-        runner.crew.muster(1)
+        runner.pool.ensure_workers(1)
     except StartupError:
         return False
     return True
@@ -51,24 +51,26 @@ def _owns_its_gpu(runner: Runner, world: World) -> bool:
 
 def _in_step(runner: Runner, exchange: Exchange, waiting: deque[Case]) -> Iterator[Result]:
     """Every rank casts the same votes in the same order, whatever happens to its worker."""
-    world, crew = exchange.world, runner.crew
+    world, pool = exchange.world, runner.pool
     plan = hashlib.sha256(repr([(case.id, case.seed) for case in waiting]).encode()).hexdigest()
     if exchange.vote(exchange.store.compare_set("plan", "", plan).decode() != plan):
         yield from (_skipped(case, "the ranks were not given the same cases") for case in waiting)
         return
-    crew.dismiss()
-    nccl = not exchange.vote(not (_has_worker(runner) and crew.ready.nccl and _owns_its_gpu(runner, world)))
+    pool.stop_all()
+    nccl = not exchange.vote(not (_has_worker(runner) and pool.ready.nccl and _owns_its_gpu(runner, world)))
     generation = 0
     while waiting:
         case = waiting[0]
         if exchange.vote(bool(runner.limits.given_up(case)) or not _has_worker(runner)):
             yield _skipped(waiting.popleft(), "some rank cannot start a worker, or this probe keeps hanging")
             continue
-        group = Group(name=f"{world.prefix}/{generation}", rank=world.rank, size=world.size, torchrun=True, nccl=nccl)
-        result, intact, crashed = run_together(crew, runner.limits, case, [group])
+        group = GroupRank(
+            name=f"{world.prefix}/{generation}", rank=world.rank, size=world.size, torchrun=True, nccl=nccl
+        )
+        result, intact, crashed = run_on_ranks(pool, runner.limits, case, [group])
         if exchange.vote(not intact):
             generation += 1
-            crew.dismiss()
+            pool.stop_all()
             if exchange.vote(crashed) and not crashed and not intact:
                 result = _skipped(case, "the worker of another rank crashed in this case")
         waiting.popleft()

@@ -6,21 +6,21 @@ from collections import Counter
 from collections.abc import Sequence
 from xml.etree.ElementTree import Element, SubElement, indent, tostring
 
-from gradlint.report import sentences, summary, wording
-from gradlint.report.changes import Changes
+from gradlint.report import messages, summary, wording
+from gradlint.report.baseline.compare import Changes
 from gradlint.report.wording import printable
-from gradlint.results import Report, Result
+from gradlint.results import ReportRecord, Result
 
 _TAGS = {"fail": "failure", "error": "error", "skip": "skipped"}
 
 
 def _details(result: Result) -> str:
-    lines = [sentences.sentence(summary.Group([result], 1))]
+    lines = [messages.sentence(summary.Group([result], 1))]
     for tensor in *result.gradients, *result.outputs:
         name, *figures = wording.figures(tensor)
         named = ", ".join(map(" ".join, zip(wording.FIGURES, figures, strict=True)))
         lines.append(f"{tensor.status} {name}: {named}")
-    return "\n".join(map(printable, filter(None, [*lines, result.note, sentences.command(result)])))
+    return "\n".join(map(printable, filter(None, [*lines, result.note, messages.command(result)])))
 
 
 def _case(result: Result, name: str, accepted: bool) -> Element:
@@ -48,14 +48,14 @@ def _counted(element: Element, cases: Sequence[Element]) -> Element:
     return element
 
 
-def _about_the_run(report: Report) -> list[Result]:
+def _about_the_run(report: ReportRecord) -> list[Result]:
     """A run that examined nothing, or not all that it should, must not look green."""
     reasons = wording.caveats(report) + ["Nothing was judged."] * (not report.judged)
     message = " ".join(reasons)
     return [Result(id="run", probe="run", dtype="", status="error", message=message)] if reasons else []
 
 
-def render(report: Report, changes: Changes | None = None) -> str:
+def render(report: ReportRecord, changes: Changes | None = None) -> str:
     """With `changes` from a baseline, a failure that is neither new nor worse is skipped, with that as its reason."""
     regressions = {id(result) for result in changes.regressions} if changes else set()
     own = _about_the_run(report)

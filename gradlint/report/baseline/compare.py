@@ -7,9 +7,9 @@ from dataclasses import dataclass
 from typing import Any, Literal
 
 from gradlint.report import summary
+from gradlint.report.baseline.index import Yardstick, finding_key
 from gradlint.report.summary import Group
-from gradlint.report.yardstick import Yardstick, finding_key
-from gradlint.results import Case, Report, Result
+from gradlint.results import Case, ReportRecord, Result
 
 Kind = Literal["new", "worse", "fixed", "better", "unchecked"]
 
@@ -34,8 +34,8 @@ class Change:
 
 @dataclass(frozen=True)
 class Changes:
-    old: Report
-    new: Report
+    old: ReportRecord
+    new: ReportRecord
     changes: Sequence[Change]
     # Cases that one report judged and the other did not.
     no_longer_judged: Sequence[Result]
@@ -65,7 +65,7 @@ class Changes:
         return {key: (old.get(key), new.get(key)) for key in old | new if old.get(key) != new.get(key)}
 
 
-def _flat(report: Report) -> dict[str, Any]:
+def _flat(report: ReportRecord) -> dict[str, Any]:
     flat = report.environment.model_dump()
     flat |= flat.pop("libraries") | flat.pop("flags")
     return flat | {"seeds": sorted({result.seed for result in report.results if result.dtype})}
@@ -80,7 +80,7 @@ def _only_in(ours: Yardstick, theirs: Yardstick) -> list[Result]:
     return [results[0] for case, results in ours.cases.items() if case not in theirs.cases]
 
 
-def compare(old: Report, new: Report) -> Changes:
+def compare(old: ReportRecord, new: ReportRecord) -> Changes:
     before, after = Yardstick(old, new), Yardstick(new, old)
     kinds: dict[Kind, list[Result]] = {"new": [], "worse": [], "fixed": [], "better": [], "unchecked": []}
     for finding in filter(before.exceeded_by, new.findings):

@@ -6,11 +6,12 @@ import re
 from collections import Counter
 from collections.abc import Mapping, Sequence
 
-from gradlint.report import fleet_wording, layout, overview, sentences, summary, wording
-from gradlint.report.layout import BLANK, Columns, Line, paragraph
+from gradlint.report import fleet_messages, messages, summary, wording
+from gradlint.report.formats import layout, overview
+from gradlint.report.formats.layout import BLANK, Columns, Line, paragraph
 from gradlint.report.summary import Group
 from gradlint.report.wording import FIGURES, figures
-from gradlint.results import Report, Result
+from gradlint.results import ReportRecord, Result
 
 # Past either of these, rows and sentences give way to the overview.
 MAX_ROWS, MAX_SENTENCES = 36, 12
@@ -56,8 +57,8 @@ def _every_case(blocks: Sequence[Sequence[Result]], every_tensor: bool) -> list[
 def _sentences(groups: Sequence[Group]) -> list[Line]:
     lines = []
     for group in groups:
-        lines += [BLANK, *paragraph(sentences.sentence(group), group.status)]
-        lines += layout.command(sentences.command(group.simplest))
+        lines += [BLANK, *paragraph(messages.sentence(group), group.status)]
+        lines += layout.command(messages.command(group.simplest))
     return lines
 
 
@@ -83,9 +84,9 @@ def _brief_skips(results: Sequence[Result]) -> list[Line]:
     return lines + paragraph("; ".join(texts), "skip")
 
 
-def lines(report: Report, verbose: int = 0, ending: Sequence[Line] | None = None) -> list[Line]:
+def lines(report: ReportRecord, verbose: int = 0, ending: Sequence[Line] | None = None) -> list[Line]:
     """`verbose` 1 shows every case, and 2 every tensor. `ending` takes the place of the totals."""
-    fleet = fleet_wording.view(report, with_odd=verbose > 0)
+    fleet = fleet_messages.view(report, with_odd=verbose > 0)
     results = fleet.report.results
     groups = summary.groups([result for result in results if not report.fleet or result.rank is None])
     blocks = list(summary.grouped(results, lambda result: (summary.label(result), result.dtype)).values())

@@ -5,7 +5,7 @@ import psutil
 import pytest
 
 from gradlint.errors import InputError
-from gradlint.scan.runner import Runner, launch, outcomes
+from gradlint.scan.runner import Runner, launcher, outcomes
 from gradlint.scan.runner.messages import THREAD_VARIABLES
 from gradlint.scan.runner.outcomes import Limits
 
@@ -32,7 +32,7 @@ def test_a_worker_on_a_large_server_takes_a_bounded_number_of_threads(tmp_path, 
 
 def test_cases_that_share_a_reference_stay_together(runner, case, monkeypatch):
     monkeypatch.setattr(runner, "_workers", 2)
-    runner.crew.muster(2)
+    runner.pool.ensure_workers(2)
     cases = [case(number=n, axes={"input.layout": layout}) for layout in ("sliced", "offset") for n in range(6)]
     finished = []
     report = runner.report(cases, on_result=finished.append, command="a command")
@@ -108,7 +108,7 @@ def test_spawned_workers_are_quiet_survive_crashes_and_stop_on_sigterm(
     (tmp_path / "sitecustomize.py").write_text("print('a banner', end='', flush=True)")
     monkeypatch.setenv("PYTHONPATH", str(tmp_path))
     monkeypatch.syspath_prepend(misbehaving_folder)
-    monkeypatch.setattr(launch, "CAN_FORK", False)
+    monkeypatch.setattr(launcher, "CAN_FORK", False)
     cases = [case("segfault"), case("print"), case("sleep")]
     with Runner("cpu", workers=1) as runner:
         report = runner.report(cases, lambda result: result.status == "pass" and signal.raise_signal(signal.SIGTERM))
@@ -126,7 +126,7 @@ def test_a_torch_that_does_not_import_is_one_clear_line(tmp_path, monkeypatch):
 
 def test_workers_that_stop_starting_leave_errors_and_no_case_unaccounted(runner, case, monkeypatch):
     assert runner.environment.device == "cpu"
-    runner.crew.dismiss()
-    monkeypatch.setattr(runner.crew, "_setup", runner.crew._setup.model_copy(update={"device": "cuda:99"}))
+    runner.pool.stop_all()
+    monkeypatch.setattr(runner.pool, "_setup", runner.pool._setup.model_copy(update={"device": "cuda:99"}))
     results = runner.report([case(number=1), case(number=2), case(world=2)]).results
     assert [(result.status, "cuda:99" in result.message) for result in results] == [("error", True)] * 3

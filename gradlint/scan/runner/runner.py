@@ -10,13 +10,14 @@ from datetime import datetime, timezone
 
 import psutil
 
-from gradlint.results import Case, Environment, Flags, Report, Result
-from gradlint.scan.runner.crew import Crew
+from gradlint.report.display import Report
+from gradlint.results import Case, Environment, Flags, Result
 from gradlint.scan.runner.interrupts import sigterm_interrupts
 from gradlint.scan.runner.messages import Setup
 from gradlint.scan.runner.outcomes import Limits
 from gradlint.scan.runner.ranks import run_on_local_ranks
-from gradlint.scan.runner.singles import Singles
+from gradlint.scan.runner.scheduler import Scheduler
+from gradlint.scan.runner.worker_pool import WorkerPool
 
 DEFAULT_TIMEOUT = 120.0
 _MOST_CPU_WORKERS = 8
@@ -50,22 +51,22 @@ class Runner:
         workers: int | None = None,
         local_rank: int = 0,
     ) -> None:
-        self.crew = Crew(Setup(device=device, flags=flags or Flags(), local_rank=local_rank))
+        self.pool = WorkerPool(Setup(device=device, flags=flags or Flags(), local_rank=local_rank))
         self.limits = Limits(timeout)
         self._workers = workers
 
     def __enter__(self) -> Runner:
-        self.crew.warm_up()
+        self.pool.warm_up()
         return self
 
     def __exit__(self, *exception: object) -> None:
-        self.crew.close()
+        self.pool.close()
 
     @property
     def environment(self) -> Environment:
         """Waits for the first worker. Raises InputError if the device is absent or no worker can start."""
-        assert self.crew.ready.environment
-        return self.crew.ready.environment
+        assert self.pool.ready.environment
+        return self.pool.ready.environment
 
     def _width(self) -> int:
         most = _MOST_CPU_WORKERS if self.environment.device == "cpu" else _MOST_DEVICE_WORKERS
@@ -75,12 +76,12 @@ class Runner:
     def run(self, cases: Sequence[Case]) -> Iterator[Result]:
         """A result for each case, as it completes; and one with the probe "worker" for a crash that no case repeats."""
         try:
-            yield from Singles(self.crew, self.limits, self._width(), (case for case in cases if case.ranks == 1))
+            yield from Scheduler(self.pool, self.limits, self._width(), (case for case in cases if case.ranks == 1))
             if ranked := [case for case in cases if case.ranks > 1]:
-                yield from run_on_local_ranks(self.crew, self.limits, ranked)
+                yield from run_on_local_ranks(self.pool, self.limits, ranked)
         except BaseException:
             # Workers may be in the middle of a case. The next run starts new ones.
-            self.crew.close()
+            self.pool.close()
             raise
 
     def report(

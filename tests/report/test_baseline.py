@@ -2,8 +2,8 @@ import json
 
 import pytest
 
-from gradlint.report import diff, layout
-from gradlint.report.changes import compare
+from gradlint.report.baseline.compare import compare
+from gradlint.report.formats import diff, layout
 
 
 def kinds(old, new):

@@ -8,7 +8,7 @@ from math import inf
 
 from gradlint.report import summary
 from gradlint.report.summary import subject
-from gradlint.results import PASSING_EXCESS, Report, Result
+from gradlint.results import PASSING_EXCESS, ReportRecord, Result
 
 # "Clearly" worse is this many times the excess.
 CLEARLY = 4.0
@@ -55,7 +55,7 @@ def _draw(result: Result, threads: int | None) -> tuple[Hashable, ...]:
 class Yardstick:
     """A report, indexed to measure the findings of `other` against."""
 
-    def __init__(self, report: Report, other: Report) -> None:
+    def __init__(self, report: ReportRecord, other: ReportRecord) -> None:
         ours, theirs = report.environment, other.environment
         self._same_device, self._same_stack = ours.device_name == theirs.device_name, ours == theirs
         self._their_threads = theirs.threads

@@ -11,16 +11,16 @@ from queue import SimpleQueue
 
 from gradlint.results import Case, Record
 from gradlint.scan.runner.clock import Clock
-from gradlint.scan.runner.launch import STARTUP_SECONDS, Process
+from gradlint.scan.runner.launcher import STARTUP_SECONDS, Process
 from gradlint.scan.runner.messages import Setup
 
 _LOG_TAIL = 2000
 
 
-class Supervised:
+class WorkerHandle:
     """Each line that the worker writes goes to `events` with this object; an empty one means that it has gone."""
 
-    def __init__(self, process: Process, setup: Setup, events: SimpleQueue[tuple[Supervised, bytes]]) -> None:
+    def __init__(self, process: Process, setup: Setup, events: SimpleQueue[tuple[WorkerHandle, bytes]]) -> None:
         self.pid = process.pid
         self.ready = False
         # Runs while the worker owes an answer.
@@ -34,7 +34,7 @@ class Supervised:
         threading.Thread(target=self._listen, args=(events,), daemon=True).start()
         self.send(setup)
 
-    def _listen(self, events: SimpleQueue[tuple[Supervised, bytes]]) -> None:
+    def _listen(self, events: SimpleQueue[tuple[WorkerHandle, bytes]]) -> None:
         with suppress(OSError), self._process.replies as replies:
             for line in replies:
                 if line.endswith(b"\n"):

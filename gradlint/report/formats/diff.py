@@ -6,9 +6,10 @@ import json
 from collections import Counter
 from typing import Any
 
-from gradlint.report import layout, markdown, sentences, summary, wording
-from gradlint.report.changes import Change, Changes
-from gradlint.report.layout import BLANK, Line, paragraph
+from gradlint.report import messages, summary, wording
+from gradlint.report.baseline.compare import Change, Changes
+from gradlint.report.formats import layout, markdown
+from gradlint.report.formats.layout import BLANK, Line, paragraph
 from gradlint.results import Result
 
 _WIDEST_LEAD = len("unchecked")
@@ -28,15 +29,15 @@ def _state(result: Result | None) -> str:
 def _sentence(change: Change) -> str:
     group, (before, after) = change.group, change.before_and_after
     # A regression's command names its case.
-    trigger = "" if change.is_regression else sentences.trigger(group.simplest)
+    trigger = "" if change.is_regression else messages.trigger(group.simplest)
     return (
-        f"{sentences.headline(group)}, in {wording.count(len(group.results), 'case')}"
+        f"{messages.headline(group)}, in {wording.count(len(group.results), 'case')}"
         f"{f', such as {trigger}' if trigger else ''}: was {_state(before)}, now {_state(after)}."
     )
 
 
 def _command(change: Change) -> str:
-    return sentences.command(change.group.simplest) if change.is_regression else ""
+    return messages.command(change.group.simplest) if change.is_regression else ""
 
 
 def _environment(changes: Changes) -> list[tuple[str, str, str]]:

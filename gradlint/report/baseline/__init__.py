@@ -1,0 +1,1 @@
+"""Compares a report with an earlier one, for `--baseline` and `gradlint diff`."""
