@@ -12,7 +12,8 @@ import tempfile
 from pathlib import Path
 
 from gradlint.report import store
-from gradlint.repro.case_script import case_script
+from gradlint.repro import script
+from gradlint.repro.confirm import Ending, disagreement
 
 # One import of torch serves every script, each in a process of its own. A script that starts ranks needs a new one.
 DRIVER = """
@@ -51,16 +52,15 @@ def main() -> int:
     with tempfile.TemporaryDirectory() as folder:
         paths = [Path(folder, f"case{index}.py") for index in range(len(results))]
         for path, result in zip(paths, results, strict=True):
-            path.write_text(case_script(result, report.environment))
+            path.write_text(script.code(result, report.environment))
         names = "\n".join(path.name for path in paths)
         ran = subprocess.check_output([options.python, "-c", DRIVER], input=names, text=True, cwd=folder)
     agreed = {"fail": 0, "pass": 0}
     for result, (status, log) in zip(results, map(json.loads, ran.splitlines()), strict=True):
-        # A script that merely breaks does not count as showing the fault.
-        if (status == 1 and "WRONG" in log) if result.status == "fail" else status == 0:
-            agreed[result.status] += 1
+        if instead := disagreement(result, Ending(status, log, log)):
+            print(f"{result.status}, but {instead}: {result.id}\n{log[-600:]}")
         else:
-            print(f"{result.status}, but its script exits with {status}: {result.id}\n{log[-600:]}")
+            agreed[result.status] += 1
     for status, count in agreed.items():
         print(f"{status}: {count} of {sum(result.status == status for result in results)} scripts agree")
     return int(sum(agreed.values()) < len(results))

@@ -124,8 +124,16 @@ class KnownIssue(Record):
     workaround: str
 
 
+class MaskStats(Record):
+    """How much of a tensor holds one value far below the rest, as an attention mask or an ignored label does."""
+
+    value: float | None = Field(description="That value. None is -inf.")
+    whole_rows: int = Field(description="The number of rows, along the last axis, that hold nothing else.")
+    share: float = Field(description="The share of the elements of the other rows that hold it.")
+
+
 class TensorStats(Record):
-    """A tensor of a user's own step, without its values. The figures are of its finite elements."""
+    """A tensor of a user's own step, without its values. The figures are of its finite, unmasked elements."""
 
     shape: tuple[int, ...]
     stride: tuple[int, ...]
@@ -138,6 +146,7 @@ class TensorStats(Record):
     high: float = 0.0
     commonest: float = Field(0.0, description="For indices, the share of them that have the commonest value.")
     ascending: bool = Field(False, description="For indices, whether they are sorted, as offsets are.")
+    mask: MaskStats | None = None
 
 
 class CallRecord(Record):
@@ -147,6 +156,7 @@ class CallRecord(Record):
     args: tuple[JsonValue, ...] = ()
     keywords: dict[str, JsonValue] = {}
     tensors: dict[str, TensorStats] = Field({}, description="Its tensors. grad_NAME is the grad_output of NAME.")
+    autocast: str | None = Field(None, description="The dtype of the autocast region that it was made in.")
     saved: str | None = Field(None, description="The file that holds their values, where the user asked for one.")
 
 

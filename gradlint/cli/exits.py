@@ -13,6 +13,7 @@ class ExitStatus(IntEnum):
     OK = 0
     FINDINGS = 1
     BAD_INPUT = 2
+    UNJUDGED = 3
     INTERRUPTED = 130
 
 

@@ -10,6 +10,7 @@ from typing import Annotated
 from typer import Argument, Option
 
 from gradlint.cli import output
+from gradlint.cli.exits import ExitStatus
 from gradlint.errors import InputError
 from gradlint.report import store, summary
 from gradlint.report.display import Report
@@ -17,11 +18,12 @@ from gradlint.results import Environment, Flags, Result
 from gradlint.scan import shrink as onset
 from gradlint.scan.config import values
 
-SECONDS = 20
+SHRINK_SECONDS = 20
+RUN_SECONDS = 300
 
 
 def _find(result_id: str, file: Path | None) -> tuple[Result, Report]:
-    """The worst result with this id, or the first finding of this probe, in the newest run that has one."""
+    """Returns the worst result with this id, or the first finding of this probe, in the newest run that has one."""
     known: list[str] = []
     for path in [file] if file else store.saved():
         report = store.load(path)
@@ -41,7 +43,7 @@ def _find(result_id: str, file: Path | None) -> tuple[Result, Report]:
 
 
 def _shrunk(result: Result, environment: Environment, seconds: float) -> Result:
-    """The smallest case that still fails clearly, here and now."""
+    """Returns the smallest case that still fails clearly on this machine."""
     from gradlint.scan.runner import DEFAULT_TIMEOUT, Runner
 
     asked = {"tf32": "tf32_matmul", "deterministic": "deterministic", "cudnn_benchmark": "cudnn_benchmark"}
@@ -62,23 +64,22 @@ def _shrunk(result: Result, environment: Environment, seconds: float) -> Result:
     return search.clear.model_copy(update={"onset": search.onset(), "known_issue": result.known_issue})
 
 
-def _tensors_beside(result: Result, path: Path | None) -> str | None:
-    """Copies the tensors that `run` was asked to save to where the script will look for them."""
+def _saved_tensors(result: Result) -> Path | None:
+    from gradlint.repro import known_values
+
     if result.call is None or result.call.saved is None:
         return None
-    source = Path(result.call.saved)
-    if source.suffix != ".pt" or not source.is_file():
-        output.say(f"warning: the saved tensors are gone from {source}, so the script draws stand-ins")
-        return None
+    path = known_values.tensors_file(result.call.saved)
     if path is None:
-        return str(source)
-    copy = path.with_name(f"{path.stem}.tensors.pt")
+        output.say(f"warning: the saved tensors are gone from {result.call.saved}, so the script draws stand-ins")
+    return path
+
+
+def _copy(source: Path, target: Path) -> None:
     try:
-        shutil.copyfile(source, copy)
+        shutil.copyfile(source, target)
     except OSError as error:
-        raise InputError(f"{copy}: cannot write it: {error.strerror}") from None
-    output.say(f"wrote {copy}, which holds data of your own run")
-    return copy.name
+        raise InputError(f"{target}: cannot write it: {error.strerror}") from None
 
 
 def repro(
@@ -86,17 +87,20 @@ def repro(
     path: Annotated[Path | None, Option("--output", "-o", metavar="FILE", help="[default: stdout]")] = None,
     report: Annotated[Path | None, Option(metavar="FILE", help="A report to look in. [default: saved runs]")] = None,
     shrink: Annotated[bool, Option(help="Look for the smallest case that still fails.")] = True,
-    timeout: Annotated[str, Option(metavar="SECONDS", help="The time limit for shrinking.")] = str(SECONDS),
-) -> None:
+    timeout: Annotated[str, Option(metavar="SECONDS", help="The time limit for shrinking.")] = str(SHRINK_SECONDS),
+    run_timeout: Annotated[str, Option(metavar="SECONDS", help="The time limit for the script.")] = str(RUN_SECONDS),
+) -> ExitStatus:
     """Write a script that shows a finding, and needs only torch.
 
     It prints what torch gave against what was expected, and exits with a non-zero status while the fault is there.
+    gradlint runs it first, and exits with status 3 if it does not show the finding or cannot be run here.
     """
-    from gradlint.repro.call_script import call_script
-    from gradlint.repro.case_script import case_script
+    from gradlint.repro import confirm, known_values, script
 
     with values.at("--timeout"):
-        seconds = values.seconds(timeout)
+        shrink_seconds = values.seconds(timeout)
+    with values.at("--run-timeout"):
+        run_seconds = values.seconds(run_timeout)
     path = None if str(path) == "-" else path
     result, found = _find(result_id, report)
     ranks = {member.rank: member.environment for member in found.fleet}
@@ -106,14 +110,29 @@ def repro(
             raise InputError(f"it was not judged, so there is nothing to reproduce: {result.message}")
         if result.fault:
             raise InputError("it is a simulated fault, so torch alone cannot show it")
-        if result.call is not None:
-            script = call_script(result, environment, _tensors_beside(result, path))
-        elif result.op or result.probe in ("check", "worker") or not result.dtype:
+        if result.call is None and (result.op or result.probe in ("check", "worker") or not result.dtype):
             raise InputError("only a probe's case, or a finding in one of torch's own ops, has a reproducer")
-        else:
-            if shrink and onset.shrinkable(result):
-                result = _shrunk(result, environment, seconds)
-            script = case_script(result, environment)
-    output.write(script, path)
+        known_values.check(result, environment)  # before shrinking, which runs the case
+        if result.call is None and shrink and onset.shrinkable(result):
+            result = _shrunk(result, environment, shrink_seconds)
+        tensors = _saved_tensors(result)
+        code = script.code(result, environment, str(tensors.resolve()) if tensors else None)
+        problem = confirm.problem(code, result, environment, run_seconds, saved=tensors is not None)
+    if tensors and path:
+        copy = path.with_name(f"{path.stem}.tensors.pt")
+        _copy(tensors, copy)
+        output.say(f"wrote {copy}, which holds data of your own run")
+        code = script.code(result, environment, copy.name)
+    remarks = [f"WARNING: {problem}"] if problem else []
+    if result.call is not None and tensors is None:
+        remarks.append("The values are stand-ins with the mean, spread, range and masks of the real ones.")
+    output.write(script.header(result, environment, remarks) + code, path)
     if path is not None:
         output.say(f"wrote {path}; run it with: python {path}")
+    if problem:
+        output.say(f"warning: {problem}")
+        return ExitStatus.UNJUDGED
+    output.say(
+        f"ran the script here, and it {'agrees with the pass' if result.status == 'pass' else 'shows the finding'}"
+    )
+    return ExitStatus.OK

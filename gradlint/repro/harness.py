@@ -1,35 +1,105 @@
-"""The pieces of a reproducer that are the same for every probe. Each is printed only where it is needed."""
+"""The functions with which a reproducer makes its reference and judges against it.
+
+A script prints only those that it uses, so each imports torch itself.
+"""
 
 from __future__ import annotations
 
-from collections.abc import Callable
+from collections.abc import Callable, Iterable
 from typing import TYPE_CHECKING, Any
 
-from gradlint.call.replay import Named, backward, named_tensors
+from gradlint.call.layouts import dirty_memory
+from gradlint.call.replay import Named, replay
 
 if TYPE_CHECKING:
-    from torch import Generator, Tensor
-
-Seed = Callable[[str, "Tensor"], "Tensor"]
+    from torch import Tensor
 
 
-def differentiate(output: Tensor, inputs: Named, grad_output: Seed) -> Named:
+def by_name(outputs: Named, gradients: Named) -> Named:
+    return outputs | {f"{name}.grad": gradient for name, gradient in gradients.items()}
+
+
+def dirty_memory_like(tensors: Iterable[Tensor], device: str) -> None:
+    """Leaves NaN in free blocks of the sizes that these tensors have, as they are and in float32."""
+    dirty_memory(sorted({x.numel() * width for x in tensors for width in (x.element_size(), 4)}), device)
+
+
+def in_float64(fn: Callable[..., Any], values: Named, requires_grad: dict[str, bool]) -> Named:
+    """Runs `fn` in float64 on the CPU, with attention as the plain formula and not as a fused kernel."""
+    from torch.nn.attention import SDPBackend, sdpa_kernel
+
+    wide = {name: (x.double() if x.is_floating_point() else x).contiguous().clone() for name, x in values.items()}
+    inputs = {name: wide[name].requires_grad_(required) for name, required in requires_grad.items()}
+    with sdpa_kernel(SDPBackend.MATH):
+        return by_name(*replay(fn, inputs, lambda name, output: wide.get(f"grad_{name}")))
+
+
+def with_same_draws(real: Callable[[], Any], reference: Callable[[], Named]) -> Named:
+    """Runs `reference`. If it draws random numbers, which differ by dtype and device, it gets those of `real`."""
     import torch
 
-    output.backward(grad_output("output", output))
-    leaves = {name: tensor for name, tensor in inputs.items() if tensor.requires_grad}
-    grads = {f"{name}.grad": torch.zeros_like(x) if x.grad is None else x.grad for name, x in leaves.items()}
-    return {"output": output, **grads}
+    state = torch.get_rng_state()
+    result = reference()
+    if torch.equal(state, torch.get_rng_state()):
+        return result
+
+    from gradlint.torch_private import TorchDispatchMode
+
+    drawn: list[Tensor] = []
+
+    class Draws(TorchDispatchMode):
+        def __torch_dispatch__(self, op: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
+            if torch.Tag.nondeterministic_seeded not in op.tags:
+                return op(*args, **kwargs or {})
+            dropout, rrelu = "native_dropout" in op.name(), "rrelu" in op.name()
+            x: Any = args[0].clone() if dropout or rrelu else None
+            output = op(*args, **kwargs or {})
+            numbers = output[1] if dropout else args[1] if rrelu else output
+            if not isinstance(numbers, torch.Tensor):  # fused attention has the tag even without dropout
+                return output
+            if recording:
+                drawn.append(numbers.to("cpu", copy=True))
+                return output
+            numbers.copy_(drawn.pop(0))
+            if dropout:
+                return x * numbers / (1 - args[1]), numbers
+            return output.copy_(x * numbers) if rrelu else output
+
+    with Draws():
+        recording = True
+        real()
+        recording = False
+        return reference()
 
 
-def differentiate_all(result: Any, inputs: Named, grad_output: Callable[[str, Tensor], Tensor | None]) -> Named:
-    outputs = named_tensors(result)
-    return outputs | {f"{name}.grad": grad for name, grad in backward(inputs, outputs, grad_output).items()}
+def slopes(expected: Callable[[Named], Named], values: Named, name: str, limit: float) -> tuple[Tensor, Tensor]:
+    """Returns the slopes along 16 directions that the float64 gradient gives, and those that differences give.
 
+    They are taken at the given point. If the differences from its two sides disagree, it is a kink, and they are taken
+    at a point nearby.
+    """
+    import torch
 
-def in_float64(values: Named, differentiated: list[str]) -> Named:
-    copies = {name: (x.double() if x.is_floating_point() else x).contiguous().clone() for name, x in values.items()}
-    return {name: x.requires_grad_(name in differentiated) for name, x in copies.items()}
+    generator, step = torch.Generator().manual_seed(0), 1e-7
+    given = values[name].double()
+    scale = given.abs().where(given != 0, 1.0).where(given.abs() < 1e30, 0.0)  # a mask stays as it is
+    jitter, *directions = scale * (2 * torch.rand(17, *given.shape, generator=generator, dtype=torch.float64) - 1)
+
+    def change(before: Named, moved: Tensor) -> Tensor:
+        after = expected({**values, name: moved})
+        terms = [(after[key] - before[key]) * values[f"grad_{key}"] for key in after if f"grad_{key}" in values]
+        return torch.stack([term.sum() for term in terms]).sum()
+
+    for point in (given, given + 1e-3 * jitter):
+        here = expected({**values, name: point})
+        claimed = torch.stack([(here[f"{name}.grad"] * direction).sum() for direction in directions])
+        above = torch.stack([change(here, point + step * direction) / step for direction in directions])
+        # The step down is twice as long, so that the two sides of a jump disagree too.
+        below = torch.stack([change(here, point - 2 * step * direction) / (-2 * step) for direction in directions])
+        central = (2 * above + below) / 3
+        if (above - below).norm() <= limit * central.norm():
+            break
+    return claimed, central
 
 
 def norm(difference: Tensor, expected: Tensor) -> float:
@@ -41,18 +111,18 @@ def peak(difference: Tensor, expected: Tensor) -> float:
 
 
 def row(difference: Tensor, expected: Tensor) -> float:
-    """The largest error among the rows that are at least half wrong."""
+    """Returns the largest error among the rows that are at least half wrong."""
     errors = difference.norm(dim=-1)
     return float((errors * (errors > expected.norm(dim=-1) / 2)).max())
 
 
 def zero(difference: Tensor, expected: Tensor) -> float:
-    """The largest expected value that came out as exactly zero."""
+    """Returns the largest expected value that came out as exactly zero."""
     return float((expected.abs() * (difference == -expected)).max())
 
 
 def slope(difference: Tensor, expected: Tensor) -> float:
-    """How far the least-squares factor between the two is from 1."""
+    """Returns how far the least-squares factor between the two is from 1."""
     return abs(float((difference * expected).sum() / expected.square().sum()))
 
 
@@ -69,7 +139,7 @@ def is_wrong(name: str, got: Tensor, expected: Tensor, test: Callable[[Tensor, T
     import torch
 
     fits = expected.abs() <= torch.finfo(got.dtype).max
-    got, expected = got.detach().cpu().double().where(fits, 0), expected.detach().double().where(fits, 0)
+    got, expected = got.cpu().double().where(fits, 0), expected.double().where(fits, 0)
     worst = (got - expected).abs().nan_to_num(torch.inf).flatten().topk(min(4, got.numel())).indices
     error = test(got - expected, expected)
     wrong = not (bool(got.isfinite().all()) and error <= limit)
@@ -79,56 +149,6 @@ def is_wrong(name: str, got: Tensor, expected: Tensor, test: Callable[[Tensor, T
             f"  {label:9} norm {tensor.norm():<11.5g} worst elements", *(f"{x:11.5g}" for x in tensor.flatten()[worst])
         )
     return wrong
-
-
-def slopes(run: Callable[[Named], Named], values: Named, name: str, seeds: Named) -> tuple[Tensor, Tensor]:
-    """Along random directions: the slope that the float64 gradient gives, and the slope by central differences."""
-    import torch
-
-    generator = torch.Generator().manual_seed(0)
-    start = values[name].double()
-    scale = start.abs().where(start != 0, 1.0).where(start.abs() < 1e30, 0.0)
-    nudge, *directions = scale * (2 * torch.rand(17, *start.shape, generator=generator, dtype=torch.float64) - 1)
-    point = start + 1e-3 * nudge
-
-    def loss(x: Tensor) -> Tensor:
-        outputs = run({**values, name: x})
-        return torch.stack([(outputs[key].detach() * seed).sum() for key, seed in seeds.items()]).sum()
-
-    gradient = run({**values, name: point})[f"{name}.grad"]
-    claimed = [(gradient * direction).sum() for direction in directions]
-    measured = [(loss(point + 1e-7 * direction) - loss(point - 1e-7 * direction)) / 2e-7 for direction in directions]
-    return torch.stack(claimed), torch.stack(measured)
-
-
-def with_masks_of(real: Callable[[], Any], reference: Callable[..., Named]) -> Callable[..., Named]:
-    """`reference`, with the dropout masks that `real` draws: they differ by dtype and device."""
-    import torch
-    import torch.nn.functional as F
-
-    masks: list[Tensor] = []
-    replayed: list[Tensor] = []
-
-    class Masks(torch.overrides.TorchFunctionMode):
-        def __torch_function__(self, function: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
-            if function is not F.dropout:
-                return function(*args, **kwargs or {})
-            if args[0].dtype == torch.float64:
-                while (mask := replayed.pop(0)).shape != args[0].shape:  # of an earlier call, at another shape
-                    pass
-                return args[0] * mask / (1 - kwargs["p"])
-            with torch.random.fork_rng([] if args[0].is_cpu else [args[0].device], device_type=args[0].device.type):
-                masks.append(F.dropout(torch.ones_like(args[0]), **kwargs).cpu() != 0)
-            return F.dropout(*args, **kwargs)
-
-    def run(*args: Any) -> Named:
-        replayed[:] = masks
-        with Masks():
-            return reference(*args)
-
-    with Masks():
-        real()
-    return run
 
 
 def as_rank(rank: int, ranks: int, store: str, device: str, main: Callable[[int], int]) -> None:
@@ -161,36 +181,3 @@ def on_ranks(main: Callable[[int], int], ranks: int, device: str) -> None:
             torch.multiprocessing.spawn(as_rank, (ranks, f"{folder}/store", device, main), ranks)
         except torch.multiprocessing.ProcessExitedException as error:
             raise SystemExit(str(error)) from None
-
-
-def alike(
-    shape: tuple[int, ...], generator: Generator, mean: float, std: float, column_std: float, low: float, high: float
-) -> Tensor:
-    import torch
-
-    noise, columns = (torch.randn(size, generator=generator, dtype=torch.float64) for size in (shape, shape[-1:]))
-    return (mean + columns * column_std + noise * max(std**2 - column_std**2, 0) ** 0.5).clamp(low, high)
-
-
-def indices_alike(
-    shape: tuple[int, ...], generator: Generator, low: int, high: int, commonest: float, ascending: bool
-) -> Tensor:
-    import torch
-
-    values = torch.randint(low, high + 1, shape, generator=generator)
-    beyond_chance = (commonest * (high - low + 1) - 1) / max(high - low, 1)
-    values = values.masked_fill(torch.rand(shape, generator=generator) < beyond_chance, high).flatten()
-    if ascending:
-        values = values.sort().values
-        values[-1:], values[:1] = high, low
-    return values.view(shape)
-
-
-def with_strides(values: Tensor, stride: tuple[int, ...], device: str) -> Tensor:
-    """A copy of `values` on `device`. Where a stride is 0, it repeats the first slice."""
-    import torch
-
-    once = tuple(slice(0, 1) if step == 0 else slice(None) for step in stride)
-    copy = torch.empty_strided(values.shape, stride, dtype=values.dtype, device=device)
-    copy[once] = values[once]
-    return copy

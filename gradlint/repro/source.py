@@ -1,4 +1,4 @@
-"""Prints functions and constants, with all that they use, as the top of a script that stands alone."""
+"""Prints functions and constants, with all that they use, for a script that stands alone."""
 
 from __future__ import annotations
 
@@ -8,14 +8,42 @@ import math
 import symtable
 import sys
 from collections.abc import Collection, Iterator, Mapping
+from dataclasses import dataclass
 from functools import partial
-from textwrap import dedent
+from textwrap import dedent, indent
 from typing import Any
 
 from gradlint.errors import InputError
 
 # Workloads import these inside each function, and a script needs each once.
 _HOISTED = {"import torch": "torch", "import torch.nn.functional as F": "F", "import torch.distributed as dist": "dist"}
+# A script cannot import gradlint, so it imports these from where gradlint gets them.
+_FROM_TORCH = {"TorchDispatchMode": "torch.utils._python_dispatch"}
+
+
+@dataclass(frozen=True)
+class Written:
+    """A function that exists only as source, under a name that nothing else in the script has yet."""
+
+    name: str
+    source: str
+    imports: tuple[str, ...] = ()
+
+
+def block(head: str, *statements: str) -> str:
+    return f"{head}:\n" + indent("\n".join(statements), "    ")
+
+
+def function(signature: str, *statements: str) -> str:
+    return block(f"def {signature}", *statements)
+
+
+def module_of(value: Any) -> str:
+    return module_of(value.func) if isinstance(value, partial) else str(getattr(value, "__module__", None))
+
+
+def _renamed(own: str, name: str) -> str:
+    return own if name == own else f"{own} as {name}"
 
 
 def _global_names(table: symtable.SymbolTable) -> Iterator[str]:
@@ -48,6 +76,11 @@ class _Plain(ast.NodeTransformer):
         self.imports.add(ast.unparse(node))
         return None
 
+    def visit_ImportFrom(self, node: ast.ImportFrom) -> ast.AST:
+        if node.module == "gradlint.torch_private":
+            node.module = _FROM_TORCH[node.names[0].name]
+        return node
+
 
 class _Linked(ast.NodeTransformer):
     """Points each use of a module's globals at what the script calls it."""
@@ -66,28 +99,33 @@ class _Linked(ast.NodeTransformer):
 
 
 class Listing:
-    """Code of gradlint and of `modules` is printed, and any other is imported. `reserved` names are left free."""
+    """Collects what a script needs. It prints the code of gradlint and of `modules`, and imports any other.
+
+    It gives nothing one of the `reserved` names.
+    """
 
     def __init__(self, modules: Collection[str], reserved: Collection[str]) -> None:
         self.imports = {"import torch"}
         self._modules, self._taken = modules, {*reserved, *_HOISTED.values()}
         self._constants: list[str] = []
         self._definitions: list[str] = []
-        # The value is kept so that its id stays its own.
+        # Each value is kept alive here, so that no other object can get its id.
         self._names: dict[tuple[int, str], tuple[str, Any]] = {}
 
     def prints(self, module: str) -> bool:
         return module.partition(".")[0] == "gradlint" or module in self._modules
 
     def expression(self, value: Any) -> str:
-        """Source that rebuilds `value`. Text goes through repr, so it stays text."""
+        """Returns source that rebuilds `value`. Text goes through repr, so it stays text."""
         if isinstance(value, float) and not math.isfinite(value):
             return f"float({str(value)!r})"
         if value is None or type(value) in (bool, int, float, str):
             return repr(value)
         if isinstance(value, tuple | list):
             parts = ", ".join(map(self.expression, value))
-            return f"[{parts}]" if isinstance(value, list) else f"({parts}{',' * (len(value) == 1)})"
+            if isinstance(value, list):
+                return f"[{parts}]"
+            return f"({parts},)" if len(value) == 1 else f"({parts})"
         if isinstance(value, Mapping):
             return "{" + ", ".join(f"{self.expression(k)}: {self.expression(v)}" for k, v in value.items()) + "}"
         if isinstance(value, partial):
@@ -96,16 +134,18 @@ class Listing:
             return f"{self.name(partial, 'partial')}({parts})" if value.args or keywords else parts
         if type(value).__module__ == "torch" and repr(value).removeprefix("torch.").isidentifier():
             return repr(value)
+        if isinstance(value, Written):
+            return self.name(value, value.name)
         if inspect.isroutine(value) or inspect.isclass(value):
             return self.name(value, value.__name__)
         raise InputError(f"its workload uses a {type(value).__name__}, which cannot be printed as source")
 
     def name(self, value: Any, wanted: str) -> str:
-        """The script's name for `value`, which is defined at its first use."""
+        """Returns the script's name for `value`, and defines it if this is its first use."""
         if (id(value), wanted) in self._names:
             return self._names[id(value), wanted][0]
         if inspect.ismodule(value):
-            line = f"import {value.__name__}" + f" as {wanted}" * (wanted != value.__name__)
+            line = f"import {_renamed(value.__name__, wanted)}"
             if line in _HOISTED:
                 self.imports.add(line)
                 return wanted
@@ -115,14 +155,17 @@ class Listing:
         self._taken.add(name)
         self._names[id(value), wanted] = name, value
         if inspect.ismodule(value):
-            self.imports.add(f"import {value.__name__}" + f" as {name}" * (name != value.__name__))
+            self.imports.add(f"import {_renamed(value.__name__, name)}")
+        elif isinstance(value, Written):
+            self.imports.update(value.imports)
+            self._definitions.append(value.source)
         elif not (inspect.isroutine(value) or inspect.isclass(value)):
             line = f"{name} = {self.expression(value)}"
             (self._constants if isinstance(value, int | float | str) else self._definitions).append(line)
         elif self.prints(value.__module__ or ""):
             self._definitions.append(self._definition(value, name))
         elif value is getattr(sys.modules.get(value.__module__ or ""), own := value.__name__, ...):
-            self.imports.add(f"from {value.__module__} import {own}" + f" as {name}" * (name != own))
+            self.imports.add(f"from {value.__module__} import {_renamed(own, name)}")
         else:
             raise InputError(f"its workload uses {value.__qualname__}, which a script cannot import")
         return name
@@ -140,7 +183,12 @@ class Listing:
         tree.body[0].name = name
         return ast.unparse(tree)
 
-    def text(self) -> str:
+    def take_definitions(self) -> list[str]:
+        """Returns the definitions added since the last call, each after those that it uses."""
+        definitions, self._definitions = self._definitions, []
+        return definitions
+
+    def top(self) -> str:
+        """Returns the imports and the plain constants."""
         imports = sorted(self.imports, key=lambda line: ("torch" in line, line.startswith("from"), line))
-        top = "\n\n".join(filter(None, ("\n".join(imports), "\n".join(self._constants))))
-        return "\n\n\n".join([top, *self._definitions])
+        return "\n\n".join(filter(None, ("\n".join(imports), "\n".join(self._constants))))

@@ -1,53 +1,45 @@
-"""The five ops under SyncBatchNorm in plain torch, for a reproducer on a device that has none of its own."""
+"""Draws values with the statistics that a report keeps of a user's tensor. A reproducer prints these functions."""
 
 from __future__ import annotations
 
-from collections.abc import Iterator
-from contextlib import contextmanager
-from typing import TYPE_CHECKING, Any
+from collections.abc import Callable
+from typing import TYPE_CHECKING
 
 if TYPE_CHECKING:
-    from torch import Tensor
+    from torch import Generator, Tensor
+
+Shape = tuple[int, ...]
 
 
-@contextmanager
-def batch_norm_ops(device: str) -> Iterator[None]:
-    """torch has SyncBatchNorm kernels only for GPUs. On the CPU these formulas stand in, for NCHW input."""
+def floats_like(
+    shape: Shape, generator: Generator, mean: float, std: float, column_std: float, low: float, high: float
+) -> Tensor:
     import torch
 
-    axes = (0, 2, 3)
+    noise, columns = (torch.randn(size, generator=generator, dtype=torch.float64) for size in (shape, shape[-1:]))
+    return (mean + columns * column_std + noise * max(std**2 - column_std**2, 0) ** 0.5).clamp(low, high)
 
-    def wide(*vectors: Tensor) -> list[Tensor]:
-        return [vector[:, None, None] for vector in vectors]
 
-    def batch_norm_stats(x: Tensor, eps: float) -> Any:
-        variance, mean = torch.var_mean(x.float(), axes, correction=0)
-        return mean, (variance + eps).rsqrt()
+def indices_like(shape: Shape, generator: Generator, low: int, high: int, commonest: float, ascending: bool) -> Tensor:
+    import torch
 
-    def batch_norm_gather_stats_with_counts(x: Tensor, *arguments: Any) -> Any:
-        means, invstds, running_mean, running_var, momentum, eps, counts = arguments
-        shares = counts / counts.sum()
-        mean = shares @ means
-        variance = shares @ (invstds**-2 - eps + (means - mean) ** 2)
-        running_mean.lerp_(mean, momentum)
-        running_var.lerp_(variance * counts.sum() / (counts.sum() - 1), momentum)
-        return mean, (variance + eps).rsqrt()
+    values = torch.randint(low, high + 1, shape, generator=generator)
+    beyond_chance = (commonest * (high - low + 1) - 1) / max(high - low, 1)
+    values = values.masked_fill(torch.rand(shape, generator=generator) < beyond_chance, high).flatten()
+    if ascending:
+        values = values.sort().values
+        values[-1:], values[:1] = high, low
+    return values.view(shape)
 
-    def batch_norm_elemt(x: Tensor, *arguments: Any) -> Tensor:
-        weight, bias, mean, invstd = wide(*arguments[:4])
-        return ((x - mean) * invstd * weight + bias).to(x.dtype)
 
-    def batch_norm_backward_reduce(dy: Tensor, x: Tensor, mean: Tensor, invstd: Tensor, *unused: Any) -> Any:
-        sum_dy, sum_dy_xmu = dy.float().sum(axes), (dy * (x - mean[:, None, None])).sum(axes)
-        return sum_dy, sum_dy_xmu, sum_dy_xmu * invstd, sum_dy.clone()
+def masked(
+    shape: Shape, generator: Generator, draw: Callable[..., Tensor], value: float, whole_rows: int, share: float
+) -> Tensor:
+    """Puts `value` in `whole_rows` rows of a draw, and in this share of each other row, which keeps one element."""
+    import torch
 
-    def batch_norm_backward_elemt(dy: Tensor, x: Tensor, *arguments: Tensor) -> Tensor:
-        mean, invstd, weight, sum_dy, sum_dy_xmu = wide(*arguments[:5])
-        shared = (sum_dy + (x - mean) * invstd**2 * sum_dy_xmu) / arguments[5].sum()
-        return (weight * invstd * (dy - shared)).to(x.dtype)
-
-    library = torch.library.Library("aten", "IMPL")
-    forward = (batch_norm_stats, batch_norm_gather_stats_with_counts, batch_norm_elemt)
-    for op in (*forward, batch_norm_backward_reduce, batch_norm_backward_elemt) if device == "cpu" else ():
-        library.impl(op.__name__, op, "CPU")
-    yield
+    values = draw(shape, generator).reshape(-1, shape[-1])
+    order = torch.rand(values.shape, generator=generator).argsort(dim=-1)
+    mask = (torch.rand(values.shape, generator=generator) < share) & (order > 0)
+    mask[torch.randperm(len(mask), generator=generator)[:whole_rows]] = True
+    return values.masked_fill(mask, value).view(shape)

@@ -62,5 +62,5 @@ def test_names_are_forgiving_and_a_wrong_one_gets_the_nearest():
 
 
 def test_neither_faults_nor_actions_import_torch():
-    modules = "gradlint.faults, gradlint.scan.findings, gradlint.repro.case_script, gradlint.repro.call_script"
+    modules = "gradlint.faults, gradlint.scan.findings, gradlint.repro.confirm"
     subprocess.run([sys.executable, "-c", f"import sys, {modules}; assert 'torch' not in sys.modules"], check=True)

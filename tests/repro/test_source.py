@@ -18,7 +18,7 @@ def main(text: "Undefined", depth: int = len(LIMITS)) -> str:  # noqa: F821
 def rebuilt(*values):
     listing, scope = Listing([__name__], reserved=["main"]), {}
     expressions = listing.expression(values)
-    exec(listing.text(), scope)
+    exec("\n".join([listing.top(), *listing.take_definitions()]), scope)
     assert "main" not in scope
     return eval(expressions, scope)
 

@@ -1,4 +1,5 @@
 import ast
+import runpy
 import subprocess
 import sys
 
@@ -7,12 +8,16 @@ import torch
 
 from gradlint.probes.catalogue import PROBES
 from gradlint.probes.registry import installed
-from gradlint.repro.case_script import case_script
+from gradlint.repro.script import code, header
 from gradlint.results import Environment
 from gradlint.scan.cases import configured, make_case
 from gradlint.scan.runner import Runner
 
 HERE = Environment(torch=torch.__version__, device="cpu")
+
+
+def script_of(result, environment):
+    return header(result, environment) + code(result, environment)
 
 
 def imported(script):
@@ -27,7 +32,7 @@ def test_the_script_of_a_pass_needs_only_torch_and_exits_with_zero(probe, examin
     result = examined(probe.name)
     if result.status == "skip":
         pytest.skip(result.message)
-    script = case_script(result, HERE)
+    script = script_of(result, HERE)
     assert imported(script) <= {"torch", "torchvision"}
     assert (result.status, exit_status(script)) == ("pass", 0)
     assert capsys.readouterr().out.count(": ok,") == len(result.gradients) + len(result.outputs)
@@ -45,11 +50,37 @@ def test_the_script_of_a_pass_needs_only_torch_and_exits_with_zero(probe, examin
 )
 def test_a_script_follows_the_axes(axes, examined, exit_status):
     result = examined("linear", axes, dtype="bfloat16")
-    assert (result.status, exit_status(case_script(result, HERE))) == ("pass", 0)
+    assert (result.status, exit_status(script_of(result, HERE))) == ("pass", 0)
 
 
 def only_in_half(change):
     return lambda grad: grad if grad.dtype == torch.float64 else change(grad)
+
+
+def test_a_script_sums_the_output_where_the_case_does(examined, exit_status, capsys, tmp_path):
+    result = examined("linear", {"then": "sum"}, dtype="bfloat16")
+    assert (result.status, exit_status(script_of(result, HERE))) == ("pass", 0)
+    script = runpy.run_path(str(tmp_path / "script.py"))
+    values = script["draw"]()
+    assert (
+        script["got"](values)["output"].shape
+        == script["expected"](values)["output"].shape
+        == values["input"].shape[:-1]
+    )
+
+
+def test_a_script_runs_under_autocast_where_the_case_does(examined):
+    script = {}
+    exec(code(examined("linear", {"autocast": "on"}, dtype="bfloat16"), HERE), script)
+    actual = script["got"](script["draw"]())
+    assert [actual[name].dtype for name in ("output", "weight.grad")] == [torch.bfloat16, torch.float32]
+
+
+@pytest.mark.parametrize("name", ["dropout", "checkpoint"])
+@pytest.mark.parametrize("axes", [{"input.layout": "transposed"}, {"history": "dirty", "repeat": "2"}], ids=str)
+def test_the_reference_gets_the_masks_of_sound_dropout(name, axes, examined, exit_status):
+    result = examined(name, axes, dtype="bfloat16")
+    assert (result.status, exit_status(script_of(result, HERE))) == ("pass", 0)
 
 
 @pytest.mark.parametrize(
@@ -66,7 +97,7 @@ def only_in_half(change):
 def test_a_script_fails_while_the_fault_is_there(name, function, change, dtype, route, examined, exit_status, spoil):
     mend = spoil(function, change)
     result = examined(name, dtype=dtype)
-    script = case_script(result, HERE)
+    script = script_of(result, HERE)
     assert (result.status, result.route, exit_status(script)) == ("fail", route, 1)
     mend()
     assert exit_status(script) == 0
@@ -74,7 +105,7 @@ def test_a_script_fails_while_the_fault_is_there(name, function, change, dtype, 
 
 def test_the_script_of_an_error_raises_it(examined, exit_status, spoil):
     mend = spoil("linear", lambda grad: 1 / 0)
-    script = case_script(examined("linear"), HERE)
+    script = script_of(examined("linear"), HERE)
     with pytest.raises(ZeroDivisionError):
         exit_status(script)
     mend()
@@ -84,9 +115,9 @@ def test_the_script_of_an_error_raises_it(examined, exit_status, spoil):
 def test_text_from_a_report_stays_text(examined, exit_status, tmp_path):
     text = f"coding: utf-7 '''\"\"\"\r\nopen({str(tmp_path / 'made')!r}, 'w')\0\x0c\u2028"
     result = examined("relu")
-    plain = case_script(result, HERE)
+    plain = script_of(result, HERE)
     odd = HERE.model_copy(update={"torch": text, "device_name": text, "libraries": {text: text}, "flags": {text: text}})
-    script = case_script(result.model_copy(update={"id": text, "message": text, "cause": text}), odd)
+    script = script_of(result.model_copy(update={"id": text, "message": text, "cause": text}), odd)
     assert ast.dump(ast.parse(script.encode())) == ast.dump(ast.parse(plain))
     assert exit_status(script) == 0
 
@@ -94,7 +125,7 @@ def test_text_from_a_report_stays_text(examined, exit_status, tmp_path):
 def test_a_script_starts_its_own_ranks(tmp_path):
     with Runner("cpu") as runner:
         (result,) = runner.run([make_case(configured(installed().find("sync_batch_norm"), {"dtype": "bfloat16"}))])
-    script = case_script(result, HERE)
+    script = script_of(result, HERE)
     assert imported(script) == {"torch"}
     (tmp_path / "ranks.py").write_text(script)
     ran = subprocess.run([sys.executable, tmp_path / "ranks.py"], capture_output=True, text=True)
