@@ -63,8 +63,8 @@ def one_audit(name: str, every: int) -> tuple[float, ...]:
         step()
     with gradlint.watch(every=every, save=False) as watcher:
         times, busy = [], []
-        while len(times) < every or watcher.ledger.jobs:
-            waiting = bool(watcher.ledger.jobs) or watcher.taps.on
+        while len(times) < every or watcher.queue.jobs:
+            waiting = bool(watcher.queue.jobs) or watcher.call_hooks.mode.enabled
             times.append(timed(step))
             busy.append(waiting)
     plain = median([seconds for seconds, working in zip(times, busy, strict=True) if not working] or [timed(step)])

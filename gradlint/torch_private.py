@@ -194,3 +194,75 @@ def fp32_precision(kind: str) -> str:
     """The CUDA setting for "matmul", "conv" or "rnn", from torch 2.9. Before 2.11, the first nn.LSTM on a GPU
     imports a module that hides `torch.backends.cudnn.rnn.fp32_precision`."""
     return str(torch._C._get_fp32_precision_getter("cuda", kind))
+
+
+def leaf_of(node: Any) -> torch.Tensor | None:
+    """Returns the leaf tensor whose gradient this autograd node accumulates, or None for any other node."""
+    return node.variable if type(node).__name__ == "AccumulateGrad" else None
+
+
+def is_cast_node(node: Any) -> bool:
+    """Returns whether this autograd node is the backward of a cast, such as autocast makes."""
+    return bool(node.name() == "ToCopyBackward0")
+
+
+def is_bookkeeping_node(node: Any) -> bool:
+    """Returns whether autograd may have made this node by itself, as it does when a view's base changes."""
+    return bool(node.name().startswith(("AsStridedBackward", "ViewBackward", "torch::autograd::")))
+
+
+def scaler_state(optimizer: torch.optim.Optimizer) -> tuple[torch.Tensor | None, torch.Tensor | None]:
+    """Returns the overflow flag and the loss scale that a GradScaler hands to a fused optimizer for one step."""
+    return getattr(optimizer, "found_inf", None), getattr(optimizer, "grad_scale", None)
+
+
+def around_compiled_calls(enter: Any) -> AbstractContextManager[Any]:
+    """Inside this block, each compiled function calls `enter()` as it starts, and calls the result as it ends."""
+    from unittest.mock import patch
+
+    class Hooks(list[Any]):
+        """Iterates over one more hook, while the hooks that Dynamo appends still go to its own list."""
+
+        def __init__(self, context: Any) -> None:
+            self.own = vars(context)["enter_exit_hooks"]
+            super().__init__([*self.own, enter])
+
+        def append(self, hook: Any) -> None:
+            self.own.append(hook)
+
+    hooks = property(Hooks, lambda context, own: vars(context).update(enter_exit_hooks=own))
+    return patch.object(compiler_classes()[0], "enter_exit_hooks", hooks, create=True)
+
+
+def around_graph_compiles(compile_graph: Any) -> AbstractContextManager[Any]:
+    """Inside this block, Dynamo runs `compile_graph(graph, backend)` for each graph that is not being exported.
+
+    `backend()` compiles the graph as usual. Dynamo then uses the function that `compile_graph` returns.
+    """
+    from unittest.mock import patch
+
+    original = compiler_classes()[1].call_user_compiler
+
+    def call_user_compiler(output: Any, graph: Any, *rest: Any) -> Any:
+        def backend() -> Any:
+            return original(output, graph, *rest)
+
+        return backend() if output.export else compile_graph(graph, backend)
+
+    return patch.object(compiler_classes()[1], "call_user_compiler", call_user_compiler)
+
+
+def copy_backend_attributes(compiled: Any, wrapper: Any) -> None:
+    """Gives a wrapper the attributes of a backend's function, except those that would make Dynamo unwrap it."""
+    if not isinstance(compiled, torch.nn.Module):
+        attributes = getattr(compiled, "__dict__", {})
+        vars(wrapper).update({name: value for name, value in attributes.items() if not name.startswith("_torchdynamo")})
+    wrapper.__wrapped__ = compiled
+
+
+def placeholder_label(placeholder: str) -> str:
+    """Returns `fc.weight` for the graph input that Dynamo names `l_self_modules_fc_parameters_weight_`."""
+    import re
+
+    plain = re.sub(r"^[lg]_+(self|fn)?_*", "", placeholder, flags=re.IGNORECASE)
+    return re.sub(r"(^|_+)(modules|parameters|buffers)_", ".", plain).strip("._") or placeholder

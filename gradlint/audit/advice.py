@@ -24,8 +24,8 @@ def _dotted(call: Invocation) -> str | None:
 
 
 def advice(capture: Capture, save_tensors: bool) -> dict[str, Any]:
-    call, piece, found = capture.call, capture.pieces[0], dict[str, Any]()
-    if call.kind != "torch" or piece.cut:
+    call, part, found = capture.call, capture.slices[0], dict[str, Any]()
+    if call.kind != "torch" or part.axis:
         return found
     if call.name in OVERRIDES:
         # The cure is named only once it has been seen to work on these tensors.
@@ -33,14 +33,14 @@ def advice(capture: Capture, save_tensors: bool) -> dict[str, Any]:
             if passes_again(capture):
                 found |= {"control": "pass", "cure": call.name}
     if dotted := _dotted(call):
-        inputs = {name: t.detach().requires_grad_(name in piece.gradients) for name, t in piece.inputs.items()}
-        if call.autocast and any(piece.inputs[name].dtype != g.dtype for name, g in piece.gradients.items()):
+        inputs = {name: t.detach().requires_grad_(name in part.gradients) for name, t in part.inputs.items()}
+        if call.autocast and any(part.inputs[name].dtype != g.dtype for name, g in part.gradients.items()):
             # A reproducer has no autocast. Where a weight's gradient is narrow, so were the kernel's inputs.
             narrow = {name: t.detach().to(call.autocast) for name, t in inputs.items() if t.dtype == torch.float32}
-            inputs |= {name: tensor.requires_grad_(name in piece.gradients) for name, tensor in narrow.items()}
+            inputs |= {name: tensor.requires_grad_(name in part.gradients) for name, tensor in narrow.items()}
         path = store.FOLDER / f"tensors-{uuid4().hex[:12]}.pt" if save_tensors else None
         with suppress(OSError, RuntimeError):  # a disk that refuses must not cost the finding
             if path:
                 store.FOLDER.mkdir(exist_ok=True)
-            found["call"] = describe(dotted, *call.arguments(inputs), inputs, piece.seeds, path)
+            found["call"] = describe(dotted, *call.arguments(inputs), inputs, part.grad_outputs, path)
     return found

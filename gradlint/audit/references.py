@@ -9,11 +9,12 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from gradlint.audit.capture.copies import Capture, Piece
-from gradlint.audit.capture.invocation import RECURRENT, Invocation
-from gradlint.audit.capture.slicing import CONVOLUTIONS
+from gradlint.audit.capture.copies import Capture
+from gradlint.audit.capture.invocation import Invocation
+from gradlint.audit.capture.slicing import Slice
 from gradlint.audit.latitude import is_derivative
 from gradlint.audit.rerun import rerun
+from gradlint.op_rules.slicing import CONVOLUTIONS, RECURRENT
 from gradlint.oracle import Reference, Run
 from gradlint.oracle.float64 import Float64
 from gradlint.oracle.randomness import record
@@ -65,28 +66,28 @@ def _as_transposed(
     return torch.convolution(input, mirrored, bias, each(1), rest, each(dilation), True, each(0), 1)
 
 
-def reference_of(capture: Capture, piece: Piece) -> Reference:
-    call, repeatable = capture.call, piece.cut is None and capture.generators is not None
+def reference_of(capture: Capture, part: Slice) -> Reference:
+    call, repeatable = capture.call, part.axis is None and capture.generators is not None
     if call.kind == "torch" and call.kwargs.get("sparse") is True:  # an embedding, whose gradient was copied as dense
         call = copy.copy(call)
         call.kwargs = call.kwargs | {"sparse": False}
 
     def formula(**tensors: Tensor) -> Any:
-        if piece.cut and piece.cut.flat:
+        if part.axis and part.axis.flat:
             return next(iter(tensors.values()))
-        if piece.cut and call.name in CONVOLUTIONS:
+        if part.axis and call.name in CONVOLUTIONS:
             args, kwargs = call.arguments(tensors)
             with call.precision():
                 result = _as_transposed(*args, **kwargs)
             if result is not None:
                 return result
-        return call(**tensors) if piece.weight == 1 else call(**tensors) * piece.weight
+        return call(**tensors) if part.weight == 1 else call(**tensors) * part.weight
 
     return (_Direct if is_plain_rnn(call) else Reference)(
         formula,
-        {name: tensor.detach().requires_grad_(name in piece.gradients) for name, tensor in piece.inputs.items()},
-        piece.seeds,
-        record=partial(record, partial(rerun, capture, piece), Run(piece.outputs, {})) if repeatable else None,
+        {name: tensor.detach().requires_grad_(name in part.gradients) for name, tensor in part.inputs.items()},
+        part.grad_outputs,
+        record=partial(record, partial(rerun, capture, part), Run(part.outputs, {})) if repeatable else None,
         derivative=is_derivative(call),
         device=call.device,
     )

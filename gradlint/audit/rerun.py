@@ -9,8 +9,9 @@ from functools import partial
 import torch
 from torch import Tensor
 
-from gradlint.audit.capture.copies import Capture, Piece, set_generator_states
-from gradlint.audit.capture.invocation import RECURRENT
+from gradlint.audit.capture.copies import Capture, set_generator_states
+from gradlint.audit.capture.slicing import Slice
+from gradlint.op_rules.slicing import RECURRENT
 from gradlint.oracle import Experiments, Run, run_once
 from gradlint.oracle.limits import HALF
 from gradlint.oracle.run import Scratch, strided_copy
@@ -18,21 +19,23 @@ from gradlint.oracle.run import Scratch, strided_copy
 _WITH_DROPOUT = {"scaled_dot_product_attention", "multi_head_attention_forward", *RECURRENT}
 
 
-def rerun(capture: Capture, piece: Piece, change: Callable[[Tensor], Tensor] = lambda tensor: tensor) -> Run:
+def rerun(capture: Capture, part: Slice, change: Callable[[Tensor], Tensor] = lambda tensor: tensor) -> Run:
     """The call once more on its device, from the generator states that it had."""
     call = capture.call
 
     def moved(tensor: Tensor, device: torch.device) -> Tensor:
         return change(strided_copy(tensor.detach().to(device), tensor))
 
-    inputs = {n: t if n in call.on_host else moved(t, call.device) for n, t in piece.inputs.items()}
-    inputs = {n: t.detach().requires_grad_(n in piece.gradients) for n, t in inputs.items()}
+    inputs = {n: t if n in call.on_host else moved(t, call.device) for n, t in part.inputs.items()}
+    inputs = {n: t.detach().requires_grad_(n in part.gradients) for n, t in inputs.items()}
     if capture.generators:
         set_generator_states(call.device, capture.generators)
     return run_once(
         lambda **tensors: call(**{name: Scratch.apply(t, t.detach()) for name, t in tensors.items()}),
         inputs,
-        lambda name, output: moved(piece.seeds[name], output.device).to(output.dtype) if name in piece.seeds else None,
+        lambda name, output: (
+            moved(part.grad_outputs[name], output.device).to(output.dtype) if name in part.grad_outputs else None
+        ),
     )
 
 
@@ -43,13 +46,13 @@ def _same(first: Run, second: Run) -> bool:
     )
 
 
-def experiments_on(capture: Capture, piece: Piece, run: Run) -> Experiments:
+def experiments_on(capture: Capture, part: Slice, run: Run) -> Experiments:
     """None where the call alone, run again, steadily gives something else: then they would say nothing about it."""
-    again = partial(rerun, capture, piece)
+    again = partial(rerun, capture, part)
     first = again()
     if not _same(first, run) and _same(first, again()):
         return {}
-    tensors = [*piece.inputs.values(), *piece.seeds.values()]
+    tensors = [*part.inputs.values(), *part.grad_outputs.values()]
     found: dict[str, Callable[[], Run]] = {"again": again}
     if not all(tensor.is_contiguous() for tensor in tensors):
         found["dense"] = partial(again, Tensor.contiguous)
@@ -59,18 +62,19 @@ def experiments_on(capture: Capture, piece: Piece, run: Run) -> Experiments:
 
 
 def _remake(capture: Capture) -> None:
-    for piece in capture.pieces:
-        run = rerun(capture, piece)
-        piece.outputs = {name: run.outputs[name].cpu() for name in piece.outputs}
-        piece.gradients = {name: run.gradients[name].to("cpu", real.dtype) for name, real in piece.gradients.items()}
+    for part in capture.slices:
+        run = rerun(capture, part)
+        part.outputs = {name: run.outputs[name].cpu() for name in part.outputs}
+        part.gradients = {name: run.gradients[name].to("cpu", real.dtype) for name, real in part.gradients.items()}
 
 
-def draw_seeds(capture: Capture) -> None:
+def draw_grad_outputs(capture: Capture) -> None:
     """Replaces what was captured by a run on the same inputs with a gradient that is not zero."""
     generator = torch.Generator().manual_seed(0)
-    for piece in capture.pieces:
-        piece.seeds = {
-            n: torch.randn(seed.shape, generator=generator).to(seed.dtype) for n, seed in piece.seeds.items()
+    for part in capture.slices:
+        part.grad_outputs = {
+            n: torch.randn(grad_output.shape, generator=generator).to(grad_output.dtype)
+            for n, grad_output in part.grad_outputs.items()
         }
     _remake(capture)
 

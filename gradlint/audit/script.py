@@ -6,10 +6,10 @@ import builtins
 import os
 import runpy
 import sys
-import threading
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager
-from importlib.machinery import SourceFileLoader
+from functools import partial
+from importlib.machinery import ModuleSpec, SourceFileLoader
 from pathlib import Path
 from types import ModuleType, TracebackType
 from typing import Any
@@ -18,42 +18,54 @@ _OURS = (f"{Path(__file__).parents[1]}{os.sep}", runpy.run_path.__code__.co_file
 _AWAITED = ("torch", "torchvision")
 
 
+class _ImportFinder:
+    """Calls `start` once torch has been imported, or once torchvision has, if that is what imports torch."""
+
+    def __init__(self, start: Callable[[], None]) -> None:
+        self._start, self._depth, self.waiting = start, 0, True
+
+    def find_spec(self, name: str, path: Any = None, target: Any = None) -> ModuleSpec | None:
+        if name not in _AWAITED or not self.waiting:
+            return None
+        specs = (finder.find_spec(name, path, target) for finder in sys.meta_path if finder is not self)
+        spec = next(filter(None, specs), None)
+        if spec and spec.loader:
+            spec.loader.exec_module = partial(self._execute, spec.loader.exec_module)  # type: ignore[method-assign]
+        return spec
+
+    def _execute(self, exec_module: Callable[[ModuleType], None], module: ModuleType) -> None:
+        self._depth += 1
+        try:
+            exec_module(module)
+        finally:
+            self._depth -= 1
+        self.start_if_imported()
+
+    def start_if_imported(self) -> None:
+        if self.waiting and not self._depth and "torch" in sys.modules:
+            self.waiting = False
+            self._start()
+
+
 @contextmanager
 def once_torch_is_imported(start: Callable[[], None]) -> Iterator[None]:
     """A script may set OMP_NUM_THREADS and the like before it imports torch, so gradlint must not import it first."""
-    original, depth, waiting = builtins.__import__, 0, True
-
-    def noting_import(name: str, *args: Any, **kwargs: Any) -> Any:
-        nonlocal depth, waiting
-        if not waiting or name.partition(".")[0] not in _AWAITED or threading.current_thread() is not main:
-            return original(name, *args, **kwargs)
-        depth += 1
-        try:
-            module = original(name, *args, **kwargs)
-        finally:
-            depth -= 1
-        specs = [sys.modules[package].__spec__ for package in _AWAITED if package in sys.modules]
-        if not depth and "torch" in sys.modules and not any(getattr(spec, "_initializing", False) for spec in specs):
-            stop_waiting()
-            start()
-        return module
-
-    def stop_waiting() -> None:
-        nonlocal waiting
-        waiting = False
-        if builtins.__import__ is noting_import:
-            builtins.__import__ = original
-
-    main = threading.current_thread()
-    builtins.__import__ = noting_import
+    finder = _ImportFinder(start)
+    sys.meta_path.insert(0, finder)
     try:
+        finder.start_if_imported()
         yield
     finally:
-        stop_waiting()
+        finder.waiting = False
+        sys.meta_path[:] = [other for other in sys.meta_path if other is not finder]
 
 
 def run_main(target: str, arguments: Sequence[str], as_module: bool) -> None:
-    """Leaves the script as `__main__`, where pickle and spawned workers look for its classes."""
+    """Runs the script as `__main__`, where pickle and spawned workers look for its classes.
+
+    runpy's public functions put the old `__main__` back as they return, though the script's threads and exit handlers
+    may still need it. So a module or a folder goes through the function that `python -m` itself calls.
+    """
     main = sys.modules["__main__"] = ModuleType("__main__")
     vars(main)["__builtins__"] = builtins
     sys.argv = [target, *arguments]
@@ -73,7 +85,8 @@ def run_main(target: str, arguments: Sequence[str], as_module: bool) -> None:
 def _without_our_frames(traceback: TracebackType | None) -> TracebackType | None:
     frames = []
     while traceback is not None:
-        frames += [] if traceback.tb_frame.f_code.co_filename.startswith(_OURS) else [traceback]
+        if not traceback.tb_frame.f_code.co_filename.startswith(_OURS):
+            frames.append(traceback)
         traceback = traceback.tb_next
     for frame in reversed(frames):
         traceback = TracebackType(traceback, frame.tb_frame, frame.tb_lasti, frame.tb_lineno)

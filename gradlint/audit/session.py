@@ -1,4 +1,4 @@
-"""`watch`: an audit from its start to its report."""
+"""Runs an audit from the start of a `watch` block to its report."""
 
 from __future__ import annotations
 
@@ -9,13 +9,14 @@ from collections.abc import Iterable
 from contextlib import ExitStack, suppress
 from datetime import datetime, timezone
 
-from gradlint.audit.capture.recorder import Observer
-from gradlint.audit.coverage.queue import Ledger
-from gradlint.audit.hooks.dynamo import tapping_graphs
-from gradlint.audit.hooks.torch_functions import Taps
-from gradlint.audit.hooks.training_loop import Loop
-from gradlint.audit.schedule import Schedule
+from gradlint.audit.hooks.call_hooks import CallHooks
+from gradlint.audit.hooks.dynamo import recording_graphs
+from gradlint.audit.hooks.torch_functions import RecordingMode
+from gradlint.audit.hooks.training_loop import TrainingLoopHooks
 from gradlint.audit.settings import Settings
+from gradlint.audit.step.context import AuditContext
+from gradlint.audit.step.recorder import Recorder
+from gradlint.audit.step.schedule import Schedule
 from gradlint.device.environment import describe
 from gradlint.errors import InputError
 from gradlint.report import store
@@ -25,22 +26,23 @@ from gradlint.scan.findings import with_known_issues
 _watching: list[Watcher] = []
 
 
-def _current_taps() -> Taps | None:
-    return _watching[0].taps if _watching else None
+def _current_mode() -> RecordingMode | None:
+    return _watching[0].call_hooks.mode if _watching else None
 
 
-def _leave_child_alone() -> None:
-    """A DataLoader's worker starts as a copy of the training process."""
-    if taps := _current_taps():
-        _watching.clear()
-        taps.close()
+def _stop_in_child() -> None:
+    """Ends the audit in a forked process, such as a DataLoader's worker, which starts as a copy of its parent."""
+    if _watching:
+        _watching.pop().call_hooks.close()
 
 
 if hasattr(os, "register_at_fork"):
-    os.register_at_fork(after_in_child=_leave_child_alone)
+    os.register_at_fork(after_in_child=_stop_in_child)
 
 
 class Watcher:
+    """The context manager that `watch` returns."""
+
     def __init__(self, settings: Settings, save: bool = False) -> None:
         self.settings, self._save = settings, save
         self._report: Report | None = None
@@ -54,43 +56,43 @@ class Watcher:
     def __enter__(self) -> Watcher:
         if _watching:
             raise InputError("gradlint is watching already: watch() cannot be nested, or used under `gradlint run`")
-        self.ledger = Ledger()
-        self.observer = Observer(self.ledger, self.settings)
-        self.taps = Taps(self.observer)
-        self._schedule = Schedule(self.taps)
-        self._loop = Loop(self._schedule)
+        self.context = AuditContext(self.settings)
+        self.queue, self._recorder = self.context.queue, Recorder(self.context)
+        self.call_hooks = CallHooks(self._recorder)
+        self._schedule = Schedule(self._recorder, self.call_hooks.set_recording)
+        self._loop_hooks = TrainingLoopHooks(self._schedule, self.call_hooks)
         self._created, self._began = datetime.now(timezone.utc), time.perf_counter()
         with ExitStack() as stack:
-            stack.callback(self.taps.close)
-            stack.enter_context(tapping_graphs(_current_taps))
-            self._loop.hook(stack)
+            stack.callback(self.call_hooks.close)
+            stack.enter_context(recording_graphs(_current_mode))
+            self._loop_hooks.install(stack)
             self._schedule.begin_step()
-            self._hooks = stack.pop_all()
+            self._installed = stack.pop_all()
         _watching.append(self)
         return self
 
     def __exit__(self, kind: type[BaseException] | None, *details: object) -> None:
-        self._hooks.close()
+        self._installed.close()
         _watching.clear()
         interrupted = kind is not None and issubclass(kind, KeyboardInterrupt)
         try:
-            self.observer.shielded(self._loop.wind_up)()
-            self.observer.shielded(self._schedule.wind_up)(0 if interrupted else math.inf)
+            self.context.guarded(self._loop_hooks.finish)()
+            self.context.guarded(self._schedule.finish)(0 if interrupted else math.inf)
         except KeyboardInterrupt:
             interrupted = True
             raise
         finally:
             report = Report(
-                environment=describe(self.observer.device),
-                results=self.ledger.results(),
-                coverage=self.ledger.coverage(self._schedule.checked_steps),
+                environment=describe(self._recorder.device),
+                results=self.queue.results(),
+                coverage=self.queue.coverage(self._schedule.checked_steps),
                 created=self._created.isoformat(timespec="seconds"),
                 seconds=time.perf_counter() - self._began,
                 partial=interrupted,
             )
             self._report = with_known_issues(report)
             if self._save:
-                with suppress(InputError):  # the report is still on the watcher
+                with suppress(InputError):  # The report is still on the watcher.
                     store.save(self._report)
 
 

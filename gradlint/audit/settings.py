@@ -8,20 +8,20 @@ from gradlint.errors import InputError
 
 
 class Stop(BaseException):
-    """Ends the program after its last step. Not an Exception, so that a training loop does not catch it."""
+    """Ends the program after its last step. It is not an Exception, so a training loop does not catch it."""
 
 
 @dataclass(frozen=True)
 class Settings:
     every: int = 500
     at: tuple[int, ...] = ()
-    # The time for checks on one step, in plain steps.
+    # The checks on one step may take this many times as long as a plain step.
     budget: float = 4.0
-    # In MiB. Half is for copies that wait, and half for judging one of them.
+    # This is in MiB. Half is for copies that wait, and half for judging one of them.
     memory: int = 4096
     ignore: tuple[str, ...] = ()
     save_tensors: bool = False
-    # Stops the program after this many steps.
+    # The program is stopped after this many steps.
     steps: int | None = None
 
     def __post_init__(self) -> None:
@@ -32,5 +32,5 @@ class Settings:
 
     @property
     def half_memory(self) -> int:
-        """In bytes."""
+        """Half of `memory`, in bytes."""
         return int(self.memory * 2**19)

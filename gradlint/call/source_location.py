@@ -23,7 +23,7 @@ _PLUMBING = (
 )
 
 
-class Place(NamedTuple):
+class Location(NamedTuple):
     module: str | None = None
     source: str | None = None
 
@@ -37,14 +37,14 @@ def _shown(filename: str) -> str | None:
     return inside if installed else filename.removeprefix(f"{os.getcwd()}{os.sep}")
 
 
-class Places:
+class Locator:
     """Uses no module hooks, since those change what torch compiles and which fast paths it takes."""
 
     def __init__(self) -> None:
         # Modules and parameters, each with its path from the outermost module that was called.
         self._paths = WeakIdKeyDictionary()
 
-    def here(self) -> Place:
+    def here(self) -> Location:
         source, modules = None, []
         frame: FrameType | None = sys._getframe(1)
         while frame is not None:
@@ -53,7 +53,7 @@ class Places:
             elif source is None and (name := _shown(frame.f_code.co_filename)):
                 source = f"{name}:{frame.f_lineno}"
             frame = frame.f_back
-        return Place(self._path(modules) if modules else None, source)
+        return Location(self._path(modules) if modules else None, source)
 
     def _path(self, modules: list[torch.nn.Module]) -> str:
         """Of the innermost module that the outermost one holds. The outermost itself goes by its class."""

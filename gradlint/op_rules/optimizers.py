@@ -1,4 +1,7 @@
-"""What one step of an optimizer should do to a sample of one parameter."""
+"""What one step of an optimizer should do to one parameter.
+
+Probes import this module without torch, and reproducers print `sgd_step` and `adam_step`, so those two stand alone.
+"""
 
 from __future__ import annotations
 
@@ -6,22 +9,25 @@ import inspect
 from collections import defaultdict
 from collections.abc import Callable
 from functools import partial
-from typing import Any
-
-import torch
-from torch import Tensor
-from torch.optim import Optimizer
+from typing import TYPE_CHECKING, Any, NamedTuple
 
 from gradlint.call.replay import Named
 
-# (the group's options, the state's plain numbers, and the parameter, its gradient and its state) -> their new values
-Rule = Callable[[dict[str, Any], dict[str, float], Named], Named]
+if TYPE_CHECKING:
+    from torch.optim import Optimizer
 
-# These treat each element alone, so that a sample of a parameter steps as it does in the whole.
-_ELEMENTWISE = ("ASGD", "Adadelta", "Adagrad", "Adamax", "NAdam", "RAdam", "RMSprop", "Rprop")
+# A formula takes the options of a parameter group, the plain numbers in the state, and the tensors: "param", "grad"
+# and those in the state. It returns the new "param" and the new tensors of the state.
+Formula = Callable[[dict[str, Any], dict[str, float], Named], Named]
 
 
-def _sgd(options: dict[str, Any], numbers: dict[str, float], tensors: Named) -> Named:
+class StepReference(NamedTuple):
+    formula: Formula
+    # This is False where the formula is the optimizer's own code, which would repeat a mistake in that code.
+    independent: bool
+
+
+def sgd_step(options: dict[str, Any], numbers: dict[str, float], tensors: Named) -> Named:
     param, momentum, state = tensors["param"], options["momentum"], {}
     gradient = (-tensors["grad"] if options["maximize"] else tensors["grad"]).add(param, alpha=options["weight_decay"])
     if momentum:
@@ -32,46 +38,60 @@ def _sgd(options: dict[str, Any], numbers: dict[str, float], tensors: Named) -> 
     return {"param": param.sub(gradient, alpha=options["lr"]), **state}
 
 
-def _adam(options: dict[str, Any], numbers: dict[str, float], tensors: Named, decoupled: bool = False) -> Named:
+def adam_step(options: dict[str, Any], numbers: dict[str, float], tensors: Named) -> Named:
     param, gradient = tensors["param"], -tensors["grad"] if options["maximize"] else tensors["grad"]
     lr, decay, (beta1, beta2) = options["lr"], options["weight_decay"], options["betas"]
-    step, zeros = numbers.get("step", 0) + 1, torch.zeros_like(param)
-    if decoupled or options.get("decoupled_weight_decay"):
+    step, zeros = numbers.get("step", 0) + 1, param.new_zeros(param.shape)
+    if options.get("decoupled_weight_decay"):
         param = param * (1 - lr * decay)
     else:
         gradient = gradient.add(param, alpha=decay)
-    state = {"exp_avg": tensors.get("exp_avg", zeros).lerp(gradient, 1 - beta1)}
-    square = state["exp_avg_sq"] = (beta2 * tensors.get("exp_avg_sq", zeros)).addcmul(
-        gradient, gradient, value=1 - beta2
-    )
+    mean = tensors.get("exp_avg", zeros).lerp(gradient, 1 - beta1)
+    square = (beta2 * tensors.get("exp_avg_sq", zeros)).addcmul(gradient, gradient, value=1 - beta2)
+    state = {"exp_avg": mean, "exp_avg_sq": square}
     if options["amsgrad"]:
         square = state["max_exp_avg_sq"] = tensors.get("max_exp_avg_sq", zeros).maximum(square)
-    spread = square.sqrt() / (1 - beta2**step) ** 0.5 + options["eps"]
-    return {"param": param.addcdiv(state["exp_avg"], spread, value=-lr / (1 - beta1**step)), **state}
+    denominator = square.sqrt() / (1 - beta2**step) ** 0.5 + options["eps"]
+    return {"param": param.addcdiv(mean, denominator, value=-lr / (1 - beta1**step)), **state}
 
 
-def _own_loop(kind: type[Optimizer], options: dict[str, Any], numbers: dict[str, float], tensors: Named) -> Named:
-    """The optimizer's own code on its plainest path, without its hooks."""
-    state = {name: tensor.clone() for name, tensor in tensors.items()}
+def _adamw_step(options: dict[str, Any], numbers: dict[str, float], tensors: Named) -> Named:
+    return adam_step(options | {"decoupled_weight_decay": True}, numbers, tensors)
+
+
+def _own_step(name: str, options: dict[str, Any], numbers: dict[str, float], tensors: Named) -> Named:
+    """Runs the code of `torch.optim.NAME` on its single-tensor path, without its hooks."""
+    import torch
+
+    state = {key: tensor.clone() for key, tensor in tensors.items()}
     param = state.pop("param")
     param.grad = state.pop("grad")
-    state |= {name: torch.tensor(number, dtype=torch.float64) for name, number in numbers.items()}
-    twin = kind.__new__(kind)
+    state |= {key: torch.tensor(number, dtype=torch.float64) for key, number in numbers.items()}
+    kind = getattr(torch.optim, name)
+    optimizer = kind.__new__(kind)
     plain = options | {"foreach": False, "fused": False, "capturable": False, "differentiable": False}
-    vars(twin).update(
+    vars(optimizer).update(
         defaults=plain, param_groups=[plain | {"params": [param]}], state=defaultdict(dict, {param: state})
     )
     with torch.no_grad():
-        inspect.unwrap(kind.step)(twin)
-    return {"param": param} | {name: t for name, t in state.items() if isinstance(t, Tensor) and t.dim()}
+        inspect.unwrap(kind.step)(optimizer)
+    return {"param": param} | {key: t for key, t in state.items() if isinstance(t, torch.Tensor) and t.dim()}
 
 
-def rule_of(optimizer: Optimizer) -> Rule | None:
+# Each of these treats every element alone, so a sample of a parameter steps as it does within the whole.
+_REFERENCES = {
+    "SGD": StepReference(sgd_step, independent=True),
+    "Adam": StepReference(adam_step, independent=True),
+    "AdamW": StepReference(_adamw_step, independent=True),
+} | {
+    name: StepReference(partial(_own_step, name), independent=False)
+    for name in ("ASGD", "Adadelta", "Adagrad", "Adamax", "NAdam", "RAdam", "RMSprop", "Rprop")
+}
+
+
+def step_reference(optimizer: Optimizer) -> StepReference | None:
+    """Returns the reference for the `step` method that this optimizer has, or None if there is none."""
     step = inspect.unwrap(type(optimizer).step)
-    name = step.__qualname__.partition(".")[0]
     if not step.__module__.startswith("torch.optim."):
         return None
-    if name in _ELEMENTWISE:
-        return partial(_own_loop, getattr(torch.optim, name))
-    formulas: dict[str, Rule] = {"SGD": _sgd, "Adam": _adam, "AdamW": partial(_adam, decoupled=True)}
-    return formulas.get(name)
+    return _REFERENCES.get(step.__qualname__.partition(".")[0])

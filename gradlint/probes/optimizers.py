@@ -7,6 +7,7 @@ from typing import TYPE_CHECKING, Any, ClassVar
 
 from pydantic import Field, model_validator
 
+from gradlint.op_rules.optimizers import Formula, adam_step, sgd_step
 from gradlint.probes import Input, Workload, draws
 from gradlint.probes.refusals import path_present
 from gradlint.probes.shapes import Rows
@@ -34,35 +35,24 @@ def optimize(
     return {name: tensor.float() - starts[name] for name, tensor in params.items()} | state
 
 
+def follow_formula(
+    formula: Formula, gradients: list[Tensor], param: Tensor, options: dict[str, Any]
+) -> dict[str, Tensor]:
+    """Returns what `optimize` should, by applying the formula of one step to each gradient in turn."""
+    state = {"param": param}
+    for steps_taken, gradient in enumerate(gradients):
+        state = formula(options, {"step": steps_taken}, state | {"grad": gradient})
+    update = state.pop("param") - param
+    return {"update": update, "bias_update": update[0], **state}
+
+
 def sgd_rule(grad: Tensor, later_grads: Tensor, param: Tensor, **options: Any) -> dict[str, Tensor]:
-    start, momentum = param, options["momentum"]
-    state: dict[str, Tensor] = {}
-    for step, gradient in enumerate((grad, *later_grads)):
-        gradient = (-gradient if options["maximize"] else gradient).add(param, alpha=options["weight_decay"])
-        if momentum:
-            velocity = state["momentum_buffer"] if step else None
-            velocity = gradient if velocity is None else momentum * velocity + (1 - options["dampening"]) * gradient
-            state["momentum_buffer"] = velocity
-            gradient = gradient + momentum * velocity if options["nesterov"] else velocity
-        param = param - options["lr"] * gradient
-    return {"update": param - start, "bias_update": (param - start)[0], **state}
+    return follow_formula(sgd_step, [grad, *later_grads], param, options)
 
 
 def adam_rule(grad: Tensor, later_grads: Tensor, param: Tensor, **options: Any) -> dict[str, Tensor]:
-    start, lr, decay, (beta1, beta2) = param, options["lr"], options["weight_decay"], options["betas"]
-    mean = square = largest = param.new_zeros(param.shape)
-    for step, gradient in enumerate((grad, *later_grads), 1):
-        gradient = -gradient if options["maximize"] else gradient
-        if options["optimizer"] == "AdamW":
-            param = param * (1 - lr * decay)
-        else:
-            gradient = gradient.add(param, alpha=decay)
-        mean = beta1 * mean + (1 - beta1) * gradient
-        square = beta2 * square + (1 - beta2) * gradient * gradient
-        largest = largest.maximum(square) if options["amsgrad"] else square
-        param = param - lr / (1 - beta1**step) * mean / ((largest / (1 - beta2**step)).sqrt() + options["eps"])
-    state = {"exp_avg": mean, "exp_avg_sq": square} | ({"max_exp_avg_sq": largest} if options["amsgrad"] else {})
-    return {"update": param - start, "bias_update": (param - start)[0], **state}
+    options["decoupled_weight_decay"] = options["optimizer"] == "AdamW"
+    return follow_formula(adam_step, [grad, *later_grads], param, options)
 
 
 def away_from_zero(shape: Shape, generator: Generator) -> Tensor:

@@ -1,1 +1,1 @@
-"""Records each call of a checked step, with its tensors and gradients."""
+"""Copies the tensors and gradients of one call, so that it can be judged later."""

@@ -1,4 +1,4 @@
-"""Finds where gradients enter and leave the autograd nodes of one call, and listens there.
+"""Finds where gradients enter and leave the autograd nodes of one call, and registers hooks there.
 
 The hooks see what this call alone produced, before the engine adds other calls' gradients to it.
 """
@@ -17,138 +17,152 @@ from torch import Tensor
 
 from gradlint.call.replay import Named
 from gradlint.errors import Unsupported
-from gradlint.torch_private import next_sequence_number, sequence_number, view_base
+from gradlint.torch_private import is_cast_node, leaf_of, next_sequence_number, sequence_number, view_base
 
-# A node's token and one of its slots, or for a leaf, None and the tensor's id.
+# An edge of the autograd graph is a node's id and one of its input slots, or for a leaf, None and the tensor's id.
 Edge = tuple[int | None, int]
-_tokens = count()
+_node_ids = count()
 
 
-def _token(node: Any) -> int:
-    """Unlike a sequence number, it is unique across threads: an accelerator's own thread reruns a checkpoint."""
-    return int(node.metadata.setdefault("gradlint", next(_tokens)))
+def _node_id(node: Any) -> int:
+    """Returns an id that, unlike a sequence number, is unique across threads.
+
+    That matters because an accelerator's backward thread reruns a checkpoint's forward.
+    """
+    return int(node.metadata.setdefault("gradlint", next(_node_ids)))
 
 
-class Port(NamedTuple):
+class Endpoint(NamedTuple):
+    """An input or output of a call, with the edge that its gradient travels along."""
+
     name: str
     edge: Edge
-    # For a view whose gradient travels as its base's: the base's shape and strides, then its own and its offset.
-    window: tuple[Any, ...] | None = None
+    # A view's gradient may travel inside its base's. Then this has the base's shape and strides, and the view's shape,
+    # strides and offset.
+    view: tuple[Any, ...] | None = None
 
-    def gradient(self, passing: Tensor | None) -> Tensor | None:
-        if passing is None or self.window is None:
-            return passing
-        base_shape, base_stride, shape, stride, offset = self.window
-        if passing.stride() != base_stride:
-            passing = passing.new_empty_strided(base_shape, base_stride).copy_(passing)
-        return passing.as_strided(shape, stride, passing.storage_offset() + offset)
+    def gradient(self, on_edge: Tensor | None) -> Tensor | None:
+        """Returns this tensor's part of the gradient on its edge."""
+        if on_edge is None or self.view is None:
+            return on_edge
+        base_shape, base_stride, shape, stride, offset = self.view
+        if on_edge.stride() != base_stride:
+            on_edge = on_edge.new_empty_strided(base_shape, base_stride).copy_(on_edge)
+        return on_edge.as_strided(shape, stride, on_edge.storage_offset() + offset)
 
 
-def _port(name: str, tensor: Tensor, base: Tensor | None) -> Port:
+def _endpoint(name: str, tensor: Tensor, base: Tensor | None) -> Endpoint:
     owner = tensor if base is None else base
-    edge = (None, id(owner)) if owner.grad_fn is None else (_token(owner.grad_fn), owner.output_nr)
+    edge = (None, id(owner)) if owner.grad_fn is None else (_node_id(owner.grad_fn), owner.output_nr)
     if base is None:
-        return Port(name, edge)
+        return Endpoint(name, edge)
     offset = tensor.storage_offset() - base.storage_offset()
-    return Port(name, edge, (base.shape, base.stride(), tensor.shape, tensor.stride(), offset))
+    return Endpoint(name, edge, (base.shape, base.stride(), tensor.shape, tensor.stride(), offset))
 
 
 def _edge(node: Any, slot: int) -> Edge:
-    return (None, id(node.variable)) if is_leaf(node) else (_token(node), slot)
+    leaf = leaf_of(node)
+    return (_node_id(node), slot) if leaf is None else (None, id(leaf))
 
 
-def is_leaf(node: Any) -> bool:
-    return type(node).__name__ == "AccumulateGrad"
+class GradientHooks:
+    """The hooks of one call. This object keeps no autograd node alive.
 
-
-class Wiring:
-    """Made before the call, which may move a tensor that it changes to another node. It keeps no node alive."""
+    It must be made before the call, because an in-place call gives its `target` another node.
+    """
 
     def __init__(self, tensors: Named, target: str | None, autocast: bool) -> None:
         self._target, self._autocast = target, autocast
         # Changing a view in place rewrites the history of its base.
-        ports = (_port(n, t, view_base(t) if n == target else None) for n, t in tensors.items() if t.requires_grad)
-        self._candidates = {port.edge: port for port in ports}
-        self._given = {token for token, _ in self._candidates}
-        self._first = next_sequence_number()
-        self.inputs: dict[str, Port] = {}
-        self.outputs: dict[str, Port] = {}
-        # For each input, how many parts its gradient comes in.
-        self.parts: Counter[str] = Counter()
+        inputs = (_endpoint(n, t, view_base(t) if n == target else None) for n, t in tensors.items() if t.requires_grad)
+        self._inputs_by_edge = {endpoint.edge: endpoint for endpoint in inputs}
+        self._input_nodes = {node_id for node_id, _ in self._inputs_by_edge}
+        self._first_number = next_sequence_number()
+        # `register` fills these with the inputs and outputs that a gradient can pass through.
+        self.inputs: dict[str, Endpoint] = {}
+        self.outputs: dict[str, Endpoint] = {}
+        # The gradient of each input is a sum of this many terms, one for each time that the call used it.
+        self.terms: Counter[str] = Counter()
 
-    def _own(self, node: Any) -> bool:
-        """An input that another thread made may have any number."""
-        new = node is not None and not is_leaf(node) and self._first <= sequence_number(node) < next_sequence_number()
-        return new and _token(node) not in self._given
+    def _made_by_call(self, node: Any) -> bool:
+        if node is None or leaf_of(node) is not None:
+            return False
+        numbered_in_call = self._first_number <= sequence_number(node) < next_sequence_number()
+        # An input that another thread made may have any sequence number.
+        return numbered_in_call and _node_id(node) not in self._input_nodes
 
-    def _input(self, node: Any, slot: int) -> Port | None:
-        port = self._candidates.get(_edge(node, slot))
-        if port is None and self._autocast and node.name() == "ToCopyBackward0":
+    def _input_at(self, node: Any, slot: int) -> Endpoint | None:
+        endpoint = self._inputs_by_edge.get(_edge(node, slot))
+        if endpoint is None and self._autocast and is_cast_node(node):
             # Autocast casts a weight once for all its uses, so beyond the cast their gradients are mixed.
             source = node.next_functions[0]
-            return self._candidates.get(_edge(*source)) if is_leaf(source[0]) else None
-        return port
+            return None if leaf_of(source[0]) is None else self._inputs_by_edge.get(_edge(*source))
+        return endpoint
 
-    def _roots(self, outputs: Named, custom: Any) -> dict[Any, list[Port]]:
-        if custom is not None:
-            # Its slots are the places in the tuple that it returns.
-            slots = {name: re.fullmatch(r"output(?:\[(\d+)\])?", name) for name in outputs}
-            self.outputs = {n: Port(n, (_token(custom), int(slot[1] or 0))) for n, slot in slots.items() if slot}
-            return {custom: list(self.outputs.values())}
-        roots = defaultdict(list)
+    def _output_nodes(self, outputs: Named, function_node: Any) -> dict[Any, list[Endpoint]]:
+        if function_node is not None:
+            # A custom Function's node has one slot for each position in the tuple that its forward returns.
+            for name in outputs:
+                if match := re.fullmatch(r"output(?:\[(\d+)\])?", name):
+                    self.outputs[name] = Endpoint(name, (_node_id(function_node), int(match[1] or 0)))
+            return {function_node: list(self.outputs.values())}
+        nodes = defaultdict(list)
         for name, output in outputs.items():
             base = view_base(output)
-            # An in-place activation on such a view would bypass the view's own node.
-            whole = base is not None and base.numel() == output.numel()
-            if base is not None and not (self._target or (whole and self._own(base.grad_fn))):
+            # The base is hooked if the view covers it, since an in-place activation would bypass the view's node.
+            covers_base = base is not None and base.numel() == output.numel()
+            if base is not None and not (self._target or (covers_base and self._made_by_call(base.grad_fn))):
                 base = None
             node = (output if base is None else base).grad_fn
-            if self._own(node):
-                self.outputs[name] = _port(name, output, base)
-                roots[node].append(self.outputs[name])
-        return roots
+            if self._made_by_call(node):
+                self.outputs[name] = _endpoint(name, output, base)
+                nodes[node].append(self.outputs[name])
+        return nodes
 
-    def listen(
+    def register(
         self,
         outputs: Named,
-        custom: Any,
-        entering: Callable[[dict[str, Tensor | None]], None],
-        leaving: Callable[[list[tuple[str, Tensor | None]]], None],
+        function_node: Any,
+        on_grad_outputs: Callable[[dict[str, Tensor | None]], None],
+        on_gradients: Callable[[list[tuple[str, Tensor | None]]], None],
     ) -> None:
-        """`entering` gets gradients of outputs, and `leaving`, once for each exit, parts of gradients of inputs."""
-        roots = self._roots(outputs, custom)
-        entrances = {port.edge for port in self.outputs.values()}
-        entangled = len(entrances) < len(self.outputs)
-        exits: dict[Any, list[tuple[int, Port]]] = defaultdict(list)
-        nodes, seen = list(roots), set(roots)
+        """Hooks the call's nodes. `function_node` is the node of a custom Function, and otherwise None.
+
+        `on_gradients` runs once for each node that passes terms of the inputs' gradients out of the call.
+        """
+        output_nodes = self._output_nodes(outputs, function_node)
+        output_edges = {endpoint.edge for endpoint in self.outputs.values()}
+        entangled = len(output_edges) < len(self.outputs)
+        exits: dict[Any, list[tuple[int, Endpoint]]] = defaultdict(list)
+        nodes, seen = list(output_nodes), set(output_nodes)
         while nodes:
             node = nodes.pop()
             for index, (following, slot) in enumerate(node.next_functions):
                 if following is None:
                     continue
-                if port := self._input(following, slot):
-                    exits[node].append((index, port))
-                    self.inputs[port.name] = port
-                    self.parts[port.name] += 1
-                elif self._own(following):
-                    entangled |= _edge(following, slot) in entrances
+                if endpoint := self._input_at(following, slot):
+                    exits[node].append((index, endpoint))
+                    self.inputs[endpoint.name] = endpoint
+                    self.terms[endpoint.name] += 1
+                elif self._made_by_call(following):
+                    entangled |= _edge(following, slot) in output_edges
                     if following not in seen:
                         seen.add(following)
                         nodes.append(following)
         if entangled:
             raise Unsupported("one of its outputs feeds another, so their gradients cannot be told apart")
-        for node, ports in roots.items():
-            node.register_prehook(partial(_enter, entering, ports))
+        for node, endpoints in output_nodes.items():
+            node.register_prehook(partial(_before_node, on_grad_outputs, endpoints))
         for node, indexed in exits.items():
-            node.register_hook(partial(_leave, leaving, indexed))
+            node.register_hook(partial(_after_node, on_gradients, indexed))
 
 
 # Inside a compiled training step, the compiler would take these hooks for the program's own code.
 @torch.compiler.disable
-def _enter(listener: Any, ports: list[Port], gradients: Any) -> None:
-    listener({port.name: port.gradient(gradients[port.edge[1]]) for port in ports})
+def _before_node(callback: Any, outputs: list[Endpoint], grad_outputs: Any) -> None:
+    callback({output.name: output.gradient(grad_outputs[output.edge[1]]) for output in outputs})
 
 
 @torch.compiler.disable
-def _leave(listener: Any, ports: list[tuple[int, Port]], gradients: Any, _: Any) -> None:
-    listener([(port.name, port.gradient(gradients[index])) for index, port in ports])
+def _after_node(callback: Any, inputs: list[tuple[int, Endpoint]], gradients: Any, grad_outputs: Any) -> None:
+    callback([(endpoint.name, endpoint.gradient(gradients[index])) for index, endpoint in inputs])

@@ -1,11 +1,10 @@
-"""One call that a program makes, as a function of named tensors that can be made again on copies."""
+"""One call that a program makes, as a function of named tensors that can run again on copies."""
 
 from __future__ import annotations
 
 import inspect
 from collections.abc import Callable
 from contextlib import AbstractContextManager, nullcontext, suppress
-from dataclasses import dataclass
 from functools import lru_cache
 from typing import Any, Literal
 
@@ -13,131 +12,107 @@ import numpy
 import torch
 from torch import Tensor
 
+from gradlint.audit.capture.tensors import is_plain
+from gradlint.call.arguments import Slot, filled, split
 from gradlint.call.replay import Named
-from gradlint.torch_private import argument_names
+from gradlint.op_rules.names import aten_overloads
+from gradlint.torch_private import argument_names, tree_map
 
+# A call is of a torch function, of a custom autograd Function, or of a compiled graph.
 Kind = Literal["torch", "function", "compiled"]
 
-RECURRENT = {"lstm", "gru", "rnn_tanh", "rnn_relu"}
 _DATA = (int, float, complex, str, bytes, type(None), type(...), range, numpy.generic, torch.Size)
-_PLAIN = (*_DATA, torch.dtype, torch.device, torch.layout, torch.memory_format)
-_OPERATORS = {"add", "sub", "mul", "div", "truediv", "floordiv", "mod", "pow", "matmul"}
-
-
-@dataclass(frozen=True)
-class Slot:
-    """Stands for a tensor among the arguments."""
-
-    name: str
-
-
-def aten_overloads(name: str) -> list[Any]:
-    packet = getattr(torch.ops.aten, name, None)
-    return [getattr(packet, overload) for overload in packet.overloads()] if callable(packet) else []
+_IMMUTABLE = (*_DATA, torch.dtype, torch.device, torch.layout, torch.memory_format)
 
 
 @lru_cache(maxsize=4096)
-def public_name(fn: Any) -> str:
-    """`add_` for `Tensor.__iadd__`, `T` for that property, and `roi_align` for `torch.ops.torchvision.roi_align`."""
-    name = str(getattr(fn, "__name__", type(fn).__name__))
-    if name == "__get__":
-        return str(getattr(fn.__self__, "__name__", name))
-    core = name.strip("_") if name.endswith("__") else name.partition(".")[0]
-    return f"{core[1:]}_" if core[:1] == "i" and core[1:] in _OPERATORS else core
-
-
-@lru_cache(maxsize=4096)
-def _positional_names(fn: Any, name: str, count: int) -> list[str]:
-    found: list[str] = []
+def _positional_names(fn: Any, name: str, count: int, keywords: tuple[str, ...]) -> list[str]:
+    """Returns a name for each of `count` positional arguments. The names differ from each other and from `keywords`."""
+    declared: list[str] = []
     if inspect.isfunction(inspect.unwrap(fn)):
         parameters = inspect.signature(fn).parameters.values()
-        found = [p.name for p in parameters if p.kind in (p.POSITIONAL_ONLY, p.POSITIONAL_OR_KEYWORD)]
-        found = found[1:] if found and found[0].endswith("ctx") else found
+        declared = [p.name for p in parameters if p.kind in (p.POSITIONAL_ONLY, p.POSITIONAL_OR_KEYWORD)]
+        declared = declared[1:] if declared and declared[0].endswith("ctx") else declared
     else:
-        with suppress(AttributeError, RuntimeError):  # not every function has a schema
-            own = getattr(fn, "default", fn)
-            schemas = map(argument_names, [own] if hasattr(own, "tags") else aten_overloads(name))
-            found = next((list(names) for names in schemas if len(names) >= count and "out" not in names), [])
-    found = ["input" if label == "self" else label for label in found]
-    return [found[i] if i < len(found) else f"input{i or ''}" for i in range(count)]
-
-
-def _filled(value: Any, tensors: Named) -> Any:
-    kind = type(value)
-    if kind is Slot:
-        return tensors[value.name]
-    if kind is tuple or kind is list:
-        return kind(_filled(part, tensors) for part in value)
-    if kind is dict:
-        return {key: _filled(part, tensors) for key, part in value.items()}
-    return slice(*_filled((value.start, value.stop, value.step), tensors)) if kind is slice else value
+        with suppress(AttributeError, RuntimeError):  # Not every function has a schema.
+            overload = getattr(fn, "default", fn)
+            schemas = map(argument_names, [overload] if hasattr(overload, "tags") else aten_overloads(name))
+            declared = next((list(names) for names in schemas if len(names) >= count and "out" not in names), [])
+    declared = ["input" if label == "self" else label for label in declared]
+    labels: list[str] = []
+    for position in range(count):
+        label = declared[position] if position < len(declared) else f"input{position or ''}"
+        # The schema may be that of another overload, as for `x.std(1, unbiased=False)`.
+        while label in labels or label in keywords:
+            label += "_"
+        labels.append(label)
+    return labels
 
 
 class Invocation:
-    """Holds no tensor once `take_tensors` has been called. `signed` is the function whose parameters name them."""
+    """A function with its arguments, in which a Slot stands for each tensor.
 
-    def __init__(self, kind: Kind, name: str, fn: Callable[..., Any], args: Any, kwargs: Any, signed: Any = None):
+    It holds no tensor once `take_tensors` has been called. The parameters of `signature_of` name the tensors, where
+    those of `fn` do not, as for a Function's `apply`.
+    """
+
+    def __init__(
+        self, kind: Kind, name: str, fn: Callable[..., Any], args: Any, kwargs: Any, signature_of: Any = None
+    ) -> None:
         self.kind, self.name, self.fn = kind, name, fn
-        self._tensors: Named = {}
-        self._names: dict[int, str] = {}
-        self._traits: list[Any] = []
-        # Why it must not be made again.
+        # This says why the call must not run again, and is empty if it may.
         self.obstacle = ""
-        labels = _positional_names(signed or fn, name, len(args))
-        self.args = tuple(map(self._template, args, labels))
-        self.kwargs = {key: self._template(value, key) for key, value in kwargs.items()}
-        self.given = dict(zip(labels, self.args, strict=True)) | self.kwargs
+        labels = _positional_names(signature_of or fn, name, len(args), tuple(kwargs))
+        template, self._tensors = split(dict(zip(labels, args, strict=True)) | kwargs)
+        self._key_parts: list[Any] = []
+        # These are all of the arguments by name, whether they were passed by position or by keyword.
+        self.given: dict[str, Any] = tree_map(self._kept, template)
+        self.args = tuple(self.given[label] for label in labels)
+        self.kwargs = {keyword: self.given[keyword] for keyword in kwargs}
         self.shapes = {label: tensor.shape for label, tensor in self._tensors.items() if not tensor.is_nested}
         self.device = next((t.device for t in self._tensors.values() if not t.is_cpu), torch.device("cpu"))
-        where = self.device.type
+        backend = self.device.type
         # Beside tensors on an accelerator, a single number or a list of lengths may be on the host.
-        self.on_host = {label for label, tensor in self._tensors.items() if tensor.is_cpu and where != "cpu"}
-        narrowing = torch.amp.is_autocast_available(where) and torch.is_autocast_enabled(where)
-        self.autocast = torch.get_autocast_dtype(where) if narrowing else None
+        self.on_host = {label for label, tensor in self._tensors.items() if tensor.is_cpu and backend != "cpu"}
+        autocasting = torch.amp.is_autocast_available(backend) and torch.is_autocast_enabled(backend)
+        self.autocast = torch.get_autocast_dtype(backend) if autocasting else None
         in_place = name.endswith("_") or name == "setitem" or self.given.get("inplace") is True
         first = next(iter(self.given.values()), None)
-        # The tensor that it changes.
+        # This names the tensor that an in-place call changes.
         self.target = first.name if kind == "torch" and in_place and type(first) is Slot else None
         self.may_change_inputs = self.target is not None or kind != "torch"
-        self.key = (signed or fn, *self._traits, *self.kwargs, self.autocast, torch.is_grad_enabled())
+        # Calls with equal keys share a call site.
+        self.key = (signature_of or fn, *self._key_parts, *self.kwargs, self.autocast, torch.is_grad_enabled())
 
-    def _template(self, value: Any, label: str) -> Any:
-        kind = type(value)
-        if isinstance(value, Tensor):
-            return self._slot(value, label)
-        if kind is tuple or kind is list:
-            return kind(self._template(part, f"{label}[{index}]") for index, part in enumerate(value))
-        if kind is dict:
-            return {key: self._template(part, f"{label}.{key}") for key, part in value.items()}
-        if kind is slice:
-            return slice(*self._template((value.start, value.stop, value.step), label))
-        if not isinstance(value, _PLAIN):
-            self.obstacle = f"it takes an object ({kind.__name__}), which a second call could change"
-            return None
-        # A loop over x[t] is one call, and so is a call with a NaN argument, which equals nothing.
-        alike = (kind is int and self.name in ("getitem", "setitem")) or value != value
-        self._traits.append(kind if alike else value)
-        return value
-
-    def _slot(self, tensor: Tensor, label: str) -> Slot:
-        if id(tensor) not in self._names:
-            self._names[id(tensor)], self._tensors[label] = label, tensor
+    def _kept(self, value: Any) -> Any:
+        """Returns what the template keeps of one leaf of the arguments, and adds that leaf to the key."""
+        if isinstance(value, Slot):
+            tensor = self._tensors[value.name]
             if is_plain(tensor):
-                self._traits.append((tensor.shape, tensor.stride(), tensor.dtype, tensor.device, tensor.requires_grad))
+                self._key_parts += [tensor.shape, tensor.stride(), tensor.dtype, tensor.device, tensor.requires_grad]
             else:
                 self.obstacle = "it takes a sparse, nested, complex or subclassed tensor"
-        self._traits.append(self._names[id(tensor)])
-        return Slot(self._names[id(tensor)])
+        elif isinstance(value, slice):
+            # A bound may be a tensor, which the program could change before the call is judged.
+            bounds = (value.start, value.stop, value.step)
+            return slice(*(self._kept(int(bound) if isinstance(bound, Tensor) else bound) for bound in bounds))
+        elif not isinstance(value, _IMMUTABLE):
+            self.obstacle = f"it takes an object ({type(value).__name__}), which a second call could change"
+            return None
+        # A loop over x[t] is one call site, and so is a call with a NaN argument, though NaN equals nothing.
+        only_type_counts = (type(value) is int and self.name in ("getitem", "setitem")) or value != value
+        self._key_parts.append(type(value) if only_type_counts else value)
+        return value
 
     def take_tensors(self) -> Named:
         tensors, self._tensors = self._tensors, {}
         return tensors
 
     def arguments(self, tensors: Named) -> tuple[tuple[Any, ...], dict[str, Any]]:
-        return _filled(self.args, tensors), _filled(self.kwargs, tensors)
+        return filled(self.args, tensors), filled(self.kwargs, tensors)
 
     def precision(self) -> AbstractContextManager[Any]:
-        """The autocast region that it was made in."""
+        """Returns an autocast region like the one that the call was made in."""
         return torch.autocast(self.device.type, self.autocast, cache_enabled=False) if self.autocast else nullcontext()
 
     def __call__(self, /, **tensors: Tensor) -> Any:
@@ -145,19 +120,3 @@ class Invocation:
         with self.precision():
             result = self.fn(*args, **kwargs)
         return tensors[self.target] if self.target else result
-
-
-def is_capturing(device: torch.device) -> bool:
-    """While a CUDA graph is being captured, no value can be read."""
-    return device.type == "cuda" and torch.cuda.is_current_stream_capturing()
-
-
-def local(tensor: Tensor) -> Tensor:
-    """This rank's shard of a DTensor, and any other tensor as it is."""
-    return tensor.detach().to_local() if hasattr(tensor, "to_local") else tensor  # type: ignore[attr-defined]
-
-
-def is_plain(tensor: Tensor) -> bool:
-    """Dense real numbers that can be copied to the host."""
-    exotic = tensor.is_nested or tensor.is_meta or tensor.is_quantized or tensor.is_complex()
-    return type(tensor) in (Tensor, torch.nn.Parameter) and tensor.layout == torch.strided and not exotic

@@ -1,4 +1,4 @@
-"""One distinct call: what is known of it, and a check of it that waits."""
+"""What is known about one distinct call, and a check of it that waits to run."""
 
 from __future__ import annotations
 
@@ -9,10 +9,10 @@ from typing import Any
 
 from torch import Tensor
 
-from gradlint.call.source_location import Place
+from gradlint.call.source_location import Location
 from gradlint.errors import first_line
 from gradlint.oracle import limits
-from gradlint.results import FINDINGS, STATUSES, Result
+from gradlint.results import FINDINGS, Result, Status, worst
 
 # In each round, a call whose gradient keeps being unusable is tried this often.
 ATTEMPTS = 3
@@ -20,108 +20,131 @@ WAITING = "its turn did not come within the time and memory limits"
 
 
 @dataclass(eq=False)
-class Entry:
+class CallSite:
+    """All calls with the same function, shapes, strides, dtypes and options. It gives one result in the report.
+
+    Identical layers share a site. Each of their calls is a *use*, numbered from 0 in the order of the forward pass.
+    """
+
     op: str
-    dtype: str
-    shapes: str
-    place: Place
+    dtype: str = ""
+    shapes: str = ""
+    location: Location = field(default_factory=Location)
     # A backward pass went through it.
-    backward: bool = False
-    # The fields of its worst result.
+    has_backward: bool = False
+    # These are the fields of its worst result so far.
     fields: dict[str, Any] | None = None
     checked: bool = False
     backward_checked: bool = False
-    reason: str = WAITING
-    # Tries left in this round.
-    due: int = ATTEMPTS
-    # Layers share a call, and take turns: `met` counts them in this pass, and `layers` in the last.
-    met: int = 0
-    layers: int = 1
+    # The report gives this reason if the site is never checked.
+    skip_reason: str = WAITING
+    uses_so_far: int = 0
+    uses_per_pass: int = 1
+    # This counts the copies that were made. The uses take turns to be copied, so it also says which is next.
     turn: int = 0
-    # Its uses, by their place in a pass: those whose copies wait, and those that have been judged.
-    taken: set[int] = field(default_factory=set)
-    judged: set[int] = field(default_factory=set)
-    # What its last check took.
+    queued_uses: set[int] = field(default_factory=set)
+    judged_uses: set[int] = field(default_factory=set)
+    # Its last check took this long.
     seconds: float = 0.0
+    _attempts_left: int = field(default=ATTEMPTS, init=False)
+
+    @classmethod
+    def of_call(cls, op: str, inputs: Iterable[Tensor], outputs: Iterable[Tensor], location: Location) -> CallSite:
+        inputs = [tensor for tensor in inputs if not tensor.is_nested]
+        dtype = str(limits.coarsest(tensor.dtype for tensor in (*inputs, *outputs))).removeprefix("torch.")
+        shapes = ["x".join(map(str, tensor.shape)) or "scalar" for tensor in inputs[:4]]
+        if len(inputs) > 4:
+            shapes.append("...")
+        return cls(op, dtype, ", ".join(shapes), location)
 
     @property
-    def unjudged(self) -> int:
-        """How many other uses of a call that was checked were not."""
-        return sum(use not in self.judged for use in range(self.layers)) if self.covered and self.judged else 0
+    def is_due(self) -> bool:
+        """Whether the site still needs a check in this round."""
+        return self._attempts_left > 0
+
+    def make_due(self) -> None:
+        self._attempts_left = ATTEMPTS
+
+    def give_up(self, reason: str) -> None:
+        """Stops trying to check the site until the next round."""
+        self.skip_reason, self._attempts_left = reason, 0
+
+    def try_again(self, reason: str, *, uses_attempt: bool) -> None:
+        """Notes that a copy was of no use. The site stays due while it has attempts left."""
+        self.skip_reason = reason
+        if uses_attempt and self.is_due:
+            self._attempts_left -= 1
 
     @property
     def covered(self) -> bool:
-        return self.backward_checked if self.backward else self.checked
+        """Whether the site was checked, including its backward if it has one."""
+        return self.backward_checked if self.has_backward else self.checked
+
+    @property
+    def unjudged_uses(self) -> int:
+        """How many uses of a covered site were not judged on their own values."""
+        if not (self.covered and self.judged_uses):
+            return 0
+        return sum(use not in self.judged_uses for use in range(self.uses_per_pass))
 
     @property
     def is_finding(self) -> bool:
         return self.fields is not None and self.fields["status"] in FINDINGS
 
-    def record(self, fields: dict[str, Any], place: Place, step: int) -> None:
-        self.due = 0
+    def record(self, fields: dict[str, Any], location: Location, step: int) -> None:
+        """Takes the outcome of a check. A finding is replaced only by a worse one."""
         if fields["status"] == "skip":
-            self.reason = fields["message"]
+            self.give_up(fields["message"])
             return
-        self.checked = True
+        self._attempts_left, self.checked = 0, True
         self.backward_checked |= bool(fields.get("gradients"))
-        if (
-            self.is_finding
-            and self.fields
-            and STATUSES.index(self.fields["status"]) <= STATUSES.index(fields["status"])
-        ):
-            return
-        self.fields, self.place = fields | {"params": {"shapes": self.shapes, "step": step}}, place
+        earlier: Status = self.fields["status"] if self.fields else "pass"
+        if not self.is_finding or worst([earlier, fields["status"]]) != earlier:
+            self.fields, self.location = fields | {"params": {"shapes": self.shapes, "step": step}}, location
 
     def result(self) -> Result:
         fields = self.fields if self.fields and (self.covered or self.is_finding) else None
-        where = self.place.module or self.place.source
-        judged = self.layers - self.unjudged
-        alike = f" ({judged:,} of {self.layers:,} such calls judged)" if fields and self.layers > 1 else ""
+        where = self.location.module or self.location.source
+        condition = f"shapes {self.shapes}"
+        if fields and self.uses_per_pass > 1:
+            condition += f" ({self.uses_per_pass - self.unjudged_uses:,} of {self.uses_per_pass:,} such calls judged)"
         return Result(
             id="/".join(filter(None, ("run", self.op, self.dtype, where, self.shapes.replace(" ", "")))),
             probe="run",
             dtype=self.dtype,
-            conditions=(f"shapes {self.shapes}{alike}",) if self.shapes else (),
+            conditions=(condition,) if self.shapes else (),
             op=self.op,
-            **self.place._asdict(),
-            **fields or {"status": "skip", "message": self.reason, "params": {"shapes": self.shapes}},
+            **self.location._asdict(),
+            **fields or {"status": "skip", "message": self.skip_reason, "params": {"shapes": self.shapes}},
         )
-
-
-def new_entry(op: str, inputs: Iterable[Tensor], outputs: Iterable[Tensor], place: Place) -> Entry:
-    inputs = [tensor for tensor in inputs if not tensor.is_nested]
-    dtype = str(limits.coarsest(tensor.dtype for tensor in (*inputs, *outputs))).removeprefix("torch.")
-    shapes = ["x".join(map(str, tensor.shape)) or "scalar" for tensor in inputs[:4]] + ["..."] * (len(inputs) > 4)
-    return Entry(op, dtype, ", ".join(shapes), place)
 
 
 @dataclass
 class Job:
-    """`work` gives the fields of a result."""
+    """A check that waits in the queue. `check` returns the fields of a result."""
 
-    entry: Entry
-    place: Place
+    site: CallSite
+    location: Location
     step: int
-    work: Callable[[], dict[str, Any]]
-    # Which of the entry's uses it is of.
+    check: Callable[[], dict[str, Any]]
     use: int | None = None
-    # It explains a NaN, so it goes first and never waits.
+    # An urgent job explains a NaN, so it goes first and never waits for time.
     urgent: bool = False
 
-    def do(self) -> None:
+    def run(self) -> None:
         started = time.perf_counter()
         try:
-            fields = self.work()
+            fields = self.check()
         except Exception as error:
-            fields = {"status": "skip", "message": trouble(error)}
-        entry = self.entry
-        entry.seconds = time.perf_counter() - started
-        entry.record(fields | {"seconds": entry.seconds}, self.place, self.step)
+            fields = {"status": "skip", "message": internal_failure(error)}
+        site = self.site
+        site.seconds = time.perf_counter() - started
+        site.record(fields | {"seconds": site.seconds}, self.location, self.step)
         if self.use is not None:
-            entry.taken.discard(self.use)
+            site.queued_uses.discard(self.use)
             if fields["status"] != "skip":
-                entry.judged.add(self.use)
+                site.judged_uses.add(self.use)
 
 
-def trouble(error: Exception) -> str:
+def internal_failure(error: Exception) -> str:
     return f"gradlint itself failed on it ({first_line(error)})"

@@ -1,4 +1,4 @@
-"""The distinct calls of a run: which are due for a check, in what order they get it, and how many did."""
+"""The call sites of a run: which are due for a check, in what order they get it, and how many did."""
 
 from __future__ import annotations
 
@@ -6,114 +6,123 @@ import time
 from collections import Counter
 from collections.abc import Callable, Hashable
 
-from gradlint.audit.coverage.call_site import ATTEMPTS, Entry, Job
-from gradlint.call.source_location import Place
+from gradlint.audit.coverage.call_site import CallSite, Job
 from gradlint.results import Coverage, Result
 
-# Shapes that change with every batch make endless distinct calls. Past this many, the oldest live on only as counts.
-MOST_ENTRIES = 2048
+# Shapes that change with every batch make endless call sites. Past this many, the oldest live on only as counts.
+MOST_SITES = 2048
 MOST_FINDINGS_PER_OP = 64
 
 
-class Ledger:
+class CheckQueue:
     def __init__(self) -> None:
-        self.entries: dict[Hashable, Entry] = {}
+        self.sites: dict[Hashable, CallSite] = {}
         self.jobs: list[Job] = []
-        # The step that is running, counted from 1.
+        # This is the training step that is running, counted from 1.
         self.step = 1
-        # Whether all layers that share a call are checked on it.
+        # On a step that `--at` names, every use of a site is checked, and not only the one whose turn it is.
         self.every_use = False
-        # What to tell a user about something that happens now, and is not watched.
+        # This tells a user how to get a check of something that happens now and is not recorded.
         self.advice = ""
+        # The sites that were dropped are counted by whether they had a backward, and whether they were covered.
         self._dropped: Counter[tuple[bool, bool]] = Counter()
 
-    def has_room(self, entry: Entry, use: int) -> bool:
-        return use not in entry.taken if self.every_use else not entry.taken
+    def accepts(self, site: CallSite, use: int) -> bool:
+        """Returns whether a job for this use may be added. A site normally has only one job waiting."""
+        return use not in site.queued_uses if self.every_use else not site.queued_uses
 
-    def queue(self, job: Job) -> None:
+    def add(self, job: Job) -> None:
         self.jobs.append(job)
         if job.use is not None:
-            job.entry.taken.add(job.use)
+            job.site.queued_uses.add(job.use)
 
     def wants(self, key: Hashable) -> bool:
-        entry = self.entries.get(key)
-        if entry is None:
+        """Returns whether the next call with this key should be copied for a check."""
+        site = self.sites.get(key)
+        if site is None:
             return True
-        # Once a layer has been tried in vain, all are copied, and the first that gets a gradient is judged.
-        its_turn = entry.met == entry.turn % entry.layers or (entry.turn > 0 and not entry.covered)
-        its_turn |= self.every_use and entry.met not in entry.judged
-        return entry.due > 0 and self.has_room(entry, entry.met) and its_turn
+        use = site.uses_so_far
+        # Once one use has been copied in vain, all are copied, and the first that gets a gradient is judged.
+        its_turn = use == site.turn % site.uses_per_pass or (site.turn > 0 and not site.covered)
+        its_turn |= self.every_use and use not in site.judged_uses
+        return site.is_due and self.accepts(site, use) and its_turn
 
-    def meet(self, key: Hashable, make: Callable[[], Entry]) -> Entry:
-        if key not in self.entries:
-            self.entries[key] = make()
-        self.entries[key].met += 1
-        return self.entries[key]
+    def count_use(self, key: Hashable, new_site: Callable[[], CallSite]) -> tuple[CallSite, int]:
+        """Counts a call, and returns its site and which use of the site it is."""
+        if key not in self.sites:
+            self.sites[key] = new_site()
+        site = self.sites[key]
+        site.uses_so_far += 1
+        return site, site.uses_so_far - 1
 
-    def unchecked(self, op: str, reason: str, *, backward: bool = False) -> None:
-        """Something that ran, and of which no more is known."""
-        self.entries.setdefault((op, reason), Entry(op, "", "", Place(), backward, reason=reason, due=0))
+    def list_unchecked(self, op: str, reason: str, *, has_backward: bool = False) -> None:
+        """Lists something that ran but cannot be checked as a `skip`, once for each reason."""
+        self.sites.setdefault((op, reason), CallSite(op, has_backward=has_backward)).give_up(reason)
 
     def end_pass(self) -> None:
-        for entry in self.entries.values():
-            entry.layers, entry.met = entry.met or entry.layers, 0
+        for site in self.sites.values():
+            site.uses_per_pass, site.uses_so_far = site.uses_so_far or site.uses_per_pass, 0
 
-    def new_round(self, whole: bool) -> None:
-        """For new code it need not be `whole`: only calls that may now get their first gradient are due."""
-        for entry in self.entries.values():
-            if entry.shapes and (whole or not entry.backward_checked):
-                entry.due = ATTEMPTS
+    def new_round(self, all_sites: bool) -> None:
+        """Makes sites due again. A round for new code needs only those that may now get their first gradient."""
+        for site in self.sites.values():
+            if site.shapes and (all_sites or not site.backward_checked):
+                site.make_due()
 
     @property
     def has_retries(self) -> bool:
-        return any(entry.due and not (entry.taken or entry.covered) for entry in self.entries.values())
+        return any(site.is_due and not (site.queued_uses or site.covered) for site in self.sites.values())
 
-    def work(self, seconds: float) -> None:
-        """Does the jobs that should fit, or else one that has waited before.
+    def run_jobs(self, seconds: float) -> None:
+        """Runs the jobs that should fit in this time. If none does, it runs one that has waited since an earlier step.
 
-        Backward calls go first, and one of each op before a second of any.
+        Urgent jobs go first, then sites that were never covered, older jobs, and calls with a backward. Among equals,
+        one job of each op runs before a second of any.
         """
-        deadline, ranks, counts = time.perf_counter() + seconds, {}, Counter[str]()
+        deadline, ranks, per_op = time.perf_counter() + seconds, {}, Counter[str]()
         for job in self.jobs:
-            counts[job.entry.op] += 1
-            ranks[id(job)] = not job.urgent, job.entry.covered, job.step, not job.entry.backward, counts[job.entry.op]
+            per_op[job.site.op] += 1
+            ranks[id(job)] = not job.urgent, job.site.covered, job.step, not job.site.has_backward, per_op[job.site.op]
         self.jobs.sort(key=lambda job: ranks[id(job)], reverse=True)
-        waiting, first = [], True
+        waiting, ran_one = [], False
         try:
             while self.jobs:
                 job = self.jobs.pop()
-                if (first and job.step < self.step) or job.urgent or time.perf_counter() + job.entry.seconds < deadline:
-                    job.do()
-                    first = False
+                overdue = job.step < self.step and not ran_one
+                if overdue or job.urgent or time.perf_counter() + job.site.seconds < deadline:
+                    job.run()
+                    ran_one = True
                 else:
                     waiting.append(job)
         finally:
             self.jobs += waiting
-        self._trim()
+        self._drop_oldest()
 
-    def _trim(self) -> None:
+    def _drop_oldest(self) -> None:
         findings = Counter[str]()
-        for key, entry in list(self.entries.items()) if len(self.entries) > MOST_ENTRIES else ():
-            findings[entry.op] += entry.is_finding
-            kept = entry.taken or not entry.dtype or (entry.is_finding and findings[entry.op] <= MOST_FINDINGS_PER_OP)
-            if len(self.entries) > MOST_ENTRIES and not kept:
-                self._dropped[entry.backward, self.entries.pop(key).covered] += 1
+        for key, site in list(self.sites.items()):
+            if len(self.sites) <= MOST_SITES:
+                return
+            findings[site.op] += site.is_finding
+            kept_finding = site.is_finding and findings[site.op] <= MOST_FINDINGS_PER_OP
+            if site.dtype and not site.queued_uses and not kept_finding:
+                self._dropped[site.has_backward, self.sites.pop(key).covered] += 1
 
     def results(self) -> tuple[Result, ...]:
-        """Calls that differ only in what an id does not show, such as strides, are numbered."""
+        """Returns each site's result. Sites that differ only in what an id omits, such as strides, are numbered."""
         counts, results = Counter[str](), []
-        for result in map(Entry.result, self.entries.values()):
+        for result in map(CallSite.result, self.sites.values()):
             counts[result.id] += 1
             numbered = f"{result.id}/{counts[result.id]}"
             results.append(result if counts[result.id] == 1 else result.model_copy(update={"id": numbered}))
-        if unjudged := sum(entry.unjudged for entry in self.entries.values()):
+        if unjudged := sum(site.unjudged_uses for site in self.sites.values()):
             reason = f"{unjudged:,} more, as in identical layers, are like a call that was checked, but were not judged"
             reason += " on their own values; --at STEP judges all that a step makes"
-            results.append(Entry("repeated calls", "", "", Place(), reason=reason).result())
+            results.append(CallSite("repeated calls", skip_reason=reason).result())
         return tuple(results)
 
     def coverage(self, checked_steps: int) -> Coverage:
-        counts = self._dropped + Counter((entry.backward, entry.covered) for entry in self.entries.values())
+        counts = self._dropped + Counter((site.has_backward, site.covered) for site in self.sites.values())
         return Coverage(
             steps=self.step - 1,
             checked_steps=checked_steps,

@@ -1,4 +1,8 @@
-"""Accounts for the autograd nodes of each backward pass: made by a watched call, made out of sight, or new code."""
+"""Finds the autograd nodes in a backward pass that no recorded call made.
+
+On a checked step such a node was made out of the hooks' sight, and is listed as unchecked. Between checked steps it
+may belong to new code, such as an auxiliary loss, and then a check of a coming step is requested.
+"""
 
 from __future__ import annotations
 
@@ -9,30 +13,28 @@ from typing import Any
 
 from torch import Tensor, nn
 
-from gradlint.audit.capture.gradient_hooks import is_leaf
-from gradlint.audit.coverage.queue import Ledger
-from gradlint.call.replay import graph_nodes
-from gradlint.torch_private import next_sequence_number, sequence_number, view_base
+from gradlint.audit.coverage.queue import CheckQueue
+from gradlint.call.replay import MOST_NODES, graph_nodes
+from gradlint.torch_private import is_bookkeeping_node, leaf_of, next_sequence_number, sequence_number, view_base
 
-# The name of a node, and that of one that it feeds, or the id of a weight. A longer loop has no more of them.
+# Code is recognised by its links. A link is a node's name with the name of a node that it passes a gradient to, or
+# with the id of a weight. A loop that runs for longer has no new links.
 Link = tuple[str, str | int]
 
-# Autograd makes these anew when a view's base changes.
-_BOOKKEEPING = ("AsStridedBackward", "ViewBackward", "torch::autograd::")
 _OUT_OF_SIGHT = "it was made out of sight: in TorchScript, another thread, a backward pass or earlier compiled code"
-_CLAIMED = "gradlint watched"
-# A graph of a familiar size is read on one pass in this many. A prime, so that passes that alternate all get a turn.
+_RECORDED = "gradlint recorded"
+# A graph of a familiar size is read on one pass in this many. It is a prime, so that alternating passes all get a turn.
 READ_EVERY = 31
-# torch overflows the stack as it frees a chain of some 50,000 nodes that Python has seen.
-MOST_NODES = 20_000
+# These bound the links and sizes that are remembered, the skips in the report, and the nodes that one skip names.
 MOST_KEPT, MOST_LISTED, MOST_NAMED = 1024, 8, 3
 
 
 @dataclass
 class _Sighting:
-    first: int
-    latest: int
-    # How to have it checked.
+    """The steps on which an unseen link appeared, and what to tell a user who wants it checked."""
+
+    first_step: int
+    latest_step: int
     advice: str
 
 
@@ -40,101 +42,113 @@ def _links(node: Any) -> Iterable[Link]:
     name = node.name()
     for following, _ in node.next_functions:
         if following is not None:
-            weight = is_leaf(following) and isinstance(following.variable, nn.Parameter)
-            yield name, id(following.variable) if weight else following.name()
+            leaf = leaf_of(following)
+            yield name, id(leaf) if isinstance(leaf, nn.Parameter) else following.name()
 
 
-def makers(values: Iterable[Any]) -> set[Any]:
-    """The nodes of the tensors among these, and of their bases."""
+def grad_fns(values: Iterable[Any]) -> set[Any]:
+    """Returns the autograd nodes of the tensors among these values, and of their bases."""
     tensors = [value for value in values if isinstance(value, Tensor) and value.requires_grad]
     return {t.grad_fn for tensor in tensors for t in (tensor, view_base(tensor)) if t is not None} - {None}
 
 
-def claim(nodes: Iterable[Any], given: Container[Any] = (), numbers: Container[int] = ()) -> None:
-    """Marks a watched call's nodes, down to those of its inputs. Each thread has its own numbers."""
+def mark_recorded(nodes: Iterable[Any], input_nodes: Container[Any] = (), numbers: Container[int] = ()) -> None:
+    """Marks these nodes of a recorded call, and those behind them whose sequence numbers are in `numbers`.
+
+    It stops at `input_nodes`, because an input that another thread made may have any sequence number.
+    """
     waiting = list(nodes)
     while waiting:
         node = waiting.pop()
-        if node not in given and _CLAIMED not in node.metadata:
-            node.metadata[_CLAIMED] = True
+        if node not in input_nodes and _RECORDED not in node.metadata:
+            node.metadata[_RECORDED] = True
             waiting += [own for own, _ in node.next_functions if own is not None and sequence_number(own) in numbers]
 
 
-class Census:
-    def __init__(self, ledger: Ledger) -> None:
-        self.ledger = ledger
-        # The first node of this step.
-        self._first_node = next_sequence_number()
+class UnseenNodes:
+    def __init__(self, queue: CheckQueue) -> None:
+        self.queue = queue
+        # These are the sequence numbers at the start of this step and of the latest backward pass.
+        self._step_start = self._pass_start = next_sequence_number()
+        self._passes = 0
         self._known: set[Link] = set()
         self._unseen: dict[Link, _Sighting] = {}
-        self._wanted_steps: set[int] = set()
-        # How many nodes were made between two passes, where the second had nothing new.
-        self._familiar: set[int] = set()
-        # Sizes that have had new code, which may come only now and then.
-        self._suspect: set[int] = set()
-        self._last_node, self._passes = self._first_node, 0
+        self._requested_steps: set[int] = set()
+        # The size of a pass is the number of nodes made since the pass before. A size is familiar once a pass of that
+        # size had nothing new. It is suspect if a later one did, since that code may run only now and then.
+        self._familiar_sizes: set[int] = set()
+        self._suspect_sizes: set[int] = set()
 
     def begin_step(self) -> None:
-        self._first_node = next_sequence_number()
+        self._step_start = next_sequence_number()
 
-    def _accounted(self, node: Any) -> bool:
-        """On a watched pass. A node from an earlier step, or from another thread, may not be."""
-        if _CLAIMED in node.metadata or node.name().startswith(_BOOKKEEPING):
+    def _account_for(self, node: Any) -> bool:
+        """Returns whether a node on a checked step was recorded, or else could be listed as made out of sight.
+
+        A node from an earlier step, or from another thread, may be neither.
+        """
+        if _RECORDED in node.metadata or is_bookkeeping_node(node):
             return True
-        if made_here := self._first_node <= sequence_number(node) < self._last_node:
-            self.ledger.unchecked(node.name(), _OUT_OF_SIGHT, backward=True)
-        return made_here
+        made_in_this_step = self._step_start <= sequence_number(node) < self._pass_start
+        if made_in_this_step:
+            self.queue.list_unchecked(node.name(), _OUT_OF_SIGHT, has_backward=True)
+        return made_in_this_step
 
-    def count(self, roots: list[Tensor], watched: bool) -> None:
-        earlier, self._last_node = self._last_node, next_sequence_number()
-        size, self._passes = self._last_node - earlier, self._passes + 1
-        if not watched and size in self._familiar and size not in self._suspect and self._passes % READ_EVERY:
+    def read_graph(self, roots: list[Tensor], recording: bool) -> None:
+        """Looks for unseen nodes in the backward pass that is about to start from these tensors."""
+        previous_start, self._pass_start = self._pass_start, next_sequence_number()
+        size, self._passes = self._pass_start - previous_start, self._passes + 1
+        trusted = size in self._familiar_sizes and size not in self._suspect_sizes
+        if not recording and trusted and self._passes % READ_EVERY:
             return
-        met: set[Link] = set()
-        if len(nodes := graph_nodes(roots, MOST_NODES)) >= MOST_NODES:
+        if len(nodes := graph_nodes(roots)) >= MOST_NODES:
             reason = f"only {MOST_NODES:,} nodes of its graph were searched for code that was never watched"
-            self.ledger.unchecked("a backward pass", reason, backward=True)
-        for node in sorted((node for node in nodes if not is_leaf(node)), key=sequence_number):
-            (self._known if watched and self._accounted(node) else met).update(_links(node))
-        if new := met - self._known:
-            self._suspect |= {size} & self._familiar
-            self._sight(new, watched)
-        elif len(self._familiar) < MOST_KEPT:
-            self._familiar.add(size)
+            self.queue.list_unchecked("a backward pass", reason, has_backward=True)
+        unaccounted: set[Link] = set()
+        for node in sorted((node for node in nodes if leaf_of(node) is None), key=sequence_number):
+            links = self._known if recording and self._account_for(node) else unaccounted
+            links.update(_links(node))
+        if new := unaccounted - self._known:
+            self._suspect_sizes |= {size} & self._familiar_sizes
+            self._note_unseen(new, recording)
+        elif len(self._familiar_sizes) < MOST_KEPT:
+            self._familiar_sizes.add(size)
 
-    def meet(self, code: Link, watched: bool) -> None:
-        """An optimizer with its weights, or a compiled graph. Either may be new in a pass that looks familiar."""
-        if watched:
+    def note_code(self, code: Link, recording: bool) -> None:
+        """Notes an optimizer with its weights, or a compiled graph. Either may be new in a pass that looks familiar."""
+        if recording:
             self._known.add(code)
         elif code not in self._known:
-            self._sight({code}, watched)
+            self._note_unseen({code}, recording)
 
-    def _sight(self, links: set[Link], watched: bool) -> None:
-        """Asks for the next step. If the code has come before, asks for the step on which it should come again."""
-        step, unseen = self.ledger.step, self._unseen
-        gap = min(step - unseen[link].latest if link in unseen else 1 for link in links)
-        # The step before it too, since a forward pass may come before another optimizer's step.
-        self._wanted_steps |= {wanted for wanted in (step + gap - 1, step + gap) if wanted > step}
-        advice = "its forward pass ran in another thread or an earlier step" if watched else self.ledger.advice
+    def _note_unseen(self, links: set[Link], recording: bool) -> None:
+        """Requests the next step, or for code that has run before, the step on which it should run again."""
+        step, unseen = self.queue.step, self._unseen
+        gap = min(step - unseen[link].latest_step if link in unseen else 1 for link in links)
+        # The step before that is requested too, since a forward pass may come before another optimizer's step.
+        self._requested_steps |= {wanted for wanted in (step + gap - 1, step + gap) if wanted > step}
+        advice = "its forward pass ran in another thread or an earlier step" if recording else self.queue.advice
         for link in links:
             if link in unseen or len(unseen) < MOST_KEPT:
-                unseen.setdefault(link, _Sighting(step, step, advice)).latest = step
+                unseen.setdefault(link, _Sighting(step, step, advice)).latest_step = step
 
-    def asks_for(self, step: int) -> bool:
-        if step not in self._wanted_steps:
+    def take_request(self, step: int) -> bool:
+        """Returns whether this step was requested for code that is still unseen, and forgets the request."""
+        if step not in self._requested_steps:
             return False
-        self._wanted_steps.remove(step)
+        self._requested_steps.remove(step)
         self._unseen = {link: sighting for link, sighting in self._unseen.items() if link not in self._known}
         if not self._unseen:
-            self._suspect.clear()
+            self._suspect_sizes.clear()
         return bool(self._unseen)
 
     def list_unseen(self) -> None:
+        """Lists the code that no checked step ever ran, at the end of the run."""
         names = defaultdict(set)
         for link, sighting in self._unseen.items():
             if link not in self._known:
-                names[sighting.first, sighting.advice].add(link[0])
+                names[sighting.first_step, sighting.advice].add(link[0])
         for (step, advice), found in sorted(names.items())[:MOST_LISTED]:
-            named = ", ".join(sorted(found)[:MOST_NAMED] + ["..."] * (len(found) > MOST_NAMED))
+            named = ", ".join(sorted(found)[:MOST_NAMED]) + (", ..." if len(found) > MOST_NAMED else "")
             reason = f"on step {step} it met ops or weights that were never watched ({named}); {advice}"
-            self.ledger.unchecked("a backward pass", reason, backward=True)
+            self.queue.list_unchecked("a backward pass", reason, has_backward=True)

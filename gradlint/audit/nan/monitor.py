@@ -1,9 +1,10 @@
-"""What is still noticed between checked steps: a loss or gradients that are not finite, and a collapsing loss scale."""
+"""Cheap tests that run on every step, for a loss or gradients that are not finite and for a collapsing loss scale."""
 
 from __future__ import annotations
 
 import math
 from collections import Counter
+from collections.abc import Iterable
 from typing import Any, NamedTuple
 
 import torch
@@ -11,15 +12,18 @@ from torch import Tensor
 from torch.optim import Optimizer
 from torch.utils.weak import WeakIdKeyDictionary
 
-from gradlint.audit.capture.invocation import is_capturing, is_plain, local
-from gradlint.audit.coverage.call_site import Entry, Job
-from gradlint.audit.coverage.queue import Ledger
-from gradlint.audit.nan.origin import Origin, Trail
-from gradlint.call.source_location import Place
+from gradlint.audit.capture.tensors import is_capturing_graph, is_plain, local_shard
+from gradlint.audit.coverage.call_site import CallSite, Job
+from gradlint.audit.nan.findings import NanFindings, NonFiniteLoss
+from gradlint.audit.nan.origin import Origin
+from gradlint.call.replay import graph_nodes
+from gradlint.call.source_location import Location
+from gradlint.results import Cause
+from gradlint.torch_private import leaf_of, scaler_state
 
-# A NaN spreads to every earlier layer, so a few small gradients are enough to show it.
-SENTRIES, SENTRY_ELEMENTS = 4, 1 << 16
-# Reading a value makes the host wait for an accelerator.
+# A NaN spreads to every earlier layer, so a few small gradients are usually enough to show it.
+SAMPLED_PARAMS, SAMPLED_ELEMENTS = 4, 1 << 16
+# Reading a value makes the host wait for an accelerator, so there they are read after this many steps or values.
 ACCELERATOR_LAG, MOST_READINGS = 16, 256
 # A scaler that grows its scale overflows once. One that overflows twice in a row is worth watching.
 SUSPICIOUS_OVERFLOWS = 2
@@ -27,109 +31,155 @@ SUSPICIOUS_OVERFLOWS = 2
 COLLAPSED_SCALE = 1.0
 
 
-def _sentries(optimizer: Optimizer) -> list[Tensor]:
-    params = [param for group in optimizer.param_groups for param in group["params"]]
-    trained = [param for param in params if param.grad is not None and is_plain(local(param.grad))]
-    small = [param for param in trained if param.numel() <= SENTRY_ELEMENTS] or trained[:1]
-    return small[:: len(small) // SENTRIES + 1]
+def _params(optimizer: Optimizer) -> list[Tensor]:
+    return [param for group in optimizer.param_groups for param in group["params"]]
+
+
+def _sampled_params(optimizer: Optimizer) -> list[Tensor]:
+    trained = [param for param in _params(optimizer) if param.grad is not None and is_plain(local_shard(param.grad))]
+    small = [param for param in trained if param.numel() <= SAMPLED_ELEMENTS] or trained[:1]
+    return small[:: len(small) // SAMPLED_PARAMS + 1]
+
+
+def _is_finite(tensor: Tensor) -> bool:
+    tensor = local_shard(tensor).detach()
+    return bool((tensor.coalesce().values() if tensor.is_sparse else tensor.to_dense()).isfinite().all())
 
 
 class _Reading(NamedTuple):
+    """A loss, or the sum of a gradient, that may still be on its device."""
+
     step: int
-    of_loss: bool
+    is_loss: bool
     value: Tensor
     advice: str
 
 
-class Lookout:
-    def __init__(self, ledger: Ledger, trail: Trail) -> None:
-        self.ledger, self.trail = ledger, trail
+class NanMonitor:
+    def __init__(self, findings: NanFindings) -> None:
+        self.findings, self.queue = findings, findings.queue
         self._readings: list[_Reading] = []
-        self._sentries = WeakIdKeyDictionary()
+        # This maps each optimizer that has stepped to the parameters whose gradients are sampled.
+        self._samples = WeakIdKeyDictionary()
+        # An optimizer has stepped since the scaler's last update.
         self._stepped = False
+        # These count the overflows in a row, and how many of them began at each origin.
         self._overflows = 0
-        self._culprits: Counter[tuple[Entry, Place, str]] = Counter()
+        self._overflow_origins: Counter[tuple[CallSite, Location, str]] = Counter()
         self.collapsed = False
 
+    @property
+    def scale_is_falling(self) -> bool:
+        return self._overflows >= SUSPICIOUS_OVERFLOWS and not self.collapsed
+
     def before_backward(self, roots: list[Tensor]) -> None:
-        if self.trail.reported_on is None and not self.collapsed:
-            self._note([root.detach() for root in map(local, roots) if root.numel() == 1 and is_plain(root)], True)
+        if not self.findings.failed and not self.collapsed:
+            losses = [root.detach() for root in map(local_shard, roots) if root.numel() == 1 and is_plain(root)]
+            self._add_readings(losses, is_loss=True)
+
+    def after_backward(self, roots: list[Tensor]) -> None:
+        """After a loss that is not finite, this looks at every gradient, since the program may take no step."""
+        if self.findings.loss:
+            leaves = [leaf for leaf in map(leaf_of, graph_nodes(roots)) if leaf is not None]
+            self._measure((leaf.grad for leaf in leaves), "no NaN or Inf was found in the gradients after it")
 
     def before_step(self, optimizer: Optimizer) -> None:
         self._stepped = True
-        if self.trail.reported_on is not None or self.collapsed:
+        if self.findings.failed or self.collapsed:
             return
-        if (found_inf := getattr(optimizer, "found_inf", None)) is not None:
-            self.trail.scaled = True
-            self._note([found_inf.masked_fill(found_inf != 0, torch.inf)], False)
+        if optimizer not in self._samples:
+            self._samples[optimizer] = _sampled_params(optimizer)
+        gradients = (param.grad for param in _params(optimizer))
+        if self.findings.loss and self.findings.loss.step == self.queue.step:
+            self._measure(gradients, "every gradient of the optimizer's step was finite, so it reached no weight")
+        if (found_inf := scaler_state(optimizer)[0]) is not None:
+            self.findings.note_scaler()
+            values = [found_inf.masked_fill(found_inf != 0, torch.inf)]
         else:
-            if optimizer not in self._sentries:
-                self._sentries[optimizer] = _sentries(optimizer)
-            gradients = [param.grad for param in self._sentries[optimizer]]
-            self._note([local(g).sum(dtype=torch.float32) for g in gradients if g is not None], False)
+            sampled = [param.grad for param in self._samples[optimizer] if param.grad is not None]
+            values = [local_shard(gradient).sum(dtype=torch.float32) for gradient in sampled]
+        self._add_readings(values, is_loss=False)
 
-    def _note(self, values: list[Tensor], of_loss: bool) -> None:
-        if not values or is_capturing(values[0].device):
+    def _measure(self, tensors: Iterable[Tensor | None], effect_if_finite: str) -> None:
+        """Settles whether the loss that is not finite has spread to any of these tensors."""
+        loss, present = self.findings.loss, [tensor for tensor in tensors if tensor is not None]
+        if loss is None or not present or is_capturing_graph(present[0].device):
             return
-        self._readings += [_Reading(self.ledger.step, of_loss, value, self.ledger.advice) for value in values]
-        if values[0].is_cpu or self._lag >= ACCELERATOR_LAG or len(self._readings) >= MOST_READINGS or self.alarmed:
+        if all(map(_is_finite, present)):
+            loss.effect = effect_if_finite
+        else:
+            self.findings.loss_spread(loss)
+
+    def _add_readings(self, values: list[Tensor], is_loss: bool) -> None:
+        if not values or is_capturing_graph(values[0].device):
+            return
+        self._readings += [_Reading(self.queue.step, is_loss, value, self.queue.advice) for value in values]
+        overdue = self._lag >= ACCELERATOR_LAG or len(self._readings) >= MOST_READINGS
+        if self._is_free_to_read(values[0]) or overdue or self.scale_is_falling:
             self.read()
+
+    @staticmethod
+    def _is_free_to_read(value: Tensor) -> bool:
+        return value.is_cpu
 
     @property
     def _lag(self) -> int:
-        return self.ledger.step - self._readings[0].step if self._readings else 0
+        return self.queue.step - self._readings[0].step if self._readings else 0
 
     def read(self) -> None:
-        late = self._lag > 0
+        """Reads the values that wait, which makes the host wait for their device."""
+        findings, late = self.findings, self._lag > 0
         readings, self._readings = self._readings, []
         for reading in readings:
             if math.isfinite(value := reading.value.item()):
                 continue
-            # A scale can turn a finite loss into Inf, but not into NaN.
-            if not self.trail.scaled or (reading.of_loss and math.isnan(value)):
-                self._report_reading(reading)
-            elif not reading.of_loss:
+            if reading.is_loss:
+                # A scale can turn a finite loss into Inf, but not into NaN.
+                if math.isnan(value) or not findings.loss_is_scaled:
+                    findings.reached_loss(NonFiniteLoss(reading.step, None, reading.advice))
+            elif findings.loss and findings.loss.step == reading.step:
+                findings.loss_spread(findings.loss)
+            elif not findings.loss_is_scaled:
+                findings.fail_without_origin("gradients", reading.step, reading.advice)
+            else:
+                # A fused optimizer was called, but skipped its step.
                 self._stepped = False
-                self._overflows = max(self._overflows, SUSPICIOUS_OVERFLOWS * late)
-
-    def _report_reading(self, reading: _Reading) -> None:
-        if self.trail.reported_on is None:
-            self.trail.reported_on = reading.step
-            message = f"the {'loss' if reading.of_loss else 'gradients'} stopped being finite on step {reading.step}"
-            message += f", where no op was seen to cause it; {reading.advice}"
-            entry = self.ledger.meet("non-finite", lambda: Entry("training step", "", "", Place(), due=0))
-            entry.record({"status": "fail", "cause": "non-finite value", "message": message}, Place(), reading.step)
-
-    @property
-    def alarmed(self) -> bool:
-        return self._overflows >= SUSPICIOUS_OVERFLOWS and not self.collapsed
+                if late:
+                    self._overflows = max(self._overflows, SUSPICIOUS_OVERFLOWS)
+        if findings.loss and findings.loss.step < self.queue.step:
+            # That step's gradients are gone, but a NaN or Inf that reached a weight is still there.
+            weights = (param for optimizer in self._samples for param in _params(optimizer) if param.requires_grad)
+            self._measure(weights, "every weight was still finite afterwards")
 
     def scale_updated(self, scaler: Any) -> bool:
-        """Returns whether the step was skipped."""
-        origin, self.trail.overflow, self.trail.scaled = self.trail.overflow, None, True
+        """Follows a GradScaler's update, and returns whether the scaler skipped the optimizer's step."""
+        self.findings.note_scaler()
+        origin = self.findings.take_overflow()
         skipped, self._stepped = not self._stepped, False
         if not (skipped or origin):
             self._overflows = 0
-            self._culprits.clear()
+            self._overflow_origins.clear()
             return False
         self._overflows += 1
         if origin:
-            self._culprits[origin.entry, origin.place, origin.what] += 1
-        if self.alarmed and (scale := scaler.get_scale()) < COLLAPSED_SCALE and self._overflows > SUSPICIOUS_OVERFLOWS:
+            self._overflow_origins[origin.site, origin.location, origin.tensor] += 1
+        if self.scale_is_falling and self._overflows > SUSPICIOUS_OVERFLOWS and scaler.get_scale() < COLLAPSED_SCALE:
             self.collapsed = True
-            self._report_collapse(origin, scale)
+            self._report_collapse(origin, scaler.get_scale())
         return skipped
 
     def _report_collapse(self, origin: Origin | None, scale: float) -> None:
         found = f"the loss scale fell to {scale:.3g} after {self._overflows} overflows in a row"
-        entry, place = Entry("GradScaler", "", "", Place(), due=0), Place()
+        site = CallSite("GradScaler")
         if origin:
-            entry, place = Entry(origin.entry.op, origin.entry.dtype, origin.entry.shapes, origin.place), origin.place
-            found += f", and {self._culprits[origin.entry, origin.place, origin.what]} of them began in this op"
+            site = CallSite(origin.site.op, origin.site.dtype, origin.site.shapes, origin.location)
+            count = self._overflow_origins[origin.site, origin.location, origin.tensor]
+            found += f", and {count} of them began in this op"
 
         def explain() -> dict[str, Any]:
-            fields = origin.explain(self.trail.settings) if origin else {"status": "fail", "message": "no op was seen"}
-            return fields | {"cause": "loss scale collapsed", "message": f"{found}: {fields['message']}"}
+            fields = origin.explain(self.findings.settings) if origin else {"message": "no op was seen"}
+            message = f"{found}: {fields['message']}"
+            return fields | {"status": "fail", "cause": Cause.LOSS_SCALE_COLLAPSED, "message": message}
 
-        self.ledger.entries["collapse"] = entry
-        self.ledger.queue(Job(entry, place, self.ledger.step, explain, urgent=True))
+        self.queue.sites["collapse"] = site
+        self.queue.add(Job(site, site.location, self.queue.step, explain, urgent=True))

@@ -1,111 +1,140 @@
-"""One call's part in the trail of a NaN or Inf: whether it made one or passed one on, and from what."""
+"""Follows each NaN and Inf through the calls of a checked step, to tell the call that made it from those after it."""
 
 from __future__ import annotations
 
 import math
 from contextlib import suppress
-from typing import TYPE_CHECKING
 
 import torch
 from torch import Tensor
 
-from gradlint.audit.capture.copies import Capture, Full
-from gradlint.audit.capture.gradient_hooks import Wiring
+from gradlint.audit.capture.copies import Capture, MemoryLimit, NoRoom
+from gradlint.audit.capture.gradient_hooks import Edge, GradientHooks
 from gradlint.audit.capture.invocation import Invocation
-from gradlint.audit.coverage.call_site import Entry
-from gradlint.audit.nan.origin import FINITE, INF, NAN, Origin, address, level
+from gradlint.audit.capture.tensors import NonFinite, nonfinite_kind, storage_address
+from gradlint.audit.coverage.call_site import CallSite
+from gradlint.audit.nan.findings import NanFindings, NonFiniteLoss
+from gradlint.audit.nan.origin import Origin
 from gradlint.call.replay import Named
-from gradlint.call.source_location import Place
+from gradlint.call.source_location import Location
 from gradlint.errors import Unsupported
 from gradlint.torch_private import tree_flatten, version
 
-if TYPE_CHECKING:
-    from gradlint.audit.capture.recorder import Observer
+
+class NanTracker:
+    """Knows the origin of each tensor that is not finite, for one forward and backward pass."""
+
+    def __init__(self, findings: NanFindings, copies: MemoryLimit) -> None:
+        self.findings, self.copies = findings, copies
+        # This limits the inputs that stay alive on their device in case their call makes a NaN in the backward pass.
+        self.activations = MemoryLimit(0)
+        # Values are known by the address of their storage. A mask, whose Inf is meant, has None.
+        self.values: dict[int, Origin | None] = {}
+        self.gradients: dict[Edge, Origin] = {}
+        # These belong to the latest result that requires a gradient, and to the latest gradient that was not finite.
+        self.last_value: Origin | None = None
+        self.last_gradient: Origin | None = None
+
+    def take_as_loss(self, origin: Origin) -> None:
+        self.findings.reached_loss(NonFiniteLoss(origin.step, origin, advice=""))
+
+    def end_pass(self) -> None:
+        self.values, self.gradients, self.last_value, self.last_gradient = {}, {}, None, None
 
 
-class Witness:
-    """Made before the call. Its `entry` and `place` are set once the call has returned."""
+class CallPropagation:
+    """Finds out whether one call made a NaN or Inf, or only passed one on.
 
-    entry: Entry
-    place: Place
+    It must be made before the call. Its `site` and `location` are set once the call has returned.
+    """
 
-    def __init__(self, observer: Observer, call: Invocation, tensors: Named, generators: list[Tensor] | None) -> None:
-        self.observer, self.call, self._generators = observer, call, generators
-        self._target_level = level(tensors[call.target]) if call.target and not call.obstacle else FINITE
-        # Host copies of its inputs where a check made them, or else the inputs themselves and their versions.
-        self.copies: Named | None = None
-        self._held: dict[str, tuple[Tensor, int]] = {}
-        # The origin of a NaN or Inf in its result.
-        self._tainted: Origin | None = None
+    site: CallSite
+    location: Location
 
-    def hold(self, tensors: Named) -> None:
+    def __init__(self, tracker: NanTracker, call: Invocation, tensors: Named, generators: list[Tensor] | None) -> None:
+        self.tracker, self.call, self._generators = tracker, call, generators
+        target = tensors[call.target] if call.target and not call.obstacle else None
+        self._target_before = nonfinite_kind(target)
+        # The inputs are known from host copies if a check made some, or else from the tensors and their versions.
+        self.input_copies: Named | None = None
+        self._inputs: dict[str, tuple[Tensor, int]] = {}
+        self._result_origin: Origin | None = None
+
+    def keep_inputs(self, tensors: Named) -> None:
+        """Keeps the inputs alive until `release_inputs`, if there is room for them."""
         if self.call.obstacle:
             return
-        with suppress(Full):
+        with suppress(NoRoom):
             size = sum(t.numel() * t.element_size() for t in tensors.values() if not isinstance(t, torch.nn.Parameter))
-            self.observer.held.lend(self, size)
+            self.tracker.activations.reserve(self, size)
             kept = {n: t.detach().clone() if n == self.call.target else t.detach() for n, t in tensors.items()}
-            self._held = {name: (tensor, version(tensor)) for name, tensor in kept.items()}
+            self._inputs = {name: (tensor, version(tensor)) for name, tensor in kept.items()}
 
-    def release(self) -> None:
-        self.copies, self._held = None, {}
+    def release_inputs(self) -> None:
+        self.input_copies, self._inputs = None, {}
 
     def _kept_inputs(self) -> Named | None:
-        if self.copies:
-            return self.copies
-        # FSDP frees a weight's memory under the tensor.
-        held = self._held.values()
-        intact = all(version(t) == then and (t.untyped_storage().nbytes() or not t.numel()) for t, then in held)
-        return {name: tensor for name, (tensor, _) in self._held.items()} if held and intact else None
+        if self.input_copies:
+            return self.input_copies
+        for tensor, kept_version in self._inputs.values():
+            # FSDP frees a weight's storage while the tensor is still alive.
+            if version(tensor) != kept_version or (tensor.numel() and not tensor.untyped_storage().nbytes()):
+                return None
+        return {name: tensor for name, (tensor, _) in self._inputs.items()} or None
 
-    def _origin(self, what: str, found: int, given: int, inputs: Named | None, like: Named) -> Origin:
-        origin = Origin(self.entry, self.place, self.observer.ledger.step, what, found, given, None)
-        if inputs is not None and given != NAN and not self.call.obstacle:
-            with suppress(Full, Unsupported):
-                origin.capture = Capture(self.call, inputs, like, self.observer.copies, self._generators)
+    def _new_origin(self, tensor: str, made: NonFinite, given: NonFinite, inputs: Named | None, like: Named) -> Origin:
+        origin = Origin(self.site, self.location, self.tracker.findings.queue.step, tensor, made, given)
+        if inputs is not None and given != NonFinite.NAN and not self.call.obstacle:
+            with suppress(NoRoom, Unsupported):
+                origin.capture = Capture(self.call, inputs, like, self.tracker.copies, self._generators)
+        return origin
+
+    def _origin_of_result(self, tensors: Named, outputs: Named, made: NonFinite) -> Origin | None:
+        """Returns an input's origin, or else this call. A mask has none, since it is built from an Inf on purpose."""
+        kinds = {n: self._target_before if n == self.call.target else nonfinite_kind(t) for n, t in tensors.items()}
+        for name, kind in kinds.items():
+            if kind and (inherited := self.tracker.values.get(storage_address(tensors[name]))):
+                return inherited
+        literals = [x for x in tree_flatten(self.call.given)[0] if type(x) is float and not math.isfinite(x)]
+        given = max([*kinds.values(), *(NonFinite.NAN if math.isnan(x) else NonFinite.INF for x in literals)])
+        if made <= given and NonFinite.NAN not in kinds.values():
+            return None
+        inputs = self._kept_inputs() if self.call.may_change_inputs else tensors
+        origin = self._new_origin("its result", made, given, inputs, outputs)
+        if origin.capture:
+            origin.capture.add_outputs(outputs)
         return origin
 
     def follow_values(self, tensors: Named, outputs: Named, differentiable: bool) -> None:
-        trail, target = self.observer.trail, self.call.target
-        addresses = {address(tensor) for tensor in tensors.values()}
-        fresh = {name: t for name, t in outputs.items() if target or address(t) not in addresses}
-        found = max(map(level, fresh.values()), default=FINITE)
-        origin = None
-        if found:
-            levels = {name: self._target_level if name == target else level(t) for name, t in tensors.items()}
-            # A mask is filled with an Inf that the program wrote out.
-            constants = [x for x in tree_flatten(self.call.given)[0] if type(x) is float and not math.isfinite(x)]
-            given = max(*levels.values(), *(NAN if math.isnan(x) else INF for x in constants), FINITE)
-            origin = trail.of_values(tensors[name] for name in levels if levels[name])
-            if origin is None and (found > given or NAN in levels.values()):
-                inputs = self._kept_inputs() if self.call.may_change_inputs else tensors
-                origin = self._origin("its result", found, given, inputs, outputs)
-                if origin.capture:
-                    origin.capture.add_outputs(outputs)
-            trail.values |= {address(tensor): origin for tensor in fresh.values()}
-        self._tainted = origin
-        if fresh and differentiable:
-            trail.last_value = origin
-            if origin and any(tensor.numel() == 1 and level(tensor) for tensor in fresh.values()):
-                trail.report(origin)
+        input_addresses = set(map(storage_address, tensors.values()))
+        written = [t for t in outputs.values() if self.call.target or storage_address(t) not in input_addresses]
+        if made := max(map(nonfinite_kind, written), default=NonFinite.NONE):
+            self._result_origin = self._origin_of_result(tensors, outputs, made)
+            self.tracker.values |= dict.fromkeys(map(storage_address, written), self._result_origin)
+        if written and differentiable:
+            self.tracker.last_value = self._result_origin
+            # Any single number that requires a gradient is taken for a loss.
+            if self._result_origin and any(tensor.numel() == 1 and nonfinite_kind(tensor) for tensor in written):
+                self.tracker.take_as_loss(self._result_origin)
 
-    def follow_gradient(self, wiring: Wiring, seeds: Named, name: str, part: Tensor) -> None:
-        trail = self.observer.trail
-        if not (found := level(part)):
+    def follow_gradient(self, hooks: GradientHooks, grad_outputs: Named, name: str, term: Tensor) -> None:
+        """Looks at one term of the gradient of the input `name`."""
+        tracker = self.tracker
+        if not (made := nonfinite_kind(term)):
             return
-        if poisoned := [label for label, seed in seeds.items() if level(seed)]:
-            origins = (trail.gradients.get(wiring.outputs[label].edge) for label in poisoned)
-            origin = next(filter(None, origins), trail.last_gradient)
-        elif not (origin := self._tainted):
+        if bad_outputs := [output for output, grad_output in grad_outputs.items() if nonfinite_kind(grad_output)]:
+            origins = (tracker.gradients.get(hooks.outputs[output].edge) for output in bad_outputs)
+            origin = next(filter(None, origins), tracker.last_gradient)
+        elif not (origin := self._result_origin):
             inputs = self._kept_inputs()
-            given = max(map(level, (inputs or {}).values()), default=FINITE)
-            origin = self._origin(f"the gradient of {name}", found, given, inputs, seeds)
+            given = max(map(nonfinite_kind, (inputs or {}).values()), default=NonFinite.NONE)
+            origin = self._new_origin(f"the gradient of {name}", made, given, inputs, grad_outputs)
             if origin.capture:
-                for label, seed in seeds.items():
-                    origin.capture.add_seed(label, seed)
-                origin.capture.add_gradient(name, part)
+                for output, grad_output in grad_outputs.items():
+                    origin.capture.add_grad_output(output, grad_output)
+                origin.capture.add_gradient(name, term)
         if origin:
-            edge = wiring.inputs[name].edge
-            trail.last_gradient = trail.gradients.setdefault(edge, origin)
-            if edge[0] is None:
-                trail.reached_weight(origin)
+            edge = hooks.inputs[name].edge
+            tracker.last_gradient = tracker.gradients.setdefault(edge, origin)
+            if edge[0] is None:  # The input is a leaf.
+                tracker.findings.reached_gradient(origin)

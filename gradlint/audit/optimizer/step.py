@@ -11,35 +11,36 @@ import torch
 from torch import Tensor
 from torch.optim import Optimizer
 
-from gradlint.audit.capture.invocation import is_plain, local
-from gradlint.audit.capture.recorder import Observer
-from gradlint.audit.coverage.call_site import ATTEMPTS, Entry, Job, new_entry
-from gradlint.audit.coverage.queue import Ledger
-from gradlint.audit.nan.origin import level
-from gradlint.audit.optimizer.lost_updates import Movement, Stalls
+from gradlint.audit.capture.tensors import is_plain, local_shard, nonfinite_kind
+from gradlint.audit.coverage.call_site import CallSite, Job
+from gradlint.audit.optimizer.lost_updates import LostUpdates, UpdateSize
+from gradlint.audit.step.context import AuditContext
 from gradlint.call.isolation import apart
 from gradlint.call.replay import Named
-from gradlint.call.source_location import Place
-from gradlint.op_rules.optimizers import Rule, rule_of
+from gradlint.call.source_location import Location
+from gradlint.op_rules.optimizers import StepReference, step_reference
 from gradlint.oracle import Reference, Run, judge
-from gradlint.torch_private import has_step_hooks
+from gradlint.torch_private import has_step_hooks, scaler_state
 
-SAMPLE = 2048
+SAMPLE_ELEMENTS = 2048
+_OWN_STEP = "it was compared with this optimizer's own step in float64, which would repeat a wrong formula"
 
 
-def _numbers(value: Any) -> Any:
-    return (
-        tuple(map(_numbers, value)) if isinstance(value, tuple) else value.item() if torch.is_tensor(value) else value
-    )
+def _as_numbers(option: Any) -> Any:
+    """Reads an option that may be a tensor, as `lr` may, or a tuple of them, as `betas` may."""
+    if isinstance(option, tuple):
+        return tuple(map(_as_numbers, option))
+    return option.item() if torch.is_tensor(option) else option
 
 
 def _sample(tensor: Tensor) -> Tensor:
-    """An even spread, and the last elements, which vectorised kernels treat apart."""
-    flat = local(tensor).detach().reshape(-1)
-    return torch.cat([flat[: -64 : len(flat) // SAMPLE + 1], flat[-64:]]).cpu()
+    """Copies an even spread of elements, and the last ones, which vectorised kernels treat apart."""
+    flat = local_shard(tensor).detach().reshape(-1)
+    return torch.cat([flat[: -64 : len(flat) // SAMPLE_ELEMENTS + 1], flat[-64:]]).cpu()
 
 
-def _split(state: dict[str, Any], param: Tensor) -> tuple[Named, dict[str, float]]:
+def _sample_state(state: dict[str, Any], param: Tensor) -> tuple[Named, dict[str, float]]:
+    """Returns samples of the state's tensors that have the parameter's shape, and the rest of it as numbers."""
     shaped = {n: v for n, v in state.items() if torch.is_tensor(v) and v.shape == param.shape and n != "step"}
     numbers = {name: float(value) for name, value in state.items() if name not in shaped and value is not None}
     return {name: _sample(tensor) for name, tensor in shaped.items()}, numbers
@@ -47,12 +48,15 @@ def _split(state: dict[str, Any], param: Tensor) -> tuple[Named, dict[str, float
 
 @dataclass
 class _Update:
-    entry: Entry
-    place: Place
+    """Samples of one parameter and its state, from before and after a step."""
+
+    site: CallSite
+    location: Location
     use: int
     elements: int
-    # The rule, at this step's options and state.
+    # This is the optimizer's formula, with this step's options and numbers bound.
     rule: partial[Named]
+    independent: bool
     before: Named
     after: Named = field(default_factory=dict)
 
@@ -63,78 +67,93 @@ class _Update:
     def check(self) -> dict[str, Any]:
         with apart(None):
             reference = Reference(self.formula, self.before, {}, independent=True)
-            # Exact, as the difference of two nearby numbers of a coarser dtype.
+            # This is exact, as the difference of two nearby numbers of a coarser dtype.
             update = self.after["param"].double() - self.before["param"].double()
             got = {name: self.after[name] for name in reference.exact.outputs if name in self.after}
             return judge(Run({"update": update.float(), **got}, {}), reference, step=True, forward=()).fields()
 
-    def movement(self) -> Movement:
+    def result_fields(self) -> dict[str, Any]:
+        """Runs the check, and says so if its reference was only the optimizer's own code."""
+        fields = self.check()
+        if self.independent or not fields["route"]:
+            return fields
+        return fields | {"route": "float64", "note": "; ".join(filter(None, (fields["note"], _OWN_STEP)))}
+
+    def size(self) -> UpdateSize:
         exact = self.formula(**{name: tensor.double() for name, tensor in self.before.items()})["update"].abs()
         lost = exact * (self.after["param"] == self.before["param"])
-        name = self.place.module or f"the {self.entry.shapes} parameter"
-        return Movement(name, self.elements, float(exact.mean()), float(lost.mean()))
+        name = self.location.module or f"the {self.site.shapes} parameter"
+        return UpdateSize(name, self.elements, float(exact.mean()), float(lost.mean()))
 
 
-class Step:
-    """One call of `optimizer.step`, made once the gradients are there. `afresh` checks it though no round is due."""
+class RecordedStep:
+    """One call of `optimizer.step`. It must be made when the gradients are ready, and before the weights change.
 
-    def __init__(self, optimizer: Optimizer, rule: Rule, observer: Observer, stalls: Stalls, afresh: bool) -> None:
-        self.optimizer, self.ledger, self.op, self.stalls = optimizer, observer.ledger, name_of(optimizer), stalls
-        self.source, ledger = observer.places.here().source, observer.ledger
+    With `even_if_not_due`, parameters are checked though they have had their check in this round.
+    """
+
+    def __init__(
+        self, context: AuditContext, optimizer: Optimizer, reference: StepReference, even_if_not_due: bool
+    ) -> None:
+        self.optimizer, self.queue, self.op = optimizer, context.queue, step_name(optimizer)
+        self.source, queue = context.locator.here().source, context.queue
         self.updates: dict[Tensor, _Update] = {}
         # A GradScaler leaves it to a fused optimizer to unscale, and to skip the step.
-        if getattr(optimizer, "found_inf", 0):
+        found_inf, scale = scaler_state(optimizer)
+        if found_inf:
             return
-        scale = getattr(optimizer, "grad_scale", None)
         for number, group in enumerate(optimizer.param_groups):
-            options = {name: _numbers(value) for name, value in group.items() if name not in ("params", "param_names")}
+            options = {name: _as_numbers(v) for name, v in group.items() if name not in ("params", "param_names")}
             for param in group["params"]:
-                if param.grad is None or not local(param).numel():
+                if param.grad is None or not local_shard(param).numel():
                     continue
-                if not (is_plain(local(param)) and is_plain(local(param.grad))):
-                    ledger.unchecked(self.op, "a parameter or its gradient is sparse, complex or subclassed")
+                if not (is_plain(local_shard(param)) and is_plain(local_shard(param.grad))):
+                    queue.list_unchecked(self.op, "a parameter or its gradient is sparse, complex or subclassed")
                     continue
-                state, place = optimizer.state.get(param, {}), Place(observer.places.name_of(param), self.source)
+                state, location = optimizer.state.get(param, {}), Location(context.locator.name_of(param), self.source)
                 key = self.op, number, param.shape, param.stride(), param.dtype, param.device, bool(state)
-                if afresh and key in ledger.entries:
-                    ledger.entries[key].due = ATTEMPTS
-                wanted = ledger.wants(key)
-                entry = ledger.meet(key, partial(new_entry, self.op, [param], [], place))
+                if even_if_not_due and key in queue.sites:
+                    queue.sites[key].make_due()
+                wanted = queue.wants(key)
+                site, use = queue.count_use(key, partial(CallSite.of_call, self.op, [param], [], location))
                 if wanted:
-                    tensors, numbers = _split(state, param)
+                    tensors, numbers = _sample_state(state, param)
                     gradient = _sample(param.grad) / (1 if scale is None else float(scale))
                     before = {"param": _sample(param), "grad": gradient, **tensors}
-                    formula = partial(rule, options, numbers)
-                    self.updates[param] = _Update(entry, place, entry.met - 1, param.numel(), formula, before)
+                    rule = partial(reference.formula, options, numbers)
+                    update = _Update(site, location, use, param.numel(), rule, reference.independent, before)
+                    self.updates[param] = update
 
-    def taken(self) -> None:
-        ledger, usable = self.ledger, defaultdict(list)
+    def finish(self, lost_updates: LostUpdates) -> None:
+        """Samples the parameters again after the step, queues their checks, and measures what rounding took away."""
+        queue, by_dtype = self.queue, defaultdict(list)
         for param, update in self.updates.items():
-            update.entry.turn += 1
-            if any(map(level, update.before.values())):
-                update.entry.reason, update.entry.due = "its inputs were not finite", 0
+            update.site.turn += 1
+            if any(map(nonfinite_kind, update.before.values())):
+                update.site.give_up("its inputs were not finite")
                 continue
-            update.after = {"param": _sample(param), **_split(self.optimizer.state.get(param, {}), param)[0]}
-            ledger.queue(Job(update.entry, update.place, ledger.step, update.check, update.use))
-            usable[update.entry.dtype].append(update)
-        for dtype, updates in usable.items():
-            entry = ledger.entries.setdefault((self.op, dtype), Entry(self.op, dtype, "", Place(None, self.source)))
+            update.after = {"param": _sample(param), **_sample_state(self.optimizer.state.get(param, {}), param)[0]}
+            queue.add(Job(update.site, update.location, queue.step, update.result_fields, update.use))
+            by_dtype[update.site.dtype].append(update)
+        for dtype, updates in by_dtype.items():
+            site = queue.sites.setdefault((self.op, dtype), CallSite(self.op, dtype, "", Location(None, self.source)))
             with apart(None):
-                self.stalls.measure(entry, [update.movement() for update in updates], ledger.step)
+                lost_updates.measure(site, [update.size() for update in updates], queue.step)
 
 
-def name_of(optimizer: Optimizer) -> str:
+def step_name(optimizer: Optimizer) -> str:
     return f"{type(optimizer).__name__}.step"
 
 
-def rule_or_note(optimizer: Optimizer, ledger: Ledger, ignored: tuple[str, ...]) -> Rule | None:
-    if name_of(optimizer) in ignored:
-        ledger.unchecked(name_of(optimizer), "it was ignored on request")
-        return None
-    if has_step_hooks(optimizer):
-        ledger.unchecked(name_of(optimizer), "it has step hooks, whose work cannot be told from its own")
-        return None
-    rule = rule_of(optimizer)
-    if rule is None:
-        ledger.unchecked(name_of(optimizer), "gradlint has no formula for this optimizer's step")
-    return rule
+def record_step(context: AuditContext, optimizer: Optimizer, even_if_not_due: bool) -> RecordedStep | None:
+    """Starts to record a step, or lists the optimizer as unchecked and returns None."""
+    if step_name(optimizer) in context.settings.ignore:
+        reason = "it was ignored on request"
+    elif has_step_hooks(optimizer):
+        reason = "it has step hooks, whose work cannot be told from its own"
+    elif reference := step_reference(optimizer):
+        return RecordedStep(context, optimizer, reference, even_if_not_due)
+    else:
+        reason = "gradlint has no formula for this optimizer's step"
+    context.queue.list_unchecked(step_name(optimizer), reason)
+    return None

@@ -9,9 +9,9 @@ from torch.utils.checkpoint import checkpoint
 
 import gradlint
 from gradlint.audit import checks, references
-from gradlint.audit.capture import recorded_call as trace
-from gradlint.audit.coverage import call_site as entry
-from gradlint.audit.coverage import queue as ledger
+from gradlint.audit.coverage import queue
+from gradlint.audit.coverage.call_site import CallSite
+from gradlint.audit.step.recorded_call import RecordedCall
 from gradlint.errors import InputError
 from gradlint.report import store
 from gradlint.torch_private import function_modes, unregister
@@ -126,11 +126,11 @@ def test_layers_that_share_a_call_take_turns(audit):
             model(torch.randn(4, 16, requires_grad=True)).sum().backward()
             optimizer.step()
 
-    original = entry.Entry.record
+    original = CallSite.record
     with pytest.MonkeyPatch.context() as patch:
-        patch.setattr(entry.Entry, "record", lambda *args: seen.append((args[0].op, args[2])) or original(*args))
+        patch.setattr(CallSite, "record", lambda *args: seen.append((args[0].op, args[2])) or original(*args))
         audit(program, every=1, budget=1e6)
-    assert [place.module for op, place in seen if op == "linear"] == ["0", "1", "2"]
+    assert [location.module for op, location in seen if op == "linear"] == ["0", "1", "2"]
 
 
 def test_layers_that_had_no_turn_are_listed_and_checked_on_request(audit):
@@ -176,7 +176,7 @@ def test_it_is_switched_off_between_checks_and_finds_a_later_fault(net, train, a
 def test_work_that_does_not_fit_the_budget_waits(net, train):
     with gradlint.watch(budget=1e-9, save=False) as watcher:
         train(net(), 3)
-        assert sum(len(entry.judged) for entry in watcher.ledger.entries.values()) == 2
+        assert sum(len(site.judged_uses) for site in watcher.queue.sites.values()) == 2
     assert watcher.report.coverage.checked == watcher.report.coverage.calls
 
 
@@ -188,11 +188,11 @@ def test_a_later_round_is_finished_on_the_steps_after_it(net, train, planted):
         with planted(aten.silu_backward.default, False):
             train(model, 1, optimizer)
         train(model, 39, optimizer)
-        assert [entry.op for entry in watcher.ledger.entries.values() if entry.is_finding] == ["silu"]
+        assert [site.op for site in watcher.queue.sites.values() if site.is_finding] == ["silu"]
 
 
 def test_memory_does_not_grow_with_new_shapes(monkeypatch):
-    monkeypatch.setattr(ledger, "MOST_ENTRIES", 10)
+    monkeypatch.setattr(queue, "MOST_SITES", 10)
     layer = nn.Linear(4, 4)
     optimizer = torch.optim.SGD(layer.parameters(), 0.01)
     with gradlint.watch(every=1, budget=1e6, save=False) as watcher:
@@ -200,7 +200,8 @@ def test_memory_does_not_grow_with_new_shapes(monkeypatch):
             layer(torch.randn(rows, 4)).sum().backward()
             optimizer.step()
         gc.collect()
-        assert (len(watcher.ledger.entries), watcher.observer.copies.used, watcher.observer.held.used) == (10, 0, 0)
+        assert len(watcher.queue.sites) == 10
+        assert watcher.context.copies.used == watcher.context.nan_tracker.activations.used == 0
     assert watcher.report.coverage.backward_checked == 2 * 29
 
 
@@ -215,7 +216,7 @@ def test_inference_keeps_its_fused_path(audit):
 
 def test_a_failure_of_its_own_leaves_training_alone(net, train, monkeypatch):
     monkeypatch.setattr(checks, "verdict_on", lambda *_: 1 / 0)
-    monkeypatch.setattr(trace.Trace, "_entering", lambda *_: [][0])
+    monkeypatch.setattr(RecordedCall, "_on_grad_outputs", lambda *_: [][0])
     with gradlint.watch(save=False) as watcher:
         train(net(), 3)
     assert watcher.report.coverage.steps == 3

@@ -7,7 +7,7 @@ import torch
 from torch import nn
 
 from gradlint.audit.coverage.unseen_nodes import READ_EVERY
-from gradlint.audit.schedule import EXTRA_CHECKS
+from gradlint.audit.step.schedule import EXTRA_CHECKS
 from gradlint.torch_private import next_sequence_number, sequence_number
 
 aten = torch.ops.aten

@@ -2,6 +2,8 @@ import pytest
 import torch
 from torch import nn
 
+from gradlint.audit.nan.monitor import SAMPLED_ELEMENTS
+
 aten = torch.ops.aten
 
 
@@ -71,8 +73,8 @@ def test_a_nan_loss_with_finite_gradients_is_noticed_between_checks(audit, scale
             scaler.update()
 
     [finding] = audit(program).findings
-    assert finding.status == "fail" and "the loss" in finding.message and "--at 15" in finding.message
-    assert [finding.op for finding in audit(program, at=[15]).findings] == ["log"]
+    assert finding.status == "warn" and "the loss" in finding.message and "--at 15" in finding.message
+    assert [(finding.op, finding.status) for finding in audit(program, at=[15]).findings] == [("log", "warn")]
 
 
 @pytest.mark.parametrize("fused", [False, True])
@@ -98,3 +100,73 @@ def test_a_scaler_may_find_its_scale_but_not_collapse(audit, fused, breaks_at):
     expected = [] if breaks_at is None else [("sqrt", "loss scale collapsed")]
     assert [(finding.op, finding.cause) for finding in report.findings] == expected
     assert breaks_at == 0 or report.coverage.backward_checked >= 4
+
+
+def empty_batches(on, poisoned=(), optimize=True):
+    """The loss is NaN on the steps in `on`. On those in `poisoned`, so is the gradient of an unsampled weight."""
+
+    def program():
+        layer, big = nn.Linear(8, 4), nn.Parameter(torch.ones(SAMPLED_ELEMENTS + 1))
+        optimizer = torch.optim.SGD([*layer.parameters(), big], 0.1)
+        for step in range(1, 16):
+            optimizer.zero_grad()
+            loss = nn.functional.cross_entropy(layer(torch.randn(4, 8)), torch.full((4,), -100 if step in on else 1))
+            (loss + (big * (-1 if step in poisoned else 1)).sqrt().mean()).backward()
+            if optimize:
+                optimizer.step()
+
+    return program
+
+
+@pytest.mark.parametrize(("at", "op"), [([], "training step"), ([12], "cross_entropy")])
+def test_a_nan_loss_that_reaches_no_weight_is_one_warning(audit, at, op):
+    report = audit(empty_batches(on=[12, 13]), at=at)
+    [finding] = report.findings
+    assert (finding.status, finding.op, finding.params["step"]) == ("warn", op, 12)
+    assert "reached no weight" in finding.message and report.ok
+
+
+@pytest.mark.parametrize("at", [[], [12], [14], [12, 14]])
+def test_the_warning_does_not_hide_a_later_nan_in_a_gradient(audit, at):
+    findings = audit(empty_batches(on=[12], poisoned=[14]), at=at).findings
+    assert sorted((finding.params["step"], finding.status) for finding in findings) == [(12, "warn"), (14, "fail")]
+
+
+@pytest.mark.parametrize("optimize", [False, True])
+@pytest.mark.parametrize("at", [[], [12]])
+def test_a_nan_loss_fails_if_it_reaches_a_gradient_that_is_not_sampled(audit, at, optimize):
+    report = audit(empty_batches(on=[], poisoned=[12], optimize=optimize), at=at)
+    assert [finding.status for finding in report.findings] == ["fail"]
+
+
+def test_a_nan_loss_with_no_backward_pass_claims_nothing_of_the_weights(audit):
+    [finding] = audit(lambda: vector(1, -1).log().sum()).findings
+    assert finding.status == "warn" and finding.message.endswith("no gradient was measured after it")
+
+
+@pytest.mark.parametrize("at", [[], [12]])
+def test_a_loss_scale_does_not_excuse_the_gradients_of_a_nan_loss(audit, at):
+    def program():
+        weight = nn.Parameter(torch.ones(4))
+        optimizer, scaler = torch.optim.SGD([weight], 0.01), torch.amp.GradScaler("cpu")
+        for step in range(1, 16):
+            optimizer.zero_grad()
+            scaler.scale((weight * (-1 if step == 12 else 1)).sqrt().sum()).backward()
+            scaler.step(optimizer)
+            scaler.update()
+
+    assert [(finding.status, finding.params["step"]) for finding in audit(program, at=at).findings] == [("fail", 12)]
+
+
+def test_a_kernel_that_makes_a_nan_loss_fails_though_no_weight_is_reached(audit):
+    class Sum(torch.autograd.Function):
+        @staticmethod
+        def forward(ctx, x):
+            return x.sum() * (1 if x.dtype == torch.float64 else torch.nan)
+
+        @staticmethod
+        def backward(ctx, grad_output):
+            return grad_output.expand(2)
+
+    [finding] = audit(lambda: Sum.apply(vector(1, 2)).backward()).findings
+    assert (finding.op, finding.status) == ("Sum", "fail") and "the kernel is at fault" in finding.message

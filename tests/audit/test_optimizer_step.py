@@ -66,3 +66,9 @@ def test_an_optimizer_of_the_users_own_is_listed_and_counted_once(audit):
     report = audit(stepping(Doubling))
     assert [(result.op, result.status) for result in steps_of(report)] == [("Doubling.step", "skip")]
     assert report.coverage.steps == 3 and not report.findings
+
+
+@pytest.mark.parametrize(("kind", "route"), [(optim.Adam, "reference"), (optim.RMSprop, "float64")])
+def test_a_result_says_when_the_reference_was_the_optimizers_own_step(audit, kind, route):
+    results = [result for result in steps_of(audit(stepping(kind))) if result.gradients]
+    assert {(result.route, "own step" in result.note) for result in results} == {(route, route == "float64")}

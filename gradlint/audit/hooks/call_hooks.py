@@ -1,0 +1,101 @@
+"""Installs the hooks that record calls while a step is checked, and removes them afterwards."""
+
+from __future__ import annotations
+
+import threading
+from collections.abc import Callable
+from contextlib import ExitStack
+from functools import partial, wraps
+from typing import Any
+from unittest.mock import patch
+
+import torch
+from torch import nn
+
+from gradlint.audit.hooks.autograd_functions import FunctionHook
+from gradlint.audit.hooks.torch_functions import RecordingMode
+from gradlint.audit.step.recorder import Recorder
+from gradlint.torch_private import around_compiled_calls
+
+# In inference these modules use fused kernels, which give other bits, unless they find a function mode.
+_FAST_PATH_MODULES = (nn.MultiheadAttention, nn.TransformerEncoderLayer, nn.TransformerEncoder)
+
+
+class CallHooks:
+    """Function modes belong to a thread, so only the thread that made this object is watched."""
+
+    def __init__(self, recorder: Recorder) -> None:
+        self.context, self.mode = recorder.context, RecordingMode(recorder)
+        self._thread: int | None = threading.get_ident()
+        self._installed: ExitStack | None = None
+
+    @property
+    def on_watched_thread(self) -> bool:
+        return threading.get_ident() == self._thread
+
+    def set_recording(self, enabled: bool) -> None:
+        """In a backward pass or another thread the mode is out of reach, so there this only sets its flag."""
+        self.mode.enabled = enabled
+        if not self.on_watched_thread or self.mode.in_backward:
+            return
+        if enabled and not self.mode.compiled_depth:
+            self._installed = self._installed or self._install()
+        elif self._installed:
+            self._installed.close()
+            self._installed = None
+
+    def close(self) -> None:
+        self.set_recording(False)
+        self._thread = None
+
+    def _install(self) -> ExitStack:
+        scaler = torch.amp.GradScaler
+        with ExitStack() as stack:
+            stack.enter_context(around_compiled_calls(self._enter_compiled))
+            stack.enter_context(FunctionHook(self.mode).installed())
+            stack.enter_context(patch.object(scaler, "scale", self._noting_scaler(scaler.scale)))
+            for kind in _FAST_PATH_MODULES:
+                stack.enter_context(patch.object(kind, "forward", self._keeping_fast_path(kind.forward)))
+            self.mode.set_on_stack(True)
+            stack.callback(self.mode.set_on_stack, False)
+            return stack.pop_all()
+
+    def _enter_compiled(self) -> Callable[[], None]:
+        """Removes the hooks for one compiled call, and returns the function that puts them back.
+
+        The compiler would otherwise trace the hooks, and compile again once they were gone.
+        """
+        mode = self.mode
+        if not mode.on_stack:
+            return lambda: None
+        if mode.in_backward:  # This is a checkpoint's second forward, which may be on an accelerator's own thread.
+            mode.set_on_stack(False)
+            return partial(mode.set_on_stack, True)
+
+        def change_depth(change: int) -> None:
+            mode.compiled_depth += change
+            self.set_recording(mode.enabled)
+
+        change_depth(1)
+        return partial(change_depth, -1)
+
+    def _noting_scaler(self, scale: Any) -> Any:
+        @wraps(scale)
+        def hooked_scale(scaler: Any, outputs: Any) -> Any:
+            if scaler.is_enabled():
+                self.context.nan_findings.note_scaler()
+            return scale(scaler, outputs)
+
+        return hooked_scale
+
+    def _keeping_fast_path(self, forward: Any) -> Any:
+        @wraps(forward)
+        def hooked_forward(module: nn.Module, *args: Any, **kwargs: Any) -> Any:
+            if module.training or (torch.is_grad_enabled() and any(p.requires_grad for p in module.parameters())):
+                return forward(module, *args, **kwargs)
+            reason = "watching it in inference would change its kernels"
+            self.context.queue.list_unchecked(type(module).__name__, reason)
+            with self.mode.suspended():
+                return forward(module, *args, **kwargs)
+
+        return hooked_forward

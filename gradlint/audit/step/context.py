@@ -1,0 +1,56 @@
+"""What the recorded calls and optimizer steps of one audit share."""
+
+from __future__ import annotations
+
+import time
+from collections.abc import Callable
+from typing import Any, TypeVar
+
+from gradlint.audit.capture.copies import MemoryLimit
+from gradlint.audit.coverage.call_site import internal_failure
+from gradlint.audit.coverage.queue import CheckQueue
+from gradlint.audit.nan.findings import NanFindings
+from gradlint.audit.nan.propagation import NanTracker
+from gradlint.audit.settings import Settings
+from gradlint.call.source_location import Locator
+from gradlint.torch_private import unobserved
+
+T = TypeVar("T")
+
+
+class AuditContext:
+    def __init__(self, settings: Settings) -> None:
+        self.settings, self.queue, self.locator = settings, CheckQueue(), Locator()
+        self.copies = MemoryLimit(settings.half_memory)
+        self.nan_findings = NanFindings(self.queue, settings)
+        self.nan_tracker = NanTracker(self.nan_findings, self.copies)
+        # Training is taken to begin with the first call that requires a gradient.
+        self.training_began: float | None = None
+        # This is the time that gradlint's own code has taken in this step.
+        self.own_seconds = 0.0
+        self._guard_depth = 0
+
+    def note_training(self) -> None:
+        self.training_began = self.training_began or time.perf_counter()
+
+    @property
+    def in_own_code(self) -> bool:
+        return self._guard_depth > 0
+
+    def guarded(self, work: Callable[..., T]) -> Callable[..., T | None]:
+        """Wraps gradlint's own code, so that the program's modes do not see it and its failure is only a `skip`."""
+
+        def guard(*args: Any) -> T | None:
+            started = time.perf_counter()
+            self._guard_depth += 1
+            try:
+                with unobserved():
+                    return work(*args)
+            except Exception as error:
+                self.queue.list_unchecked("a call", internal_failure(error))
+                return None
+            finally:
+                self._guard_depth -= 1
+                self.own_seconds += time.perf_counter() - started
+
+        return guard

@@ -1,0 +1,130 @@
+"""Records each call of a checked step, and closes the records after each backward pass."""
+
+from __future__ import annotations
+
+from collections.abc import Callable
+from typing import Any, TypeVar
+from weakref import WeakSet
+
+import torch
+
+from gradlint.audit.capture.invocation import Invocation
+from gradlint.audit.capture.tensors import is_capturing_graph
+from gradlint.audit.coverage.unseen_nodes import UnseenNodes, grad_fns, mark_recorded
+from gradlint.audit.latitude import ambiguity
+from gradlint.audit.step.context import AuditContext
+from gradlint.audit.step.recorded_call import RecordedCall
+from gradlint.call.replay import Named
+from gradlint.torch_private import is_transforming, next_sequence_number, sequence_number, tree_flatten
+
+T = TypeVar("T")
+# A call that is running has its record and its input tensors.
+Running = tuple[RecordedCall, Named]
+
+# This many bytes of activations are kept alive on their device until the backward pass, to explain a NaN.
+ACTIVATION_BYTES = 256 << 20
+# Recording stops for the rest of a step after so many calls before one backward pass, or after so many passes. The
+# first number keeps a recorded graph under `replay.MOST_NODES`.
+MOST_CALLS, MOST_PASSES = 15_000, 8
+
+
+def _mark_nodes(results: list[Any], input_nodes: set[Any], first_number: int) -> None:
+    numbers = range(first_number, next_sequence_number())
+    nodes = [node for node in grad_fns(tree_flatten(results)[0]) if sequence_number(node) in numbers]
+    mark_recorded(nodes, input_nodes, numbers)
+
+
+class Recorder:
+    def __init__(self, context: AuditContext) -> None:
+        self.context, self.queue = context, context.queue
+        self.unseen_nodes = UnseenNodes(context.queue)
+        # This is the accelerator that the program last used, if it has used one.
+        self.device = torch.device("cpu")
+        # A record lives as long as the autograd nodes that it has hooked, unless it has copies.
+        self._records: WeakSet[RecordedCall] = WeakSet()
+        self.with_copies: list[RecordedCall] = []
+        self._carried_over: WeakSet[RecordedCall] = WeakSet()
+        self._calls = self.passes = 0
+
+    def begin_step(self, keep_activations: bool) -> None:
+        """`keep_activations` is for a step on which a NaN is expected, so that explaining it is worth more memory."""
+        most = self.context.settings.half_memory
+        self.context.nan_tracker.activations.limit = most if keep_activations else min(ACTIVATION_BYTES, most)
+        self._calls = self.passes = 0
+        self.unseen_nodes.begin_step()
+        self.queue.advice = f"run again with --at {self.queue.step}"
+
+    @property
+    def over_limit(self) -> bool:
+        return self._calls > MOST_CALLS or self.passes >= MOST_PASSES
+
+    def _new_record(self, describe: Callable[[], Invocation]) -> Running | None:
+        call = describe()
+        tensors = call.take_tensors()
+        if not any(tensor.is_floating_point() or tensor.is_complex() for tensor in tensors.values()):
+            return None
+        if is_capturing_graph(call.device):
+            self.queue.list_unchecked(call.name, "it ran while a CUDA graph was being captured")
+            return None
+        if call.device.type not in ("cpu", "meta"):
+            self.device = call.device
+        call.obstacle = call.obstacle or ambiguity(call)
+        if call.name in self.context.settings.ignore:
+            call.obstacle = "it was ignored on request"
+        return RecordedCall(self.context, call, tensors), tensors
+
+    def before_call(self, describe: Callable[[], Invocation]) -> Running | None:
+        """Starts to record the call that `describe()` gives, or returns None if it is not to be recorded."""
+        if self.over_limit or is_transforming():
+            return None
+        self._calls += 1
+        return self.context.guarded(self._new_record)(describe)
+
+    def after_call(self, running: Running | None, result: Any, function_node: Any = None) -> None:
+        """A custom Function passes its autograd node too, because its outputs do not have that node yet."""
+        if running is None:
+            return
+        record, tensors = running
+        if self.context.guarded(record.returned)(tensors, result, function_node):
+            self._records.add(record)
+            if record.capture:
+                self.with_copies.append(record)
+
+    def record(self, describe: Callable[[], Invocation], run: Callable[[], T]) -> T:
+        """Returns `run()`, and records it as the call that `describe()` gives."""
+        first_number, running = next_sequence_number(), self.before_call(describe)
+        if running is None:
+            return run()
+        inputs = running[1].values()
+        input_nodes = self.context.guarded(grad_fns)(inputs) or set()
+        result = run()
+        self.after_call(running, result)
+        # The inputs count as results, since a call may change them in place.
+        self.context.guarded(_mark_nodes)([result, *inputs], input_nodes, first_number)
+        return result
+
+    def after_backward(self, whole_backward: bool) -> None:
+        self.passes += 1
+        if self.over_limit:
+            self.queue.advice = f"only {MOST_PASSES} backward passes of a step are watched, {MOST_CALLS:,} calls each"
+        else:
+            self._calls = 0
+        for record in [record for record in self._records if record.has_gradients]:
+            record.close(whole_backward)
+        self.with_copies = [record for record in self.with_copies if record.capture]
+        self.queue.end_pass()
+        self.context.nan_tracker.end_pass()
+
+    def end_step(self, last: bool = False) -> None:
+        """Closes the records. One with copies that still awaits its backward pass stays open for one more step.
+
+        That is for a GAN, whose generator runs before the critic's step and gets its gradient after it.
+        """
+        waiting = [] if last else [r for r in self.with_copies if r.awaits_backward and r not in self._carried_over]
+        self._carried_over = WeakSet(waiting)
+        for record in (*self.with_copies, *self._records):
+            if record not in self._carried_over:
+                record.close(whole_backward=False)
+        self.with_copies = waiting
+        self.queue.end_pass()
+        self.context.nan_tracker.end_pass()

@@ -1,0 +1,98 @@
+"""Decides which training steps are checked, and how much time their checks get."""
+
+from __future__ import annotations
+
+import math
+import time
+from collections.abc import Callable
+
+from gradlint.audit.nan.monitor import NanMonitor
+from gradlint.audit.settings import Stop
+from gradlint.audit.step.recorder import Recorder
+
+# The second step is checked too, since only then does an optimizer have state.
+FIRST_STEPS = 2
+# After the first check of some code, calls that could not be judged are tried again for this many steps.
+RETRY_STEPS = 8
+# From one round to the next, new code and optimizers get at most this many checks.
+EXTRA_CHECKS = 16
+
+
+class Schedule:
+    """`set_recording` turns the hooks that record calls on or off."""
+
+    def __init__(self, recorder: Recorder, set_recording: Callable[[bool], None]) -> None:
+        self.recorder, self.context, self.queue = recorder, recorder.context, recorder.queue
+        self._set_recording = set_recording
+        self.nan_monitor = NanMonitor(self.context.nan_findings)
+        # These say whether the running step is checked, and how many have been.
+        self.checked, self.checked_steps = False, 0
+        self._extra_checks, self._last_retry = EXTRA_CHECKS, FIRST_STEPS + RETRY_STEPS
+        self._step_began = time.perf_counter()
+        # The last unchecked step took this long.
+        self._plain_seconds = 0.0
+
+    def take_extra_check(self) -> bool:
+        """Uses up one of the checks that are allowed between rounds, or returns False if none is left."""
+        if not self._extra_checks:
+            return False
+        self._extra_checks -= 1
+        self._last_retry = self.queue.step + RETRY_STEPS
+        return True
+
+    def begin_step(self) -> None:
+        queue, step, settings = self.queue, self.queue.step, self.context.settings
+        queue.every_use = step in settings.at
+        round_is_due = step % settings.every == 0 or queue.every_use
+        if round_is_due:
+            self._extra_checks = EXTRA_CHECKS
+        new_code = self.recorder.unseen_nodes.take_request(step) and self.take_extra_check()
+        if round_is_due or new_code:
+            queue.new_round(all_sites=round_is_due)
+        retrying = step <= self._last_retry and queue.has_retries
+        checked = step <= FIRST_STEPS or round_is_due or new_code or retrying or self.nan_monitor.scale_is_falling
+        self.set_checked(checked, keep_activations=queue.every_use)
+        self._step_began, self.context.own_seconds = time.perf_counter(), 0.0
+
+    def set_checked(self, checked: bool, keep_activations: bool) -> None:
+        self.checked = checked
+        self.recorder.begin_step(keep_activations)
+        self._set_recording(checked)
+
+    def _run_checks(self) -> None:
+        """Runs the checks that wait, until they have added the budget's multiple of a plain step to this step."""
+        context = self.context
+        elapsed = time.perf_counter() - max(self._step_began, context.training_began or 0)
+        self.recorder.end_step()
+        # Cold caches and the hooks slow the program, so until a plain step is timed, half of that stands for one.
+        plain = self._plain_seconds or (elapsed - context.own_seconds) / 2
+        self.queue.run_jobs(math.inf if self.queue.every_use else (1 + context.settings.budget) * plain - elapsed)
+
+    def end_step(self) -> None:
+        queue, last_step = self.queue, self.context.settings.steps
+        self._set_recording(False)
+        if self.checked:
+            self.checked_steps += 1
+        else:
+            self._plain_seconds = time.perf_counter() - self._step_began
+        self.context.nan_findings.end_step()
+        if self.checked or self.recorder.with_copies or queue.jobs:
+            self.context.guarded(self._run_checks)()
+        queue.step += 1
+        if last_step is not None and queue.step > last_step:
+            self.checked = False
+            raise Stop
+        self.begin_step()
+
+    def finish(self, seconds: float) -> None:
+        """Settles what is still open once training is over, and gives the checks that wait this much time."""
+        tracker = self.context.nan_tracker
+        if tracker.last_value:  # The program may have stopped because of this value, before any backward pass.
+            tracker.take_as_loss(tracker.last_value)
+        self.nan_monitor.read()
+        self.context.nan_findings.end_step()
+        if self.checked and self.recorder.passes:
+            self.checked_steps += 1
+        self.recorder.unseen_nodes.list_unseen()
+        self.recorder.end_step(last=True)
+        self.queue.run_jobs(seconds)
