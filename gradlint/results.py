@@ -1,12 +1,12 @@
-"""The frozen records that every other part speaks."""
+"""The frozen records that all parts of gradlint exchange, and that a saved report consists of."""
 
 from __future__ import annotations
 
 from collections.abc import Iterable
 from enum import Enum
-from typing import Literal
+from typing import Annotated, Any, Literal, TypeVar
 
-from pydantic import BaseModel, ConfigDict, Field, JsonValue
+from pydantic import BaseModel, ConfigDict, FailFast, Field, JsonValue, ValidatorFunctionWrapHandler, WrapValidator
 
 Status = Literal["pass", "warn", "fail", "error", "skip"]
 Test = Literal["norm", "peak", "row", "slope", "zero"]
@@ -15,8 +15,27 @@ Route = Literal["float64", "differences", "reference"]
 # Worst first.
 STATUSES: tuple[Status, ...] = ("fail", "error", "warn", "skip", "pass")
 FINDINGS: tuple[Status, ...] = ("fail", "error", "warn")
+FAILURES: tuple[Status, ...] = ("fail", "error")
 # The largest excess that passes.
 PASSING_EXCESS = 8.0
+# Past this relative error, a tensor is taken to hold whatever was in memory.
+GARBAGE_ERROR = 1e6
+
+
+def _one_entry_at_a_time(value: Any, validate: ValidatorFunctionWrapHandler) -> Any:
+    """Does for a dict what FailFast does for a tuple. Only the newest pydantic accepts FailFast on a dict."""
+    if not isinstance(value, dict):
+        return validate(value)
+    return {name: validate({name: item})[name] for name, item in value.items()}
+
+
+# A saved report is untrusted, so validation stops at the first bad item. Listing millions of them exhausts memory.
+# A dict of JsonValue needs no such care, since no JSON is invalid in it.
+_Item = TypeVar("_Item")
+Items = Annotated[tuple[_Item, ...], FailFast()]
+ByName = Annotated[dict[str, _Item], WrapValidator(_one_entry_at_a_time)]
+# A set of ranks is held as the bits of an int, so a rank needs a bound.
+Rank = Annotated[int, Field(ge=0, lt=1 << 20)]
 
 
 class Cause(str, Enum):
@@ -54,6 +73,21 @@ class Cause(str, Enum):
         return self.value
 
 
+class Kind(Enum):
+    """What a result is about."""
+
+    # A case of a probe, which can be run again.
+    CASE = "case"
+    # A function that was passed to gradlint.check.
+    CHECK = "check"
+    # An op or an optimizer step in the user's own training, from `run` or `watch`.
+    AUDIT = "audit"
+    # A worker process that could not start, or whose crash no case repeats.
+    WORKER = "worker"
+    # A whole probe that has no cases, because it is broken or has none of the dtypes.
+    PROBE = "probe"
+
+
 def worst(statuses: Iterable[Status]) -> Status:
     return min(statuses, key=STATUSES.index)
 
@@ -80,8 +114,8 @@ class Case(Record):
     target: str = Field("", description="The implementation that ran.")
     dtype: str
     params: dict[str, JsonValue] = {}
-    axes: dict[str, str] = {}
-    conditions: tuple[str, ...] = Field((), description="How the case differs from the probe's defaults.")
+    axes: ByName[str] = {}
+    conditions: Items[str] = Field((), description="How the case differs from the probe's defaults.")
     seed: int = 0
     ranks: int = 1
     fault: str | None = Field(None, description="The simulated fault that ran in place of the target.")
@@ -105,6 +139,11 @@ class Comparison(Record):
     )
     examined: float | None = Field(None, description="For a pass, the share of its elements that were compared.")
 
+    @property
+    def severity(self) -> tuple[int, int, float]:
+        """A sort key that puts the worst tensor first."""
+        return STATUSES.index(self.status), -(self.nan + self.inf), -(self.excess or 0)
+
 
 class Onset(Record):
     """Where a finding starts."""
@@ -119,7 +158,7 @@ class KnownIssue(Record):
 
     title: str
     link: str
-    backends: tuple[str, ...] = Field((), description="Where it was reported. Empty means any.")
+    backends: Items[str] = Field((), description="Where it was reported. Empty means any.")
     versions: str
     workaround: str
 
@@ -135,8 +174,8 @@ class MaskStats(Record):
 class TensorStats(Record):
     """A tensor of a user's own step, without its values. The figures are of its finite, unmasked elements."""
 
-    shape: tuple[int, ...]
-    stride: tuple[int, ...]
+    shape: Items[int]
+    stride: Items[int]
     dtype: str
     requires_grad: bool = False
     mean: float = 0.0
@@ -153,9 +192,9 @@ class CallRecord(Record):
     """One call of a torch function in a user's own step, as far as a reproducer needs it."""
 
     function: str = Field(description="Its dotted path, such as torch.ops.aten.embedding.default.")
-    args: tuple[JsonValue, ...] = ()
+    args: Items[JsonValue] = ()
     keywords: dict[str, JsonValue] = {}
-    tensors: dict[str, TensorStats] = Field({}, description="Its tensors. grad_NAME is the grad_output of NAME.")
+    tensors: ByName[TensorStats] = Field({}, description="Its tensors. grad_NAME is the grad_output of NAME.")
     autocast: str | None = Field(None, description="The dtype of the autocast region that it was made in.")
     saved: str | None = Field(None, description="The file that holds their values, where the user asked for one.")
 
@@ -175,14 +214,14 @@ class Result(Case):
     call: CallRecord | None = None
     seconds: float = 0.0
     threads: int | None = Field(None, description="Set where the case ran again on a baseline's thread count.")
-    gradients: tuple[Comparison, ...] = Field((), description="Gradients, or what an optimizer step changed.")
-    outputs: tuple[Comparison, ...] = Field((), description="Forward results.")
+    gradients: Items[Comparison] = Field((), description="Gradients, or what an optimizer step changed.")
+    outputs: Items[Comparison] = Field((), description="Forward results.")
     op: str | None = None
     module: str | None = None
     source: str | None = None
-    rank: int | None = None
+    rank: Rank | None = None
     host: str | None = None
-    peers: tuple[tuple[int, int], ...] = Field(
+    peers: Items[tuple[Rank, Rank]] = Field(
         (), description="In a large fleet, the other ranks with this status and cause, as inclusive ranges."
     )
 
@@ -191,11 +230,28 @@ class Result(Case):
         return self.status in FINDINGS
 
     @property
+    def kind(self) -> Kind:
+        """The saved format has no field for this, so it is derived from the others."""
+        if self.op:
+            return Kind.AUDIT
+        if self.probe in (Kind.CHECK.value, Kind.WORKER.value):
+            return Kind(self.probe)
+        return Kind.CASE if self.dtype else Kind.PROBE
+
+    @property
+    def case(self) -> Case:
+        """The case alone, without its verdict."""
+        return Case(**{name: getattr(self, name) for name in Case.model_fields})
+
+    @property
+    def tensors(self) -> tuple[Comparison, ...]:
+        return self.gradients + self.outputs
+
+    @property
     def worst_comparison(self) -> Comparison | None:
         """The tensor to show for this result: the worst, and a gradient before an output of the same status."""
-        ranked = [(kind, c) for kind, group in enumerate((self.gradients, self.outputs)) for c in group]
-        ranked.sort(key=lambda r: (STATUSES.index(r[1].status), r[0], -(r[1].nan + r[1].inf), -(r[1].excess or 0)))
-        return ranked[0][1] if ranked else None
+        candidates = [min(part, key=lambda t: t.severity) for part in (self.gradients, self.outputs) if part]
+        return min(candidates, key=lambda tensor: STATUSES.index(tensor.status), default=None)
 
 
 class Environment(Record):
@@ -209,7 +265,7 @@ class Environment(Record):
     python: str | None = None
     platform: str | None = None
     threads: int | None = None
-    libraries: dict[str, str] = Field({}, description="Versions of the runtime, driver and kernel libraries.")
+    libraries: ByName[str] = Field({}, description="Versions of the runtime, driver and kernel libraries.")
     flags: dict[str, JsonValue] = Field({}, description="The settings in force that change which kernels run.")
     fixed_kernels: str | None = Field(None, description="Where the fixed kernels ran.")
 
@@ -217,7 +273,7 @@ class Environment(Record):
 class Member(Record):
     """One rank of a fleet. What it never said is None."""
 
-    rank: int
+    rank: Rank
     host: str | None = None
     environment: Environment | None = None
     finished: bool = False
@@ -239,12 +295,12 @@ class ReportRecord(Record):
 
     schema_version: Literal[1] = 1
     environment: Environment
-    results: tuple[Result, ...]
+    results: Items[Result]
     command: str | None = None
     created: str | None = Field(None, description="When the run started, in ISO 8601.")
     seconds: float | None = None
     partial: bool = Field(False, description="The run was cut short, so some cases have no result.")
-    fleet: tuple[Member, ...] = Field((), description="The ranks, where the run had several.")
+    fleet: Items[Member] = Field((), description="The ranks, where the run had several.")
     coverage: Coverage | None = None
 
     @property
@@ -258,4 +314,4 @@ class ReportRecord(Record):
     @property
     def ok(self) -> bool:
         """Something was judged, the run finished, and nothing is `fail` or `error`."""
-        return self.judged and not self.partial and all(r.status not in ("fail", "error") for r in self.results)
+        return self.judged and not self.partial and all(r.status not in FAILURES for r in self.results)

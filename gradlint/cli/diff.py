@@ -6,7 +6,7 @@ from typing import Annotated
 from typer import Argument, Exit
 
 from gradlint.cli import options, output
-from gradlint.cli.exits import FailOn, outcome
+from gradlint.cli.exits import ExitStatus, FailOn, Outcome, outcome
 from gradlint.cli.formats import Output, chosen_format, format_option, refuse_to_overwrite
 from gradlint.cli.printing import last_line
 from gradlint.report import store
@@ -28,9 +28,11 @@ def diff(
     format = chosen_format(format, as_json, destination, _FORMATS)
     refuse_to_overwrite(destination, old, new)
     changes = compare(store.load(old), store.load(new))
-    status, meaning = outcome(changes.new, fail_on, changes)
+    ending = outcome(changes.new, fail_on, changes)
+    if ending.status == ExitStatus.OK and not changes.shared:
+        ending = Outcome(ExitStatus.BAD_INPUT, "the reports share no judged case")
     if format == "table":
-        output.show(rendering.lines(changes) + last_line(rendering.totals(changes), status, meaning), destination)
+        output.show(rendering.lines(changes) + last_line(rendering.totals(changes), ending), destination)
     else:
         output.write((rendering.as_json if format == "json" else rendering.as_markdown)(changes), destination)
-    raise Exit(status)
+    raise Exit(ending.status)

@@ -1,12 +1,13 @@
-"""What a report means for the exit status."""
+"""Decides the exit status of every command that judges something."""
 
 from __future__ import annotations
 
 from collections.abc import Collection
 from enum import Enum, IntEnum
+from typing import NamedTuple
 
 from gradlint.report.baseline.compare import Changes
-from gradlint.results import ReportRecord, Status
+from gradlint.results import FAILURES, FINDINGS, ReportRecord, Status
 
 
 class ExitStatus(IntEnum):
@@ -23,22 +24,38 @@ class FailOn(str, Enum):
     never = "never"
 
     def trips(self, statuses: Collection[Status]) -> bool:
-        failing = {"warn": ("warn", "fail", "error"), "fail": ("fail", "error"), "never": ()}[self.value]
+        failing = {"warn": FINDINGS, "fail": FAILURES, "never": ()}[self.value]
         return any(status in statuses for status in failing)
 
 
-def outcome(report: ReportRecord, fail_on: FailOn, changes: Changes | None = None) -> tuple[ExitStatus, str]:
-    """The exit status, and what it means. With `changes` from an earlier report, only new and worse findings count."""
-    statuses = {result.status for result in (changes.regressions if changes else report.results)}
-    if report.partial:
-        return ExitStatus.INTERRUPTED, "interrupted"
-    if not report.judged:
-        return ExitStatus.BAD_INPUT, "nothing was judged"
-    if changes:
-        if fail_on.trips(statuses):
-            return ExitStatus.FINDINGS, "new or worse findings"
-        return ExitStatus.OK, "--fail-on never" if FailOn.fail.trips(statuses) else "no new failure"
+class Outcome(NamedTuple):
+    status: int
+    meaning: str
+
+    def __str__(self) -> str:
+        return f"Exit status {int(self.status)}: {self.meaning}."
+
+
+def outcome_of(statuses: Collection[Status], partial: bool, fail_on: FailOn) -> Outcome:
+    """Returns the outcome of a run whose results have these statuses."""
+    if partial:
+        return Outcome(ExitStatus.INTERRUPTED, "interrupted")
+    if all(status == "skip" for status in statuses):
+        return Outcome(ExitStatus.BAD_INPUT, "nothing was judged")
     if fail_on.trips(statuses):
         meaning = "a case failed" if "fail" in statuses else "a case broke" if "error" in statuses else "--fail-on warn"
-        return ExitStatus.FINDINGS, meaning
-    return ExitStatus.OK, "no case failed" if report.ok else "--fail-on never"
+        return Outcome(ExitStatus.FINDINGS, meaning)
+    return Outcome(ExitStatus.OK, "--fail-on never" if FailOn.fail.trips(statuses) else "no case failed")
+
+
+def outcome(report: ReportRecord, fail_on: FailOn, changes: Changes | None = None) -> Outcome:
+    """With `changes` from an earlier report, only new and worse findings count, and then cases that now skip."""
+    plain = outcome_of({result.status for result in report.results}, report.partial, fail_on)
+    if changes is None or plain.status in (ExitStatus.INTERRUPTED, ExitStatus.BAD_INPUT):
+        return plain
+    statuses = {regression.status for regression in changes.regressions}
+    if fail_on.trips(statuses):
+        return Outcome(ExitStatus.FINDINGS, "new or worse findings")
+    if changes.newly_skipped:
+        return Outcome(ExitStatus.UNJUDGED, "cases that were judged before now skip")
+    return Outcome(ExitStatus.OK, "--fail-on never" if FailOn.fail.trips(statuses) else "no new failure")

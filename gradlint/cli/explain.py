@@ -16,6 +16,7 @@ from gradlint.report import known_issues as known
 from gradlint.report.cause_advice import CAUSES
 from gradlint.report.formats.layout import BLANK, Line, command, paragraph
 from gradlint.scan.cases import configured
+from gradlint.scan.config import values
 
 
 def _section(title: str, lines: list[Line]) -> list[Line]:
@@ -66,6 +67,11 @@ def _about_probe(probe: type[Probe]) -> list[Line]:
     ]
 
 
+def _spelling(name: str) -> str:
+    """Returns one form for names that differ only in letter case, spaces, hyphens and underscores."""
+    return values.plain(name).replace(" ", "_")
+
+
 def explain(
     name: Annotated[
         list[str],
@@ -75,10 +81,9 @@ def explain(
     """Say what a probe runs, why, and what to do when it fails."""
     # A result's id starts with its probe.
     text = " ".join(name).partition("/")[0]
-    plain = text.strip().lower().replace("-", " ").replace("_", " ")
     for cause, (meaning, advice) in CAUSES.items():
-        if cause.replace("-", " ") == plain:
+        if _spelling(cause) == _spelling(text):
             return output.show([*paragraph(f"{cause}: {meaning}"), BLANK, *paragraph(advice)])
-    if plain.replace(" ", "_") not in (*installed().probes, *installed().broken):
-        raise InputError(unknown("probe or cause", text, (*installed().probes, *CAUSES)))
-    return output.show(_about_probe(installed().find(plain.replace(" ", "_"))))
+    if _spelling(text) not in (*installed().probes, *installed().broken):
+        raise InputError(unknown("probe or cause", text, (*installed().probes, *map(str, CAUSES))))
+    return output.show(_about_probe(installed().find(_spelling(text))))

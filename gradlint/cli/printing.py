@@ -8,7 +8,7 @@ from pathlib import Path
 import typer
 
 from gradlint.cli import output
-from gradlint.cli.exits import ExitStatus, FailOn, outcome
+from gradlint.cli.exits import ExitStatus, FailOn, Outcome, outcome
 from gradlint.errors import InputError
 from gradlint.report import store, summary, wording
 from gradlint.report.baseline.compare import Changes, compare
@@ -41,8 +41,8 @@ def load_baseline(path: Path | None) -> Report | None:
     return baseline
 
 
-def last_line(totals: str, status: int, meaning: str) -> list[layout.Line]:
-    return layout.paragraph(f"{totals}. Exit status {int(status)}: {meaning}.", style="bold")
+def last_line(totals: str, ending: Outcome) -> list[layout.Line]:
+    return layout.paragraph(f"{totals}. {ending}", style="bold")
 
 
 def table_lines(
@@ -57,11 +57,11 @@ def table_lines(
 def finish(report: Report, fail_on: FailOn, as_json: bool, verbose: int, baseline: Report | None = None) -> None:
     """Prints the report, and exits with the status that it calls for."""
     changes = compare(baseline, report) if baseline else None
-    status, meaning = outcome(report, fail_on, changes)
+    ending = outcome(report, fail_on, changes)
     if as_json:
         output.write(json.render(report))
         if changes:
             output.say(f"against the baseline: {diff.totals(changes)}")
     else:
-        output.show(table_lines(report, verbose, changes, last_line(wording.totals(report), status, meaning)))
-    raise typer.Exit(status)
+        output.show(table_lines(report, verbose, changes, last_line(wording.totals(report), ending)))
+    raise typer.Exit(ending.status)

@@ -65,4 +65,4 @@ def report(
         output.write(_rendered(shown, format, changes), destination)
     # Showing a saved run has succeeded whatever it holds, unless the user asks for a gate.
     gated = fail_on is not FailOn.never or path is None
-    raise Exit(outcome(shown, fail_on, changes)[0] if gated else ExitStatus.OK)
+    raise Exit(outcome(shown, fail_on, changes).status if gated else ExitStatus.OK)

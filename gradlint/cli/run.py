@@ -17,7 +17,7 @@ from typer import Argument, Option
 from gradlint.audit import script
 from gradlint.audit.settings import Settings, Stop
 from gradlint.cli import options, output, printing
-from gradlint.cli.exits import ExitStatus, FailOn, outcome
+from gradlint.cli.exits import ExitStatus, FailOn, Outcome, outcome
 from gradlint.errors import InputError, first_line
 from gradlint.report import wording
 from gradlint.report.display import Report
@@ -128,12 +128,11 @@ def run(
     if report is None:
         raise typer.Exit(status)
     output.save(report)
-    found, meaning = outcome(report, fail_on)
-    ending = printing.last_line(wording.totals(report), status or found, "the script's own" if status else meaning)
-    lines = printing.table_lines(report, verbose, None, ending)
+    ending = Outcome(status, "the script's own") if status else outcome(report, fail_on)
+    lines = printing.table_lines(report, verbose, None, printing.last_line(wording.totals(report), ending))
     if out:
         print(layout.text(lines), file=sys.stderr)
         output.write(json.render(report), out)
     else:
         output.show(lines)
-    raise typer.Exit(status or found)
+    raise typer.Exit(ending.status)

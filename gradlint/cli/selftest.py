@@ -6,14 +6,13 @@ import shlex
 
 import typer
 
-from gradlint.cli import options, output
-from gradlint.cli.exits import ExitStatus
+from gradlint.cli import options, output, printing
+from gradlint.cli.exits import ExitStatus, FailOn, outcome_of
 from gradlint.faults import FAULTS, NONE, Fault
 from gradlint.probes.registry import installed
 from gradlint.report import wording
-from gradlint.report.display import Report
 from gradlint.report.formats import json, layout
-from gradlint.results import Case, Result
+from gradlint.results import Case, Result, Status
 from gradlint.scan.cases import configured, make_case
 from gradlint.scan.config.model import Config
 
@@ -22,7 +21,7 @@ def _case(fault: Fault, name: str, seed: int) -> Case:
     return make_case(configured(installed().find(fault.probe), fault.trigger), seed=seed, fault=name)
 
 
-def judged(fault: Fault, faulty: Result | None, correct: Result | None) -> tuple[str, str]:
+def judged(fault: Fault, faulty: Result | None, correct: Result | None) -> tuple[Status, str]:
     """Whether the probe told this fault from the correct kernel: a status, and what happened."""
     if faulty is None or correct is None:
         return "skip", "It did not run."
@@ -41,16 +40,6 @@ def judged(fault: Fault, faulty: Result | None, correct: Result | None) -> tuple
 def _command(fault: Fault) -> str:
     flags = [part for name, value in fault.trigger.items() for part in (options.flag(name), str(value))]
     return shlex.join(["gradlint", "probe", fault.probe, "--fault", fault.name, *flags])
-
-
-def _outcome(report: Report, statuses: list[str]) -> tuple[ExitStatus, str]:
-    if report.partial:
-        return ExitStatus.INTERRUPTED, "interrupted"
-    if "fail" in statuses or "error" in statuses:
-        return ExitStatus.FINDINGS, "a probe cannot be trusted here"
-    if "pass" not in statuses:
-        return ExitStatus.BAD_INPUT, "nothing was judged"
-    return ExitStatus.OK, "the probes can see" if "skip" not in statuses else "the probes that ran can see"
 
 
 def selftest(
@@ -82,10 +71,14 @@ def selftest(
         lines += [layout.BLANK, *layout.paragraph(f"{fault.probe}: {fault.name}", status, "bold")]
         lines += layout.paragraph(f"{fault.summary} {text}" if verbose else text, " ")
         lines += layout.command(_command(fault)) if verbose or status != "pass" else []
-    exit_status, meaning = _outcome(report, statuses)
-    totals = f"{statuses.count('pass')} of {len(FAULTS)} faults caught. Exit status {int(exit_status)}: {meaning}."
+    ending = outcome_of(statuses, report.partial, FailOn.fail)
+    if ending.status == ExitStatus.FINDINGS:
+        ending = ending._replace(meaning="a probe cannot be trusted here")
+    elif ending.status == ExitStatus.OK:
+        ending = ending._replace(meaning="the probes that ran can see" if "skip" in statuses else "the probes can see")
+    totals = f"{statuses.count('pass')} of {len(FAULTS)} faults caught"
     if as_json:
         output.write(json.render(report))
     else:
-        output.show([*lines, layout.BLANK, *layout.paragraph(totals, style="bold")])
-    raise typer.Exit(exit_status)
+        output.show([*lines, layout.BLANK, *printing.last_line(totals, ending)])
+    raise typer.Exit(ending.status)

@@ -6,16 +6,11 @@ from collections.abc import Sequence
 from typing import NamedTuple
 
 from gradlint.report import fleet, messages, summary, wording
-from gradlint.results import Member, ReportRecord, Result
+from gradlint.report.messages import Item
+from gradlint.results import Kind, Member, ReportRecord, Result
 
 MAX_SETS = 5
 MAX_NAMES = 3
-
-
-class Item(NamedTuple):
-    lead: str
-    text: str
-    command: str = ""
 
 
 class View(NamedTuple):
@@ -41,7 +36,7 @@ def _odd(ranks: int, results: Sequence[Result], members: Sequence[Member]) -> li
     first, cases = groups[0].simplest, len({(result.id, result.seed) for result in results})
     found = wording.listed([f"{summary.subject(group.simplest)} ({group.cause})" for group in groups], MAX_NAMES)
     text = f"Only on {_ranks(ranks, members)}, in {wording.count(cases, 'case')}: {found}."
-    if first.op:
+    if first.kind is Kind.AUDIT:
         # In a user's own step, the module and the line are what they came for.
         found_in_step = [Item(g.status, messages.sentence(g), messages.command(g.simplest)) for g in groups]
         return [Item(first.status, text), *found_in_step[:MAX_SETS]]

@@ -7,7 +7,7 @@ from importlib.resources import files
 
 from pydantic import ConfigDict, Field, JsonValue
 
-from gradlint.results import Environment, KnownIssue, Result
+from gradlint.results import Environment, Kind, KnownIssue, Result
 
 
 class IssuePattern(KnownIssue):
@@ -19,7 +19,7 @@ class IssuePattern(KnownIssue):
 
     def matches(self, result: Result, backend: str) -> bool:
         """Versions are left out: vendors backport, and a fault that comes back is the same fault."""
-        named = result.probe in self.probes or (result.op is not None and result.cure in self.probes)
+        named = result.probe in self.probes or (result.kind is Kind.AUDIT and result.cure in self.probes)
         facts = {**result.params, **result.axes, **result.model_dump(include={"target", "dtype", "cause", "status"})}
         return (
             named

@@ -3,12 +3,14 @@
 from __future__ import annotations
 
 import json
+from collections.abc import Sequence
 from math import inf
+from typing import NamedTuple
 
 from gradlint.report import summary
 from gradlint.report.summary import Group
-from gradlint.report.wording import count, error, listed, printable, shell, stated, stopped, verdict
-from gradlint.results import ReportRecord, Result
+from gradlint.report.wording import count, error, listed, printable, share, shell, stated, stopped, verdict
+from gradlint.results import Kind, ReportRecord, Result
 
 # By the status of the control.
 _BLAME = {
@@ -16,6 +18,14 @@ _BLAME = {
     "warn": "The fixed kernel loses precision here too.",
     "fail": "The fixed kernel fails too, so suspect the hardware or its driver.",
 }
+
+
+class Item(NamedTuple):
+    """One entry of a list: a status or other short label, the text, and the command to run next."""
+
+    lead: str
+    text: str
+    command: str = ""
 
 
 def trigger(result: Result) -> str:
@@ -60,13 +70,12 @@ def _place(group: Group) -> str:
 
 
 def _at_worst(group: Group) -> str:
-    """The simplest case may be among the mildest."""
+    """Gives the group's largest error where the simplest case, which the message describes, is much milder."""
     simplest, worst = group.simplest.worst_comparison, group.worst.worst_comparison
-    if simplest and worst and (worst.error or 0) > 2 * (simplest.error or inf):
-        # In the unit of the message before it.
-        most = worst.error or 0
-        return f"The error reaches {f'{100 * most:.3g}%' if most < 1 else f'{error(most)} times the exact result'}."
-    return ""
+    if not (simplest and worst and worst.error and worst.error > 2 * (simplest.error or inf)):
+        return ""
+    size = f"{100 * worst.error:.3g}%" if worst.error < 1 else f"{error(worst.error)} times the exact result"
+    return f"The error reaches {size}."
 
 
 def sentence(group: Group) -> str:
@@ -80,20 +89,31 @@ def sentence(group: Group) -> str:
     return " ".join(stopped(part) for part in parts if part)
 
 
+def sensitivity(results: Sequence[Result]) -> str:
+    """Says how much the passes among `results` saw, in their weakest tensor. Older reports do not record this."""
+    tensors = [tensor for result in results if result.status == "pass" for tensor in result.tensors]
+    parts = []
+    if resolutions := [(tensor.resolution, tensor.name) for tensor in tensors if tensor.resolution is not None]:
+        loosest, name = max(resolutions)
+        parts.append(f"held to a relative error of {error(loosest)} at worst (in {name})")
+    if shares := [tensor.examined for tensor in tensors if tensor.examined is not None]:
+        least = min(shares)
+        parts.append(
+            "compared in every element" if least == 1 else f"compared in at least {share(least)} of its elements"
+        )
+    return f"Each passing tensor was {', and '.join(parts)}." if parts else ""
+
+
 def brief(report: ReportRecord) -> str:
     reasons = [sentence(group) for group in summary.groups(report.results)] or list(summary.skips(report.results))
     return printable(f"<Report: {' '.join([verdict(report), *reasons[:1]])}>")
 
 
 def command(result: Result) -> str:
-    """What to run next."""
-    if result.probe == "check" or (result.op and not result.call):
-        # There is no case to run again: the function is the user's own.
-        return shell("explain", result.cause) if result.cause else ""
-    if result.probe == "worker":
-        # A crash that its case did not repeat.
-        return shell("explain", "crashed")
-    if not result.dtype:
-        # A broken probe.
+    """Returns the command to run next, or "" where there is none."""
+    if result.kind is Kind.PROBE:
         return shell("list")
-    return shell("explain", result.probe) if result.fault else shell("repro", result.id)
+    if result.kind is Kind.CASE or result.call:
+        return shell("explain", result.probe) if result.fault else shell("repro", result.id)
+    # There is no case to run again, because the function is the user's own or no case repeats the crash.
+    return shell("explain", result.cause) if result.cause else ""

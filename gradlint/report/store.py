@@ -22,6 +22,7 @@ KEEP_RUNS = 20
 # A default scan is about 20 MB.
 KEEP_BYTES = 256 << 20
 MAX_BYTES = 512 << 20
+_LONGEST_KEY = 80
 _ABANDONED_AFTER_SECONDS = 3600
 
 
@@ -41,8 +42,9 @@ def parse(content: bytes, name: str) -> Report:
     try:
         return Report.model_validate(data)
     except ValidationError as error:
-        first = error.errors()[0]
-        raise InputError(f"{name}: not a gradlint report: {'.'.join(map(str, first['loc']))}: {first['msg']}") from None
+        first = error.errors(include_input=False)[0]
+        field = ".".join(str(part)[:_LONGEST_KEY] for part in first["loc"])
+        raise InputError(f"{name}: not a gradlint report: {field}: {first['msg']}") from None
 
 
 def load(path: Path) -> Report:

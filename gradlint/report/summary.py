@@ -8,7 +8,7 @@ from dataclasses import dataclass
 from functools import cached_property
 from typing import TypeVar
 
-from gradlint.results import STATUSES, ReportRecord, Result, Status
+from gradlint.results import STATUSES, Kind, ReportRecord, Result, Status
 
 Key = TypeVar("Key", bound=Hashable)
 
@@ -31,7 +31,7 @@ def subject(result: Result) -> str:
 
 def label(*results: Result) -> str:
     """The subject of these results, and the targets that ran."""
-    targets = distinct(result.target for result in results if not result.op)
+    targets = distinct(result.target for result in results if result.kind is not Kind.AUDIT)
     return "/".join(filter(None, (subject(results[0]), ",".join(targets))))
 
 
@@ -105,6 +105,10 @@ def clean(results: Iterable[Result]) -> list[str]:
     """The probes that were judged, and have no finding."""
     judged = grouped((result for result in results if result.status != "skip"), subject)
     return [name for name, group in judged.items() if not any(result.is_finding for result in group)]
+
+
+def seeds(results: Iterable[Result]) -> list[int]:
+    return sorted({result.seed for result in results if result.kind is Kind.CASE})
 
 
 def faults(report: ReportRecord) -> list[str]:

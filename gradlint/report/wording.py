@@ -7,7 +7,7 @@ from collections import Counter
 from collections.abc import Sequence
 
 from gradlint.report import summary
-from gradlint.results import STATUSES, Comparison, Coverage, Environment, ReportRecord, Result
+from gradlint.results import STATUSES, Comparison, Coverage, Environment, Kind, ReportRecord, Result
 
 FIGURES = ("ratio", "fixed", "error", "NaN", "Inf")
 
@@ -46,6 +46,18 @@ def error(value: float | None) -> str:
     return f"{value:.3g}" if value == 0 or 0.1 <= value < 999 else _exponent(value)
 
 
+def share(value: float | None) -> str:
+    """Returns a share as a percentage. Only the whole is shown as 100%."""
+    if value is None:
+        return "-"
+    return "100%" if value == 1 else f"{min(100 * value, 99):.2g}%"
+
+
+def deviation(tensor: Comparison) -> str:
+    """Returns how far a tensor is from its reference, such as "error 0.4" or "2 NaN, 0 Inf"."""
+    return f"{tensor.nan} NaN, {tensor.inf} Inf" if tensor.nan or tensor.inf else f"error {error(tensor.error)}"
+
+
 def figures(tensor: Comparison | None) -> list[str]:
     """The tensor's name, then its FIGURES."""
     if tensor is None:
@@ -63,7 +75,11 @@ def repetition(result: Result, with_seed: bool) -> list[str]:
 
 def passed(results: Sequence[Result], most: int = 100) -> str:
     names = summary.clean(results)
-    return f"{count(len(names), 'op' if results[0].op else 'probe')}: {listed(names, most)}" if names else ""
+    return (
+        f"{count(len(names), 'op' if results[0].kind is Kind.AUDIT else 'probe')}: {listed(names, most)}"
+        if names
+        else ""
+    )
 
 
 def environment(report: ReportRecord) -> list[str]:

@@ -26,8 +26,8 @@ def _workers_use(threads: int | None) -> Iterator[None]:
 
 
 def with_rechecks(report: Report, baseline: Report, config: Config) -> Report:
-    """Returns `report` with a second result for each regression that the baseline ran in another way."""
-    if report.partial or not (cases := compare(baseline, report).to_confirm()):
+    """Returns `report` with a second result for each regression or new skip that the baseline ran in another way."""
+    if report.partial or not (cases := compare(baseline, report).to_recheck()):
         return report
     try:
         with (

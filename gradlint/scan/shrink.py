@@ -9,7 +9,7 @@ from typing import Any
 
 from gradlint.errors import InputError
 from gradlint.probes.registry import installed
-from gradlint.results import PASSING_EXCESS, Case, Onset, Result
+from gradlint.results import PASSING_EXCESS, Case, Cause, Kind, Onset, Result
 from gradlint.scan.cases import configured, make_case, probe_of
 
 Run = Callable[[Sequence[Case]], Iterable[Result]]
@@ -129,9 +129,8 @@ class Search:
 
     def onset(self) -> Onset:
         needed = [self._phrase(name) for name in self._needed if name not in self._sizes]
-        phrases = [f"only with {' and '.join(needed)}"] * bool(needed) + list(self._sizes.values())
-        case = Case(**self.smallest.model_dump(include=set(Case.model_fields)))
-        return Onset(case=case, trigger=", ".join(phrases), complete=self._done)
+        phrases = [f"only with {' and '.join(needed)}"] if needed else []
+        return Onset(case=self.smallest.case, trigger=", ".join([*phrases, *self._sizes.values()]), complete=self._done)
 
 
 def _size(case: Case, name: str) -> int:
@@ -147,10 +146,10 @@ def _between(low: int, high: int) -> int:
 
 def shrinkable(result: Result) -> bool:
     """A finding of a probe that is still installed, and still takes these params. A hang costs too much to repeat."""
-    if not result.is_finding or result.op or result.probe not in installed().probes or result.cause == "hung":
+    if not result.is_finding or result.kind is not Kind.CASE or result.cause == Cause.HUNG:
         return False
     try:
-        return bool(result.dtype) and probe_of(result).model_dump() == result.params
+        return result.probe in installed().probes and probe_of(result).model_dump() == result.params
     except InputError:
         return False
 

@@ -13,7 +13,7 @@ from gradlint.cli import main, printing
 from gradlint.cli.exits import FailOn, outcome
 from gradlint.report import store
 from gradlint.report.display import Report
-from gradlint.results import Environment, Result
+from gradlint.results import Cause, Environment, Result
 
 COMMAND = [sys.executable, "-m", "gradlint"]
 
@@ -127,3 +127,30 @@ def test_a_terminal_that_is_not_utf8():
     assert rb"\u2202 is wrong" in subprocess.check_output([*COMMAND, "report"], env=ascii_only)
     data = json.loads(subprocess.check_output([*COMMAND, "report", "--json"], env=ascii_only))
     assert data["results"][0]["message"] == "∂ is wrong"
+
+
+@pytest.mark.parametrize(
+    ("statuses", "expected"),
+    [(("pass", "pass"), 0), (("pass",), 0), (("pass", "skip"), 3), (("fail", "skip"), 1), (("skip", "skip"), 2)],
+)
+def test_a_case_that_now_skips_gives_status_3_unless_another_fails(statuses, expected):
+    old, new = str(store.save(run_with("pass", "pass"))), str(store.save(run_with(*statuses)))
+    assert main(["diff", old, new]) == main(["report", new, "--baseline", old, "--fail-on", "fail"]) == expected
+
+
+@pytest.mark.parametrize("format", ["table", "markdown"])
+def test_diff_of_reports_that_share_no_case_is_not_a_pass(format, capsys):
+    assert main(["diff", "saved.json", str(store.save(run_with("pass"))), "--format", format]) == 2
+    assert "no case in common" in capsys.readouterr().out
+
+
+@pytest.mark.parametrize("cause", Cause)
+def test_every_cause_is_explained_under_the_name_that_reports_print(cause, capsys):
+    assert main(["explain", cause.value]) == main(["explain", *cause.value.upper().split()]) == 0
+    assert capsys.readouterr().out.startswith(f"{cause.value}: ")
+
+
+def test_a_report_with_an_unknown_cause_opens(capsys):
+    Path("later.json").write_text(Path("saved.json").read_text().replace("low-precision sum", "cosmic rays"))
+    assert main(["report", "later.json"]) == 0
+    assert "cosmic rays" in capsys.readouterr().out

@@ -38,3 +38,9 @@ def test_with_a_baseline_only_new_failures_fail(report, result):
 def test_users_text_stays_text(hostile):
     case = next(iter(next(iter(parsed(hostile)))))
     assert "</script><img" in case.result[0].message and "]]> &amp; \\x1b" in case.name
+
+
+def test_a_case_that_the_baseline_judged_and_now_skips_is_an_error(report, result):
+    old = report(result(), result("sgd"), result("conv", "skip"))
+    new = report(result(), result("sgd", "skip"), result("conv", "skip"))
+    assert list(outcomes(parsed(new, compare(old, new))).values()) == [[], ["Error"], ["Skipped"]]

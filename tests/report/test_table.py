@@ -163,3 +163,15 @@ def test_an_empty_report_renders(report):
 )
 def test_ratios(value, shown):
     assert wording.ratio(value) == shown
+
+
+def test_a_pass_says_how_much_it_saw(report, result):
+    output = Comparison(name="output", ratio=None, error=None, excess=0.0, examined=0.999)
+    figures = {"tensor": {"resolution": 3.1e-5, "examined": 1.0}}
+    said = "held to a relative error of 3.1e-5 at worst (in weight), and compared in"
+    assert f"{said} every element." in prose(report(result("check", **figures)))
+    assert f"{said} at least 99% of its elements." in prose(report(result("check", outputs=(output,), **figures)))
+    scan = report(result(outputs=(output,), **figures))
+    assert "held" not in text(scan) and said in " ".join(text(scan, 1).split())
+    assert [row[-2:] for row in rows(scan, 2) if row[:1] == ["pass"]] == [["3.1e-5", "100%"], ["-", "99%"]]
+    assert not any("held" in text(report(result("check")), verbose) for verbose in (0, 1, 2))

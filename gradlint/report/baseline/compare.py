@@ -1,4 +1,4 @@
-"""What changed between two reports. Findings match on probe, dtype and cause, and a wobble is not a change."""
+"""Lists what changed between two reports: the findings, the cases that were judged, and the environment."""
 
 from __future__ import annotations
 
@@ -7,20 +7,23 @@ from dataclasses import dataclass
 from typing import Any, Literal
 
 from gradlint.report import summary
-from gradlint.report.baseline.index import Yardstick, finding_key
+from gradlint.report.baseline.growth import Measurement
+from gradlint.report.baseline.index import Index, Regression, finding_key
 from gradlint.report.summary import Group
-from gradlint.results import Case, ReportRecord, Result
+from gradlint.results import Case, Kind, ReportRecord, Result
 
-Kind = Literal["new", "worse", "fixed", "better", "unchecked"]
+ChangeKind = Literal["new", "worse", "fixed", "better", "unchecked"]
 
 
 @dataclass(frozen=True)
 class Change:
-    kind: Kind
+    kind: ChangeKind
     # The findings that changed: those of the new report for "new" and "worse", and of the old one for the rest.
     group: Group
     # The group's simplest case in the other report, if it was judged there.
     counterpart: Result | None
+    # The name of the tensor that changed in that case, if there is one.
+    tensor: str | None
 
     @property
     def is_regression(self) -> bool:
@@ -28,8 +31,9 @@ class Change:
 
     @property
     def before_and_after(self) -> tuple[Result | None, Result | None]:
-        pair = self.counterpart, self.group.simplest
-        return pair if self.is_regression else (pair[1], pair[0])
+        if self.is_regression:
+            return self.counterpart, self.group.simplest
+        return self.group.simplest, self.counterpart
 
 
 @dataclass(frozen=True)
@@ -37,66 +41,88 @@ class Changes:
     old: ReportRecord
     new: ReportRecord
     changes: Sequence[Change]
-    # Cases that one report judged and the other did not.
+    regressions: Sequence[Regression]
+    # The skips of the new report in cases that the old one judged.
+    newly_skipped: Sequence[Result]
+    # The cases that only one report judged, whether the other skipped them or left them out.
     no_longer_judged: Sequence[Result]
     newly_judged: Sequence[Result]
     # How many cases both judged.
     shared: int
-    # Findings that would be regressions, but for being absent where the case ran as the old report ran it.
+    # The findings that would be regressions, but are absent where the case ran as the old report ran it.
     overruled: Sequence[Result]
 
-    @property
-    def regressions(self) -> list[Result]:
-        return [result for change in self.changes if change.is_regression for result in change.group.results]
-
-    def to_confirm(self) -> list[Case]:
-        """The regressions that the old report ran on another seed or thread count, as cases on its seed."""
-        old = Yardstick(self.old, self.new)
+    def to_recheck(self) -> list[Case]:
+        """Returns the regressions and new skips that the old report ran in another way, as cases on its seed."""
+        old = Index(self.old, self.new)
+        suspects = {result.id: result for result in [*(r.result for r in self.regressions), *self.newly_skipped]}
         return [
-            Case(**{name: getattr(finding, name) for name in Case.model_fields} | {"seed": old.cases[case][0].seed})
-            for case, finding in {finding.id: finding for finding in self.regressions}.items()
-            if case in old.cases and finding.dtype and finding.probe != "worker" and not old.ran_alike(finding)
+            result.case.model_copy(update={"seed": old.judged[result.id][0].seed})
+            for result in suspects.values()
+            if result.kind is Kind.CASE and result.id in old.judged and not old.ran_alike(result)
         ]
 
     @property
     def environment(self) -> dict[str, tuple[Any, Any]]:
         """The old and the new value of each part of the environment that differs."""
-        old, new = _flat(self.old), _flat(self.new)
+        old, new = _settings(self.old), _settings(self.new)
         return {key: (old.get(key), new.get(key)) for key in old | new if old.get(key) != new.get(key)}
 
 
-def _flat(report: ReportRecord) -> dict[str, Any]:
-    flat = report.environment.model_dump()
-    flat |= flat.pop("libraries") | flat.pop("flags")
-    return flat | {"seeds": sorted({result.seed for result in report.results if result.dtype})}
+def _settings(report: ReportRecord) -> dict[str, Any]:
+    settings = report.environment.model_dump()
+    settings |= settings.pop("libraries") | settings.pop("flags")
+    return settings | {"seeds": summary.seeds(report.results)}
 
 
-def _changes(kind: Kind, results: Sequence[Result], other: Yardstick) -> Iterator[Change]:
-    for group in summary.groups(results):
-        yield Change(kind, group, min(other.cases.get(group.simplest.id, ()), key=summary.severity, default=None))
+def _grouped(kind: ChangeKind, changed: Sequence[Regression], other: Index) -> Iterator[Change]:
+    tensors_of = {id(result): tensors for result, tensors in changed}
+    for group in summary.groups([result for result, _ in changed]):
+        counterpart = min(other.judged.get(group.simplest.id, ()), key=summary.severity, default=None)
+        tensor = min(tensors_of[id(group.simplest)], key=lambda tensor: tensor.severity, default=None)
+        yield Change(kind, group, counterpart, tensor.name if tensor else None)
 
 
-def _only_in(ours: Yardstick, theirs: Yardstick) -> list[Result]:
-    return [results[0] for case, results in ours.cases.items() if case not in theirs.cases]
+def _improvement(finding: Result, new: Index) -> Regression | None:
+    """An old finding has improved if it is a regression from the new report, and that is not wholly wrong itself."""
+    now = [Measurement(tensor, result.cause) for result in new.comparable(finding) for tensor in result.tensors]
+    if new.is_overruled(finding) or any(measurement.is_wholly_wrong for measurement in now):
+        return None
+    return new.regression(finding)
+
+
+def _only_in(ours: Index, theirs: Index) -> list[Result]:
+    return [results[0] for case, results in ours.judged.items() if case not in theirs.judged]
 
 
 def compare(old: ReportRecord, new: ReportRecord) -> Changes:
-    before, after = Yardstick(old, new), Yardstick(new, old)
-    kinds: dict[Kind, list[Result]] = {"new": [], "worse": [], "fixed": [], "better": [], "unchecked": []}
-    for finding in filter(before.exceeded_by, new.findings):
-        kinds["worse" if finding_key(finding) in before.findings else "new"].append(finding)
+    before, after = Index(old, new), Index(new, old)
+    kinds: dict[ChangeKind, list[Regression]] = {"new": [], "worse": [], "fixed": [], "better": [], "unchecked": []}
+    overruled = []
+    for regression in filter(None, map(before.regression, new.findings)):
+        if before.is_overruled(regression.result):
+            overruled.append(regression.result)
+        else:
+            kinds["worse" if finding_key(regression.result) in before.findings else "new"].append(regression)
     for key, findings in before.findings.items():
-        rerun = list(filter(after.looked_for, findings))
+        rerun = [finding for finding in findings if after.comparable(finding)]
         gone = key not in after.findings and len(rerun) == len(findings)
-        kinds["fixed" if gone else "better"] += filter(after.has_eased, rerun)
+        kinds["fixed" if gone else "better"] += filter(None, (_improvement(finding, after) for finding in rerun))
         if not rerun and key not in after.findings:
-            kinds["unchecked"] += findings
-    changes = [
-        change
-        for kind, results in kinds.items()
-        for change in _changes(kind, results, before if kind in ("new", "worse") else after)
-    ]
-    changed = {finding.id for finding in (*kinds["new"], *kinds["worse"])}
-    overruled = [f for f in filter(before.is_milder_than, new.findings) if f.id not in changed]
-    shared = len(before.cases.keys() & after.cases.keys())
-    return Changes(old, new, changes, _only_in(before, after), _only_in(after, before), shared, overruled)
+            kinds["unchecked"] += [Regression(finding, []) for finding in findings]
+    changes: list[Change] = []
+    for kind, changed in kinds.items():
+        changes += _grouped(kind, changed, before if kind in ("new", "worse") else after)
+    regressions = kinds["new"] + kinds["worse"]
+    regressed = {regression.result.id for regression in regressions}
+    return Changes(
+        old,
+        new,
+        changes,
+        regressions,
+        newly_skipped=[result for result in new.results if result.status == "skip" and before.judged_before(result)],
+        no_longer_judged=_only_in(before, after),
+        newly_judged=_only_in(after, before),
+        shared=len(before.judged.keys() & after.judged.keys()),
+        overruled=[finding for finding in overruled if finding.id not in regressed],
+    )

@@ -10,71 +10,83 @@ from gradlint.report import messages, summary, wording
 from gradlint.report.baseline.compare import Change, Changes
 from gradlint.report.formats import layout, markdown
 from gradlint.report.formats.layout import BLANK, Line, paragraph
+from gradlint.report.messages import Item
 from gradlint.results import Result
 
 _WIDEST_LEAD = len("unchecked")
 
 
-def _state(result: Result | None) -> str:
+def _state(result: Result | None, name: str | None) -> str:
+    """Describes the tensor of this name in a result, or else the result as a whole."""
     if result is None:
         return "not judged"
+    named = [tensor for tensor in result.tensors if tensor.name == name]
+    if named:
+        return f"{named[0].status} ({wording.deviation(named[0])})"
     tensor = result.worst_comparison
-    if tensor is None:
-        return result.status
-    if tensor.nan + tensor.inf:
-        return f"{result.status} ({tensor.nan} NaN, {tensor.inf} Inf)"
-    return f"{result.status} (error {wording.error(tensor.error)})"
+    return f"{result.status} ({wording.deviation(tensor)})" if tensor else result.status
 
 
 def _sentence(change: Change) -> str:
     group, (before, after) = change.group, change.before_and_after
-    # A regression's command names its case.
-    trigger = "" if change.is_regression else messages.trigger(group.simplest)
-    return (
-        f"{messages.headline(group)}, in {wording.count(len(group.results), 'case')}"
-        f"{f', such as {trigger}' if trigger else ''}: was {_state(before)}, now {_state(after)}."
-    )
+    text = f"{messages.headline(group)}, in {wording.count(len(group.results), 'case')}"
+    # The command that follows a regression names its case already.
+    if not change.is_regression and (trigger := messages.trigger(group.simplest)):
+        text += f", such as {trigger}"
+    return f"{text}: {change.tensor or 'it'} was {_state(before, change.tensor)}, now {_state(after, change.tensor)}."
 
 
 def _command(change: Change) -> str:
     return messages.command(change.group.simplest) if change.is_regression else ""
 
 
+def _shown(value: Any) -> str:
+    if isinstance(value, list):
+        return wording.listed([str(item) for item in value], 5) or "-"
+    return "-" if value is None else str(value)
+
+
 def _environment(changes: Changes) -> list[tuple[str, str, str]]:
-    def shown(value: Any) -> str:
-        return (
-            "-" if value is None else wording.listed([*map(str, value)], 5) if isinstance(value, list) else str(value)
-        )
-
-    return [(key, shown(old), shown(new)) for key, (old, new) in changes.environment.items()]
+    return [(key, _shown(old), _shown(new)) for key, (old, new) in changes.environment.items()]
 
 
-def _remarks(changes: Changes) -> list[str]:
-    remarks = [
-        f"{name} report: {caveat}"
-        for name, report in (("Old", changes.old), ("New", changes.new))
-        for caveat in wording.caveats(report)
-    ]
-    for results, reason in (changes.no_longer_judged, "old"), (changes.newly_judged, "new"):
-        remarks += [wording.folded(f"judged only in the {reason} report", results)] if results else []
-    if changes.overruled:
-        reason = "a finding that shows only on a seed or thread count that the old report did not run, so no change"
-        remarks.append(wording.folded(reason, changes.overruled))
-    return remarks
+def _notes(changes: Changes) -> list[str]:
+    notes = [f"Old report: {caveat}" for caveat in wording.caveats(changes.old)]
+    notes += [f"New report: {caveat}" for caveat in wording.caveats(changes.new)]
+    if not changes.shared:
+        notes.append("The reports judged no case in common, so no case was compared with its earlier result.")
+    skipped = {result.id for result in changes.newly_skipped}
+    by_reason = {
+        "judged only in the old report": [result for result in changes.no_longer_judged if result.id not in skipped],
+        "judged only in the new report": changes.newly_judged,
+        "a finding that shows only on a seed or thread count that the old report did not run, so no change": (
+            changes.overruled
+        ),
+    }
+    return notes + [wording.folded(reason, results) for reason, results in by_reason.items() if results]
+
+
+def _items(changes: Changes) -> list[Item]:
+    items = [Item(change.kind, _sentence(change), _command(change)) for change in changes.changes]
+    for reason, results in summary.skips(changes.newly_skipped).items():
+        items.append(Item("skipped", wording.folded(f"judged before, and now skipped: {reason}", results)))
+    return items + [Item("note", note) for note in _notes(changes)]
 
 
 def totals(changes: Changes) -> str:
     counts = Counter(change.kind for change in changes.changes)
     found = ", ".join(f"{number:,} {kind}" for kind, number in counts.items()) or "No finding changed"
-    return f"{found}, over {wording.count(changes.shared, 'shared case')}"
+    found += f", over {wording.count(changes.shared, 'shared case')}"
+    if changes.newly_skipped:
+        found += f"; {wording.count(len(changes.newly_skipped), 'case')} now skipped"
+    return found
 
 
 def lines(changes: Changes) -> list[Line]:
     found = [line for key, old, new in _environment(changes) for line in paragraph(f"{key}: {old} -> {new}")]
     found = [*(found or paragraph("The environment is the same.")), BLANK]
-    for change in changes.changes:
-        found += paragraph(_sentence(change), change.kind.ljust(_WIDEST_LEAD)) + layout.command(_command(change))
-    found += [line for remark in _remarks(changes) for line in paragraph(remark, "note".ljust(_WIDEST_LEAD))]
+    for lead, text, command in _items(changes):
+        found += paragraph(text, lead.ljust(_WIDEST_LEAD)) + layout.command(command)
     return found if found[-1] == BLANK else [*found, BLANK]
 
 
@@ -82,8 +94,7 @@ def as_markdown(changes: Changes) -> str:
     blocks = [f"## gradlint: {totals(changes)}"]
     if rows := _environment(changes):
         blocks.append(markdown.table(("environment", "old", "new"), rows))
-    items = [markdown.item(change.kind, _sentence(change), _command(change)) for change in changes.changes]
-    blocks.append(markdown.bullets(items + [markdown.item("note", remark) for remark in _remarks(changes)]))
+    blocks.append(markdown.bullets([markdown.item(*item) for item in _items(changes)]))
     return markdown.document(blocks)
 
 
@@ -93,13 +104,14 @@ def as_json(changes: Changes) -> str:
         group = change.group
         found = {"kind": change.kind, "probe": summary.subject(group.simplest), "dtypes": group.dtypes}
         ids = summary.distinct(result.id for result in group.results)
-        return found | {"cause": group.simplest.cause, "ids": ids, "old": before, "new": after}
+        return found | {"cause": group.simplest.cause, "ids": ids, "tensor": change.tensor, "old": before, "new": after}
 
     body = {
         "environment": {key: {"old": old, "new": new} for key, (old, new) in changes.environment.items()},
         "changes": [described(change) for change in changes.changes],
         "shared": changes.shared,
         "overruled": summary.distinct(result.id for result in changes.overruled),
+        "newly_skipped": summary.distinct(result.id for result in changes.newly_skipped),
         "no_longer_judged": [result.id for result in changes.no_longer_judged],
         "newly_judged": [result.id for result in changes.newly_judged],
     }

@@ -9,7 +9,7 @@ from gradlint.report.formats import layout
 from gradlint.report.formats.layout import BLANK, Columns, Line, paragraph
 from gradlint.report.summary import Group
 from gradlint.report.wording import FIGURES
-from gradlint.results import Result
+from gradlint.results import Kind, Result
 
 # Past this height, warnings lose their rows, and then findings lose their own commands and share rows.
 MAX_LINES = 44
@@ -62,7 +62,9 @@ def _subject(groups: Sequence[Group]) -> str:
     elif len(label) > _LABEL_WIDTH:
         label = names
     # A target that has no room beside its probe leads the trigger.
-    lead = [first.target] if label == names and first.target not in ("", "torch") and not first.op else []
+    lead = (
+        [first.target] if label == names and first.target not in ("", "torch") and first.kind is not Kind.AUDIT else []
+    )
     forms = [f"{label.ljust(_LABEL_WIDTH)} {trigger}" for trigger in _triggers(lead, first)]
     return next((form for form in forms if len(form) <= _CELL_WIDTH), forms[-1])
 
@@ -86,7 +88,7 @@ def _shared(groups: Sequence[Group]) -> list[list[Group]]:
     for group in groups:
         first = group.simplest
         key = group.cause, _dtypes(group), group.label.removeprefix(first.probe), _triggers([], first)[0]
-        if group.status != "fail" or first.op:
+        if group.status != "fail" or first.kind is Kind.AUDIT:
             rows.append([group])
         elif key in latest and len(_subject([*latest[key], group])) <= _CELL_WIDTH:
             latest[key].append(group)
@@ -100,7 +102,7 @@ def _table(groups: Sequence[Group], commands: bool) -> list[Line]:
     """With `commands` each group has a row and a command of its own."""
     members = [[group] for group in groups] if commands else _shared(groups)
     rows = [_row(row) for row in members]
-    name, trigger = ("op", "module") if groups[0].simplest.op else ("probe/target", "trigger")
+    name, trigger = ("op", "module") if groups[0].simplest.kind is Kind.AUDIT else ("probe/target", "trigger")
     columns = Columns(("", f"{name.ljust(_LABEL_WIDTH)} {trigger}", "dtype", *FIGURES[:3]), rows, FIGURES)
     found = columns.heading()
     for cause in summary.distinct(group.cause for group in groups):

@@ -11,7 +11,7 @@ from gradlint.report.formats import layout, overview
 from gradlint.report.formats.layout import BLANK, Columns, Line, paragraph
 from gradlint.report.summary import Group
 from gradlint.report.wording import FIGURES, figures
-from gradlint.results import ReportRecord, Result
+from gradlint.results import Comparison, Kind, ReportRecord, Result
 
 # Past either of these, rows and sentences give way to the overview.
 MAX_ROWS, MAX_SENTENCES = 36, 12
@@ -21,36 +21,51 @@ MAX_NAMES = 4
 _NO_KERNEL = re.compile(r""".*" not implemented for '\w+'""")
 
 
-def _rows(result: Result, cells: Sequence[str], every_tensor: bool) -> list[list[str]]:
-    tensors = (*result.gradients, *result.outputs)
-    if tensors and (every_tensor or result.probe == "check"):
-        return [[tensor.status, *cells, *figures(tensor)] for tensor in tensors]
-    return [[result.status, *cells, *figures(result.worst_comparison)]]
+def _rows(result: Result, cells: Sequence[str], every_tensor: bool, sensitivity: bool = False) -> list[list[str]]:
+    """Returns a row for each tensor of `result`, or one for its worst. `cells` follow the status."""
+    shown: Sequence[tuple[str, Comparison | None]] = [(result.status, result.worst_comparison)]
+    if result.tensors and (every_tensor or result.kind is Kind.CHECK):
+        shown = [(tensor.status, tensor) for tensor in result.tensors]
+    rows = []
+    for status, tensor in shown:
+        rows.append([status, *cells, *figures(tensor)])
+        if sensitivity:
+            rows[-1] += [wording.error(tensor.resolution), wording.share(tensor.examined)] if tensor else ["-", "-"]
+    return rows
 
 
 def _worst_cases(blocks: Sequence[Sequence[Result]]) -> list[Line]:
+    """Shows the worst case of each block, which is the results of one probe, target and dtype."""
     worst = sorted((min(block, key=summary.severity) for block in blocks), key=lambda r: summary.severity(r)[0])
     rows = [row for result in worst for row in _rows(result, (summary.label(result), result.dtype), False)]
-    columns = Columns(("", "op" if worst[0].op else "probe/target", "dtype", "tensor", *FIGURES), rows, FIGURES)
-    return columns.heading() + [line for row in rows for line in columns.row(row)]
+    name = "op" if worst[0].kind is Kind.AUDIT else "probe/target"
+    columns = Columns(("", name, "dtype", "tensor", *FIGURES), rows, FIGURES)
+    lines = columns.heading() + [line for row in rows for line in columns.row(row)]
+    return lines + paragraph(messages.sensitivity([r for r in worst if r.kind is Kind.CHECK]), style="dim")
 
 
 def _case(result: Result, several_seeds: bool) -> str:
-    parts = [result.module or result.source] if result.op else result.id.split("/", 3)[3:]
+    parts = [result.module or result.source] if result.kind is Kind.AUDIT else result.id.split("/", 3)[3:]
     return ",".join(filter(None, [*parts, *wording.repetition(result, several_seeds)]))
 
 
 def _every_case(blocks: Sequence[Sequence[Result]], every_tensor: bool) -> list[Line]:
-    several_seeds = len({result.seed for block in blocks for result in block}) > 1
+    """Shows each block under a heading. How much the passes saw is a sentence, or with `every_tensor` two columns."""
+    results = [result for block in blocks for result in block]
+    several_seeds = len(summary.seeds(results)) > 1
+    sensitivity = every_tensor and bool(messages.sensitivity(results))
+    numbers = (*FIGURES, "held", "seen") if sensitivity else FIGURES
     sections = [
-        (block[0], [row for result in block for row in _rows(result, [_case(result, several_seeds)], every_tensor)])
+        (block, [row for r in block for row in _rows(r, [_case(r, several_seeds)], every_tensor, sensitivity)])
         for block in sorted(blocks, key=lambda block: min(map(summary.severity, block))[0])
     ]
-    columns = Columns(("", "case", "tensor", *FIGURES), (row for _, rows in sections for row in rows), FIGURES)
+    columns = Columns(("", "case", "tensor", *numbers), (row for _, rows in sections for row in rows), numbers)
     lines = columns.heading()
-    for first, rows in sections:
-        lines += paragraph(f"{summary.label(first)} {first.dtype}", style="bold")
+    for block, rows in sections:
+        lines += paragraph(f"{summary.label(block[0])} {block[0].dtype}", style="bold")
         lines += [line for row in rows for line in columns.row(row)]
+        if not every_tensor:
+            lines += paragraph(messages.sensitivity(block), " ", "dim")
     return lines
 
 

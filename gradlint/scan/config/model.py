@@ -8,12 +8,10 @@ from typing import Any
 
 from gradlint.errors import InputError
 from gradlint.probes.registry import installed
-from gradlint.results import Case, Flags, Result, Status
+from gradlint.results import Case, Cause, Flags, Result, Status
 from gradlint.scan.config import values
 from gradlint.scan.plan import plan
 
-# The cause of an `error` result that stands for a whole probe.
-BROKEN = "broken probe"
 # Keeps a report under the size that gradlint opens.
 MAX_CASES = 200_000
 
@@ -106,7 +104,7 @@ class Config:
 
 
 def _unplanned(name: str, status: Status, message: str) -> Result:
-    cause = BROKEN if status == "error" else None
+    cause = Cause.BROKEN_PROBE if status == "error" else None
     return Result(id=name, probe=name, dtype="", status=status, cause=cause, message=message)
 
 

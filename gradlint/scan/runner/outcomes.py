@@ -4,7 +4,7 @@ from __future__ import annotations
 
 from collections import Counter
 
-from gradlint.results import Case, Result
+from gradlint.results import Case, Cause, Kind, Result
 from gradlint.scan.runner.worker_pool import WorkerDeath
 
 # The first compiled case also builds the compiler's own headers.
@@ -13,12 +13,14 @@ _MOST_HANGS = 3
 
 
 def unjudged(case: Case, reason: str) -> Result:
-    return Result(**dict(case), status="error", cause="crashed", message=f"This case did not run: {reason}.")
+    return Result(**dict(case), status="error", cause=Cause.CRASHED, message=f"This case did not run: {reason}.")
 
 
 def no_worker(reason: str) -> Result:
     """For a device of a fleet on which nothing can run."""
-    return Result(id="worker/start", probe="worker", dtype="", status="error", cause="crashed", message=reason)
+    return Result(
+        id="worker/start", probe=Kind.WORKER.value, dtype="", status="error", cause=Cause.CRASHED, message=reason
+    )
 
 
 def stray_crash(case: Case, previous: Case, death: WorkerDeath) -> Result:
@@ -29,11 +31,11 @@ def stray_crash(case: Case, previous: Case, death: WorkerDeath) -> Result:
     )
     return Result(
         id=f"worker/{case.id}",
-        probe="worker",
+        probe=Kind.WORKER.value,
         dtype=case.dtype,
         seed=case.seed,
         status="error",
-        cause="crashed",
+        cause=Cause.CRASHED,
         message=message,
     )
 
@@ -52,7 +54,11 @@ class Limits:
         self._hangs[case.probe, case.target, case.dtype] += death.hung
         message = f"{who} {death.how} in {case.id}." + (" If it is only slow, raise --timeout." if death.hung else "")
         return Result(
-            **dict(case), status="error", cause="hung" if death.hung else "crashed", message=message, seconds=seconds
+            **dict(case),
+            status="error",
+            cause=Cause.HUNG if death.hung else Cause.CRASHED,
+            message=message,
+            seconds=seconds,
         )
 
     def given_up(self, case: Case) -> Result | None:

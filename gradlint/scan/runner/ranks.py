@@ -10,7 +10,7 @@ from tempfile import TemporaryDirectory
 from typing import NamedTuple
 from uuid import uuid4
 
-from gradlint.results import STATUSES, Case, Result
+from gradlint.results import STATUSES, Case, Cause, Result
 from gradlint.scan.runner.clock import Clock
 from gradlint.scan.runner.messages import GroupRank, Request
 from gradlint.scan.runner.outcomes import Limits, unjudged
@@ -62,7 +62,7 @@ def run_on_ranks(pool: WorkerPool, limits: Limits, case: Case, groups: Sequence[
     intact = not lost and not errors and len(results) == len(workers)
     if not intact:
         pool.stop_all()
-    return Outcome(result, intact, lost is not None and lost.cause == "crashed")
+    return Outcome(result, intact, lost is not None and lost.cause == Cause.CRASHED)
 
 
 def _run_by_size(pool: WorkerPool, limits: Limits, cases: Sequence[Case], folder: str) -> Iterator[Result]:

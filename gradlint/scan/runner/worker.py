@@ -19,7 +19,7 @@ import torch
 from gradlint.device.environment import apply_flags, describe, device_count, resolve_device
 from gradlint.errors import InputError, Unsupported
 from gradlint.probes.registry import installed
-from gradlint.results import Record, Result
+from gradlint.results import Cause, Record, Result
 from gradlint.scan.runner.messages import THREAD_VARIABLES, Ready, Reply, Request, Setup
 from gradlint.scan.runner.process_group import has_nccl, join, select
 
@@ -101,7 +101,7 @@ def _answer(request: Request, home: torch.device) -> Reply:
         return Reply(result=result)
     if result.status != "error":
         message = f"The device refused all work after this case. {result.message}".strip()
-        result = result.model_copy(update={"status": "error", "cause": "crashed", "message": message})
+        result = result.model_copy(update={"status": "error", "cause": Cause.CRASHED, "message": message})
     return Reply(result=result, usable=False)
 
 
