@@ -197,3 +197,49 @@ assert gradlint.check(torch.sin, torch.ones(3, requires_grad=True)).ok
 assert ("torch._dynamo" in sys.modules) == before
 """
     subprocess.run([sys.executable, "-c", script], check=True)
+
+
+def test_leaf_cast_and_bookkeeping_nodes_are_told_apart():
+    leaf = torch.ones(4, requires_grad=True)
+    cast = leaf.half()
+    assert torch_private.is_cast_node(cast.grad_fn) and torch_private.leaf_of(cast.grad_fn) is None
+    assert torch_private.leaf_of(cast.grad_fn.next_functions[0][0]) is leaf
+    assert not torch_private.is_bookkeeping_node(cast.grad_fn)
+    view = cast[1:]
+    view.mul_(2)
+    assert torch_private.is_bookkeeping_node(view.grad_fn) and torch_private.is_bookkeeping_node(cast.grad_fn)
+
+
+def test_a_scaler_hands_its_state_to_a_fused_optimizer_for_one_step():
+    weight, seen = torch.ones(2, requires_grad=True), []
+    optimizer, scaler = torch.optim.SGD([weight], 0.1, fused=True), torch.amp.GradScaler("cpu", init_scale=8.0)
+    optimizer.register_step_pre_hook(lambda *_: seen.extend(map(float, torch_private.scaler_state(optimizer))))
+    scaler.scale(weight.sum()).backward()
+    scaler.step(optimizer)
+    assert seen == [0, 8] and torch_private.scaler_state(optimizer) == (None, None)
+
+
+def test_compiles_and_compiled_calls_can_be_hooked():
+    events, layer = [], torch.nn.Linear(1, 1)
+
+    def compile_graph(graph, backend):
+        inputs = [node.name for node in graph.graph.nodes if node.op == "placeholder"]
+        events.append("features" in map(torch_private.placeholder_label, inputs))
+        compiled = backend()
+
+        def wrapper(*arguments):
+            events.append("graph")
+            return compiled(*arguments)
+
+        torch_private.copy_backend_attributes(compiled, wrapper)
+        return wrapper
+
+    def enter():
+        events.append("enter")
+        return lambda: events.append("exit")
+
+    compiled = torch.compile(lambda features: layer(features), backend="aot_eager")
+    with torch_private.around_graph_compiles(compile_graph), torch_private.around_compiled_calls(enter):
+        compiled(torch.ones(1))
+    compiled(torch.ones(1))
+    assert events == ["enter", True, "graph", "exit", "graph"]

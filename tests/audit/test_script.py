@@ -98,3 +98,12 @@ def test_a_module_keeps_its_status_and_nothing_judged_is_no_success(ending, stat
 def test_bad_input_is_refused_before_the_script_runs(arguments, words, capsys):
     assert main(["run", *arguments]) == 2
     assert words in capsys.readouterr().err
+
+
+@pytest.mark.parametrize("first", ["import torchvision", "import importlib; importlib.import_module('torch.nn')"])
+def test_the_audit_starts_however_torch_is_first_imported(first):
+    pytest.importorskip("torchvision")
+    body = "import sys\nsys.modules['torch'].ones(3, requires_grad=True).sin().sum().backward()"
+    Path("app/late.py").write_text(f"{first}\n{body}")
+    done = call(*GRADLINT, "run", "app/late.py")
+    assert done.returncode == 0 and "2 of the 2 with a backward pass" in done.stdout

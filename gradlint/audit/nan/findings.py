@@ -86,8 +86,8 @@ class NanFindings:
         site = self.queue.sites["non-finite", status] = CallSite("training step")
         site.record({"status": status, "cause": Cause.NON_FINITE_VALUE, "message": message}, site.location, step)
 
-    def end_step(self) -> None:
-        """Warns of a loss that was not finite, unless it has led to a `fail`."""
+    def settle_loss(self) -> None:
+        """Warns of a loss that was not finite and has led to no `fail`. Its step must be over."""
         loss, self.loss = self.loss, None
         if loss is None or self.failed or self._warned:
             return

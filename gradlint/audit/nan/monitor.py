@@ -89,9 +89,6 @@ class NanMonitor:
             return
         if optimizer not in self._samples:
             self._samples[optimizer] = _sampled_params(optimizer)
-        gradients = (param.grad for param in _params(optimizer))
-        if self.findings.loss and self.findings.loss.step == self.queue.step:
-            self._measure(gradients, "every gradient of the optimizer's step was finite, so it reached no weight")
         if (found_inf := scaler_state(optimizer)[0]) is not None:
             self.findings.note_scaler()
             values = [found_inf.masked_fill(found_inf != 0, torch.inf)]
@@ -99,6 +96,9 @@ class NanMonitor:
             sampled = [param.grad for param in self._samples[optimizer] if param.grad is not None]
             values = [local_shard(gradient).sum(dtype=torch.float32) for gradient in sampled]
         self._add_readings(values, is_loss=False)
+        if self.findings.loss:
+            gradients = (param.grad for param in _params(optimizer))
+            self._measure(gradients, "every gradient of the optimizer's step was finite, so it reached no weight")
 
     def _measure(self, tensors: Iterable[Tensor | None], effect_if_finite: str) -> None:
         """Settles whether the loss that is not finite has spread to any of these tensors."""
@@ -116,7 +116,7 @@ class NanMonitor:
         self._readings += [_Reading(self.queue.step, is_loss, value, self.queue.advice) for value in values]
         overdue = self._lag >= ACCELERATOR_LAG or len(self._readings) >= MOST_READINGS
         if self._is_free_to_read(values[0]) or overdue or self.scale_is_falling:
-            self.read()
+            self._read()
 
     @staticmethod
     def _is_free_to_read(value: Tensor) -> bool:
@@ -126,10 +126,25 @@ class NanMonitor:
     def _lag(self) -> int:
         return self.queue.step - self._readings[0].step if self._readings else 0
 
-    def read(self) -> None:
+    def _read(self, run_is_over: bool = False) -> None:
         """Reads the values that wait, which makes the host wait for their device."""
-        findings, late = self.findings, self._lag > 0
         readings, self._readings = self._readings, []
+        first_open_step = math.inf if run_is_over else self.queue.step
+        if late := [reading for reading in readings if reading.step < first_open_step]:
+            self._take(late, late=True)
+            # The gradients of those steps are gone, but a NaN or Inf that reached a weight is still there.
+            if self.findings.loss and self.findings.loss.step < first_open_step:
+                weights = (param for optimizer in self._samples for param in _params(optimizer) if param.requires_grad)
+                self._measure(weights, "every weight was still finite afterwards")
+                self.findings.settle_loss()
+        self._take(readings[len(late) :], late=False)
+
+    def finish(self) -> None:
+        self._read(run_is_over=True)
+        self.findings.settle_loss()
+
+    def _take(self, readings: list[_Reading], late: bool) -> None:
+        findings = self.findings
         for reading in readings:
             if math.isfinite(value := reading.value.item()):
                 continue
@@ -146,10 +161,6 @@ class NanMonitor:
                 self._stepped = False
                 if late:
                     self._overflows = max(self._overflows, SUSPICIOUS_OVERFLOWS)
-        if findings.loss and findings.loss.step < self.queue.step:
-            # That step's gradients are gone, but a NaN or Inf that reached a weight is still there.
-            weights = (param for optimizer in self._samples for param in _params(optimizer) if param.requires_grad)
-            self._measure(weights, "every weight was still finite afterwards")
 
     def scale_updated(self, scaler: Any) -> bool:
         """Follows a GradScaler's update, and returns whether the scaler skipped the optimizer's step."""

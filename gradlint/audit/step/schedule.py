@@ -75,7 +75,7 @@ class Schedule:
             self.checked_steps += 1
         else:
             self._plain_seconds = time.perf_counter() - self._step_began
-        self.context.nan_findings.end_step()
+        self.context.nan_findings.settle_loss()
         if self.checked or self.recorder.with_copies or queue.jobs:
             self.context.guarded(self._run_checks)()
         queue.step += 1
@@ -89,8 +89,7 @@ class Schedule:
         tracker = self.context.nan_tracker
         if tracker.last_value:  # The program may have stopped because of this value, before any backward pass.
             tracker.take_as_loss(tracker.last_value)
-        self.nan_monitor.read()
-        self.context.nan_findings.end_step()
+        self.nan_monitor.finish()
         if self.checked and self.recorder.passes:
             self.checked_steps += 1
         self.recorder.unseen_nodes.list_unseen()
