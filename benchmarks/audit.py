@@ -35,7 +35,7 @@ def train(setup: Setup, steps: int, watched: bool) -> tuple[nn.Module, Any]:
     return model, watcher and watcher.report
 
 
-def stalls(setup: Setup) -> float:
+def unchanged_share(setup: Setup) -> float:
     """The largest share of a parameter's elements that the first steps leave as they were."""
     pairs = zip(build(*setup[:2])[0].parameters(), train(setup, STEPS, False)[0].parameters(), strict=True)
     return max(float((old == new).float().mean()) for old, new in pairs if old.dtype == torch.bfloat16)
@@ -46,12 +46,12 @@ def module_error(setup: Setup, finding: Result) -> float:
     model, batch = build(*setup[:2])
     module, errors = model.get_submodule(finding.module or ""), []
 
-    def compare(twin: nn.Module, values: Tensor, seed: Tensor) -> None:
+    def compare(twin: nn.Module, values: Tensor, grad_output: Tensor) -> None:
         def note(exact: Tensor, got: Tensor) -> None:
             errors.append(float((got - exact).norm() / exact.norm()))
 
         with torch.enable_grad():
-            exact = torch.autograd.grad(twin(values), list(twin.parameters()), seed.double())
+            exact = torch.autograd.grad(twin(values), list(twin.parameters()), grad_output.double())
         for param, gradient in zip(module.parameters(), exact, strict=True):
             param.register_hook(partial(note, gradient))
 
@@ -76,7 +76,7 @@ def norm_error(setup: Setup) -> float:
 
 def confirmed(setup: Setup, finding: Result) -> bool:
     if finding.cause == "lost updates":
-        share = stalls(setup)
+        share = unchanged_share(setup)
         print(f"    lost updates: without gradlint, {share:.0%} of one parameter is unchanged after {STEPS} steps")
         return share > 0.5
     if finding.op == "_foreach_norm":

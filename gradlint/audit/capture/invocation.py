@@ -23,6 +23,7 @@ Kind = Literal["torch", "function", "compiled"]
 
 _DATA = (int, float, complex, str, bytes, type(None), type(...), range, numpy.generic, torch.Size)
 _IMMUTABLE = (*_DATA, torch.dtype, torch.device, torch.layout, torch.memory_format)
+_LEAVES = (Slot, *_IMMUTABLE)
 
 
 @lru_cache(maxsize=4096)
@@ -66,7 +67,10 @@ class Invocation:
         template, self._tensors = split(dict(zip(labels, args, strict=True)) | kwargs)
         self._key_parts: list[Any] = []
         # These are all of the arguments by name, whether they were passed by position or by keyword.
-        self.given: dict[str, Any] = tree_map(self._kept, template)
+        self.given: dict[str, Any] = {}
+        for label, value in template.items():
+            # Most arguments are leaves, and pytree would slow every recorded call.
+            self.given[label] = self._kept(value) if isinstance(value, _LEAVES) else tree_map(self._kept, value)
         self.args = tuple(self.given[label] for label in labels)
         self.kwargs = {keyword: self.given[keyword] for keyword in kwargs}
         self.shapes = {label: tensor.shape for label, tensor in self._tensors.items() if not tensor.is_nested}
