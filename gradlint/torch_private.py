@@ -11,9 +11,9 @@ from typing import Any
 
 import torch
 from torch.utils._python_dispatch import TorchDispatchMode, _disable_current_modes
-from torch.utils._pytree import tree_flatten, tree_map, tree_map_with_path, tree_unflatten
+from torch.utils._pytree import tree_flatten, tree_map, tree_map_only, tree_map_with_path, tree_unflatten
 
-__all__ = ["TorchDispatchMode", "tree_flatten", "tree_map", "tree_map_with_path", "tree_unflatten"]
+__all__ = ["TorchDispatchMode", "tree_flatten", "tree_map", "tree_map_only", "tree_map_with_path", "tree_unflatten"]
 
 
 def current_node() -> Any:
@@ -83,18 +83,9 @@ def unregister(library: torch.library.Library) -> None:
     library._destroy()
 
 
-def only_a_backend_follows(keys: Any) -> bool:
-    """Whether no mode, subclass or lazy view stands between a call's autograd kernel and its CPU or CUDA kernel."""
-    return (keys & torch._C._after_autograd_keyset).highestPriorityTypeId() in _BACKEND_KEYS
-
-
-_BACKEND_KEYS = (torch._C.DispatchKey.CPU, torch._C.DispatchKey.CUDA)
-
-
-def below_autograd(op: Any, keys: Any, *arguments: Any) -> Any:
-    """Carries on with a call that has reached its autograd kernel."""
-    with torch._C._AutoDispatchBelowAutograd():
-        return op.redispatch(keys & torch._C._after_autograd_keyset, *arguments)
+def torchs_autograd_kernel(op: Any, *arguments: Any) -> Any:
+    """Calls an aten op's own autograd kernel, from a kernel that overrides it for one backend."""
+    return op._op_dk(torch._C.DispatchKey.Autograd, *arguments)
 
 
 def is_forward_mode() -> bool:

@@ -23,21 +23,15 @@ def test_unregister_removes_a_kernel_while_the_library_is_still_held():
         torch.ops.gradlint_unregister.double(torch.ones(()))
 
 
-def test_an_autograd_kernel_can_tell_what_follows_it_and_carry_on():
-    def kernel(keys, tensor):
-        plain.append(torch_private.only_a_backend_follows(keys))
-        return torch_private.below_autograd(torch.ops.gradlint_below.double.default, keys, tensor)
+def test_an_override_can_call_torchs_own_autograd_kernel():
+    def doubled(tensor):
+        return 2 * torch_private.torchs_autograd_kernel(torch.ops.aten.sinh.default, tensor)
 
-    plain, library = [], torch.library.Library("gradlint_below", "DEF")
-    library.define("double(Tensor x) -> Tensor")
-    library.impl("double", lambda tensor: 2 * tensor, "CompositeExplicitAutograd")
-    library.impl("double", kernel, "Autograd", with_keyset=True)
-    one = torch.ones((), requires_grad=True)
-    results = [torch.ops.gradlint_below.double(tensor) for tensor in (one, torch._neg_view(one), one.to("meta"))]
+    library, zero = torch.library.Library("aten", "IMPL"), torch.zeros((), requires_grad=True)
+    library.impl("sinh", doubled, "AutogradCPU")
+    result = torch.sinh(zero)
     torch_private.unregister(library)
-    assert plain == [True, False, False]
-    assert results[:2] == [2, -2]
-    assert not results[0].requires_grad
+    assert torch.autograd.grad(result, zero) == (2,)
 
 
 def test_is_forward_mode_only_inside_a_dual_level():

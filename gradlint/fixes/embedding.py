@@ -6,7 +6,7 @@ import torch
 from torch import Tensor
 from torch.nn import functional
 
-from gradlint.fixes.registry import define, differentiate
+from gradlint.fixes.registry import define
 from gradlint.native import embedding as kernels
 from gradlint.native.formats import FORMATS, accumulator
 
@@ -93,11 +93,11 @@ def _no_second_gradient(ctx: Any, grad: Tensor) -> None:
     raise NotImplementedError("the derivative of embedding_bag's backward is not implemented")
 
 
-differentiate(_forward, _save, _weight_gradient)
-differentiate(_backward, _save, _second_gradient)
-differentiate(_bag, _save_bag, _bag_gradients)
+_forward.register_autograd(_weight_gradient, setup_context=_save)
+_backward.register_autograd(_second_gradient, setup_context=_save)
+_bag.register_autograd(_bag_gradients, setup_context=_save_bag)
 for _op in (_bag_backward, _factor_backward):
-    differentiate(_op, lambda ctx, inputs, output: None, _no_second_gradient)
+    _op.register_autograd(_no_second_gradient)
 
 
 def embedding(
@@ -109,7 +109,7 @@ def embedding(
     scale_grad_by_freq: bool = False,
     sparse: bool = False,
 ) -> Tensor:
-    """`torch.nn.functional.embedding` on the fixed kernels. Torch serves a sparse gradient and other dtypes."""
+    """Runs `torch.nn.functional.embedding` on the fixed kernels. With `sparse` or another dtype, it calls torch."""
     if sparse or weight.dtype not in FORMATS:
         return functional.embedding(input, weight, padding_idx, max_norm, norm_type, scale_grad_by_freq, sparse)
     padding = _padding_row(padding_idx, weight, AssertionError)
@@ -130,7 +130,7 @@ def embedding_bag(
     include_last_offset: bool = False,
     padding_idx: int | None = None,
 ) -> Tensor:
-    """`torch.nn.functional.embedding_bag` on the fixed kernels. A sparse gradient holds no sums, so torch makes it."""
+    """Runs `torch.nn.functional.embedding_bag` on the fixed kernels. With `sparse`, it calls torch."""
     factors = per_sample_weights
     if sparse:
         options = (scale_grad_by_freq, mode, sparse, factors, include_last_offset, padding_idx)

@@ -1,30 +1,24 @@
 """GradScaler's two ops, as drop-ins."""
 
 from collections.abc import Sequence
-from typing import Any
 
 from torch import Tensor
-from torch.autograd.graph import increment_version
 
 from gradlint.fixes.registry import define
 from gradlint.native import grad_scaler as kernels
-
-
-def _updated_scale(scale: Tensor, *rest: Any) -> None:
-    kernels.update_scale(scale, *rest)
-    increment_version(scale)  # so that a backward pass that saved it raises, as after torch's op
-
 
 _unscale = define(
     "non_finite_check_and_unscale_(Tensor(a!)[] grads, Tensor(b!) found_inf, Tensor inv_scale) -> ()",
     kernels.non_finite_check_and_unscale_,
     lambda *_: None,
+    mutates=("grads", "found_inf"),
 )
 _update_scale = define(
     "update_scale_(Tensor(a!) scale, Tensor(b!) growth_tracker, Tensor found_inf, float growth_factor, "
     "float backoff_factor, int growth_interval) -> ()",
-    _updated_scale,
+    kernels.update_scale,
     lambda *_: None,
+    mutates=("scale", "growth_tracker"),
 )
 
 

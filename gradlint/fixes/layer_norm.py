@@ -6,7 +6,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from gradlint.fixes.registry import define, differentiate
+from gradlint.fixes.registry import define
 from gradlint.native import layer_norm as kernels
 from gradlint.native.formats import accumulator
 
@@ -55,7 +55,7 @@ def _gradients(ctx: Any, grad: Tensor | None, *_: None) -> tuple[Tensor | None, 
 
 
 def _differentiable_backward(*arguments: Any) -> list[Tensor | None]:
-    """For a double backward: the values stay the fixed kernel's, and torch's formula gives their derivative."""
+    """Returns the fixed kernel's gradients, with the derivative of torch's formula attached for a double backward."""
     with torch.no_grad():
         grads = _backward(*arguments)
     grad, input, shape, mean, rstd, weight, bias, wanted = arguments
@@ -66,7 +66,7 @@ def _differentiable_backward(*arguments: Any) -> list[Tensor | None]:
     return [g if g is None else g + (s - s.detach()).to(g.dtype) for g, s in zip(grads, stock, strict=True)]
 
 
-differentiate(_forward, _save, _gradients)
+_forward.register_autograd(_gradients, setup_context=_save)
 
 
 def layer_norm(
@@ -76,7 +76,7 @@ def layer_norm(
     bias: Tensor | None = None,
     eps: float = 1e-5,
 ) -> Tensor:
-    """`torch.nn.functional.layer_norm` on the fixed kernels. The parameters may be float32 beside half input."""
+    """Runs `torch.nn.functional.layer_norm` on the fixed kernels. Parameters may be float32 beside half input."""
     # Autocast runs torch's layer norm in float32 on accelerators, and leaves it alone on the CPU.
     if (
         not input.is_cpu

@@ -1,5 +1,6 @@
-"""For each name that `patch()` takes, the ops that it replaces and their kernels, in those ops' own signatures."""
+"""Lists the ops that each name of `patch()` replaces, and adapts the fixed kernels to those ops' signatures."""
 
+from collections.abc import Sequence
 from functools import partial
 from typing import Any
 
@@ -7,7 +8,9 @@ import torch
 from torch import Tensor
 
 from gradlint.native import batch_norm, embedding, grad_scaler, layer_norm, roi_align
+from gradlint.native.formats import FORMATS, accumulator
 from gradlint.native.launch import dense
+from gradlint.torch_private import is_forward_mode, torchs_autograd_kernel
 
 
 def _embedding_backward(grad: Tensor, *arguments: Any) -> Tensor:
@@ -29,7 +32,8 @@ def _embedding_bag(
     include_last_offset: bool = False,
     padding: int = -1,
 ) -> tuple[Tensor | None, ...]:
-    fast_path = (  # as torch calls it
+    # Torch's CPU kernel has a fast path, whose results differ in shape and in where the last bag ends.
+    fast_path = (
         weight.is_cpu
         and mode != embedding.MAX
         and padding < 0
@@ -62,6 +66,22 @@ def _factor_backward(
     return embedding.embedding_bag_factor_backward(grad, weight, indices, bag_of, padding).to(grad.dtype)
 
 
+def _layer_norm_autograd(
+    input: Tensor, shape: Sequence[int], weight: Tensor | None, bias: Tensor | None, eps: float
+) -> tuple[Tensor, ...]:
+    """Torch's formula gives a tangent the dtype of the saved statistics, which the fixed kernel keeps in float32.
+
+    So in forward mode the op runs in float32, and one cast rounds both its result and the tangent.
+    """
+    op = torch.ops.aten.native_layer_norm.default
+    if not is_forward_mode() or input.dtype not in FORMATS:
+        return torchs_autograd_kernel(op, input, shape, weight, bias, eps)
+    wide = accumulator(input.dtype)
+    weight, bias = (t.to(wide) if t is not None and t.dtype == input.dtype else t for t in (weight, bias))
+    normalized, mean, rstd = torchs_autograd_kernel(op, input.to(wide), shape, weight, bias, eps)
+    return normalized.to(input.dtype), mean, rstd
+
+
 def _update_scale(scale: Tensor, *arguments: Any) -> Tensor:
     grad_scaler.update_scale(scale, *arguments)
     return scale
@@ -72,7 +92,7 @@ OVERRIDES: dict[str, dict[str, Any]] = {
         "torchvision::roi_align": roi_align.roi_align,
         "torchvision::_roi_align_backward": roi_align.roi_align_backward,
     },
-    # The forward only copies rows.
+    # The forward only copies rows, so it stays torch's.
     "embedding": {"aten::embedding_dense_backward": _embedding_backward},
     "embedding_bag": {
         "aten::_embedding_bag": partial(_embedding_bag, False),
@@ -80,7 +100,7 @@ OVERRIDES: dict[str, dict[str, Any]] = {
         "aten::_embedding_bag_dense_backward": embedding.embedding_bag_backward,
         "aten::_embedding_bag_per_sample_weights_backward": _factor_backward,
     },
-    # The forward too, because torch's CPU kernel rounds the statistics that it saves to the input's dtype.
+    # The forward is replaced too, because torch's CPU kernel rounds the statistics that it saves to the input's dtype.
     "layer_norm": {
         "aten::native_layer_norm": layer_norm.layer_norm,
         "aten::native_layer_norm_backward": layer_norm.layer_norm_backward,
@@ -97,3 +117,6 @@ OVERRIDES: dict[str, dict[str, Any]] = {
         "aten::_amp_update_scale_": _update_scale,
     },
 }
+
+# These ops also get a kernel in front of torch's autograd formula.
+AUTOGRAD_OVERRIDES = {"aten::native_layer_norm": _layer_norm_autograd}

@@ -11,7 +11,7 @@ from importlib.util import find_spec
 import torch
 
 from gradlint.errors import InputError, unknown
-from gradlint.fixes.overrides import OVERRIDES
+from gradlint.fixes.overrides import AUTOGRAD_OVERRIDES, OVERRIDES
 from gradlint.torch_private import unregister
 
 _BACKENDS = ("CPU", "CUDA", "MPS", "XPU")
@@ -66,4 +66,6 @@ def _install(name: str) -> ExitStack:
             undo.callback(unregister, library)
             for backend in _BACKENDS:
                 library.impl(op, kernel, backend)
+                if qualified in AUTOGRAD_OVERRIDES:
+                    library.impl(op, AUTOGRAD_OVERRIDES[qualified], f"Autograd{backend}")
         return undo.pop_all()

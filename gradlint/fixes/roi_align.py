@@ -6,7 +6,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from gradlint.fixes.registry import define, differentiate
+from gradlint.fixes.registry import define
 from gradlint.native import roi_align as kernels
 
 _POOLING = "Tensor rois, float spatial_scale, SymInt pooled_height, SymInt pooled_width"
@@ -39,8 +39,8 @@ def _second_gradient(ctx: Any, grad: Tensor) -> tuple[Tensor | None, ...]:
     return _forward(grad, *ctx.saved_tensors, *ctx.pooling, *ctx.sampling), *[None] * 10
 
 
-differentiate(_forward, _save, _input_gradient)
-differentiate(_backward, _save, _second_gradient)
+_forward.register_autograd(_input_gradient, setup_context=_save)
+_backward.register_autograd(_second_gradient, setup_context=_save)
 
 
 def roi_align(
@@ -51,11 +51,11 @@ def roi_align(
     sampling_ratio: int = -1,
     aligned: bool = False,
 ) -> Tensor:
-    """`torchvision.ops.roi_align` on the fixed kernels. The boxes may be float32 beside half-precision input."""
+    """Runs `torchvision.ops.roi_align` on the fixed kernels. The boxes may be float32 beside half-precision input."""
     if not isinstance(boxes, Tensor):
         if any(image.dim() != 2 or image.shape[1] != 4 for image in boxes):
             raise AssertionError("each tensor in a list of boxes must have shape [L, 4]")
-        # At least float32, which holds any image's number exactly.
+        # The batch index joins the boxes, so they need at least float32 to hold it exactly.
         wide = [image.to(torch.promote_types(image.dtype, torch.float32)) for image in boxes]
         boxes = torch.cat([torch.nn.functional.pad(image, (1, 0), value=i) for i, image in enumerate(wide)])
     elif boxes.dim() != 2 or boxes.shape[1] != 5:

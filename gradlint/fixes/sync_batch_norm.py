@@ -27,6 +27,7 @@ _gather_stats = define(
     "Tensor(b!)? running_var, float momentum, float eps, Tensor counts) -> (Tensor, Tensor)",
     kernels.batch_norm_gather_stats_with_counts,
     lambda input, *_: _fake_vectors(input, 2),
+    mutates=("running_mean", "running_var"),
 )
 _normalize = define(
     "batch_norm_elemt(Tensor input, Tensor? weight, Tensor? bias, Tensor mean, Tensor invstd, float eps) -> Tensor",
@@ -47,7 +48,7 @@ _backward = define(
 
 
 class _Synchronised(torch.autograd.Function):
-    """Training-mode batch norm over a group, or over this process alone if that is None.
+    """Runs training-mode batch norm over a group, or over this process alone if that is None.
 
     An empty rank takes the same steps as the others, with a count of zero.
     """

@@ -1,4 +1,8 @@
-"""The fixed kernels: one C++ source in csrc/, its host and GPU launchers, and a checked function for each step."""
+"""The fixed kernels: one C++ source in csrc/, its host and GPU launchers, and a Python function for each kernel.
+
+That function checks its arguments, allocates its buffers and launches one or more phases. A phase is a C++ struct that
+holds its arguments and describes one parallel loop, which runs on host threads or as one GPU kernel.
+"""
 
 from gradlint.native import batch_norm
 from gradlint.native.placement import on_device, where

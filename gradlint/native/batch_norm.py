@@ -1,6 +1,6 @@
 """The five steps of synchronised batch norm, in the signatures of the aten ops of the same names.
 
-Statistics and sums are in the accumulator's dtype.
+Statistics and sums are in float32, or in float64 for float64 input.
 """
 
 import math
@@ -12,16 +12,18 @@ from gradlint.native.formats import accumulator
 from gradlint.native.launch import combine, dense, launch, output, partial_sums, require_shape
 from gradlint.native.placement import kernel
 
-# A piece is about this many elements of one channel, or this many rows where the channels are innermost.
+# A thread works on a piece at a time: about this many elements of one channel or, if the channels are innermost, this
+# many rows.
 _PIECE, _ROWS = 8192, 32
 
 
 @kernel()
 def batch_norm_stats(input: Tensor, eps: float) -> tuple[Tensor, Tensor]:
-    """This rank's mean and invstd."""
+    """Returns this rank's mean and invstd."""
     input = laid_out(input)
     outer, channels, inner = _axes(input)
-    # The mean of an eighth of the values is within √7 standard deviations of the whole's: near enough to centre on.
+    # The sums are centred on the mean of an eighth of the values, so that the variance does not cancel. That is within
+    # √7 standard deviations of the true mean, which is near enough.
     sampled = -(-outer // 8)
     rough, _ = _sums(input, (sampled, channels, inner), None, None, 1 / max(sampled * inner, 1))
     sums = _sums(input, (outer, channels, inner), None, rough)
@@ -41,7 +43,7 @@ def batch_norm_gather_stats_with_counts(
     eps: float,
     counts: Tensor,
 ) -> tuple[Tensor, Tensor]:
-    """The whole batch's mean and invstd, from one row per rank. Updates the running statistics."""
+    """Returns the whole batch's mean and invstd, from one row per rank, and updates the running statistics."""
     if mean.dim() != 2 or invstd.shape != mean.shape or counts.numel() != mean.shape[0]:
         raise RuntimeError("Expected mean and invstd of shape [ranks, channels], and one count per rank")
     ranks, channels = mean.shape
@@ -79,7 +81,7 @@ def batch_norm_backward_reduce(
     weight_g: bool,
     bias_g: bool,
 ) -> tuple[Tensor | None, Tensor | None, Tensor | None, Tensor | None]:
-    """This rank's Σdy and Σdy·(x − mean), and its own dweight and dbias."""
+    """Returns this rank's Σdy and Σdy·(x − mean), and its own dweight and dbias."""
     input = laid_out(input)
     centres, _ = _per_channel(input, input.shape[1], mean=mean, invstd=invstd)
     sum_dy, sum_dy_xmu = _sums(input, _axes(input), _laid_out_as(input, grad_out), centres)
@@ -103,7 +105,7 @@ def batch_norm_backward_elemt(
     sum_dy_xmu: Tensor,
     count: Tensor,
 ) -> Tensor:
-    """dx, from the sums over all ranks and each rank's count."""
+    """Returns dx, from the sums over all ranks and each rank's count."""
     input = laid_out(input)
     vectors = _per_channel(
         input, input.shape[1], mean=mean, invstd=invstd, weight=weight, sum_dy=sum_dy, sum_dy_xmu=sum_dy_xmu
@@ -115,7 +117,7 @@ def batch_norm_backward_elemt(
 
 
 def laid_out(input: Tensor) -> Tensor:
-    """The input as it is if it is dense with its channels second or last; otherwise a contiguous copy."""
+    """Returns the input itself if it is dense with its channels second or last, and otherwise a contiguous copy."""
     if input.dim() < 2:
         raise RuntimeError(f"expected at least 2D input (got {input.dim()}D input)")
     return input if input.is_contiguous() or input.movedim(1, -1).is_contiguous() else input.contiguous()
@@ -137,19 +139,19 @@ def _per_channel(like: Tensor, channels: int, **vectors: Tensor | None) -> list[
 
 
 def _axes(input: Tensor) -> tuple[int, int, int]:
-    """Outer, channels, inner, as they lie in memory."""
+    """Returns the sizes (outer, channels, inner) of the input, seen as three axes in memory order."""
     batch, channels, *plane = input.shape
     inner = math.prod(plane)
     return (batch, channels, inner) if inner > 1 and input.is_contiguous() else (batch * inner, channels, 1)
 
 
 def _pieces(input: Tensor, axes: tuple[int, int, int], summing: bool) -> tuple[int, int, int, int, int]:
-    """The fields of ChannelPieces: the axes, then depth and chunk."""
+    """Returns the fields of the C++ struct ChannelPieces: the three axes, then a piece's outer and inner lengths."""
     outer, _, inner = axes
     if inner == 1:
-        # A CPU has few threads to feed, and is better off with few partial sums.
+        # A CPU has few threads, so it is faster with fewer, larger partial sums.
         return *axes, min(max(outer // 32, _ROWS), 8 * _ROWS) if input.is_cpu else _ROWS, 1
-    if input.is_cpu and not summing:  # plain memory order
+    if input.is_cpu and not summing:  # an elementwise pass is fastest in memory order
         return *axes, 1, _PIECE
     return *axes, min(max(_PIECE // inner, 1), _ROWS), _PIECE
 

@@ -9,7 +9,7 @@ from gradlint.native.launch import dense, launch, output, require_shape
 from gradlint.native.placement import kernel
 
 SUM, MEAN, MAX = range(3)
-# Positions in one partial sum.
+# One partial sum covers this many indices.
 _BLOCK = 64
 
 
@@ -44,9 +44,10 @@ def embedding_bag(
     padding: int,
     with_bag_of: bool = True,
 ) -> tuple[Tensor, Tensor, Tensor, Tensor]:
-    """The output, each position's bag, each bag's size, and in MAX mode the row that each maximum came from.
+    """Returns the output, each index's bag, each bag's size, and in MAX mode the row that each maximum came from.
 
-    An included last offset ends the last bag. Any positions after it get the number of bags as their bag.
+    `factors` are per_sample_weights. An included last offset ends the last bag, and any indices after it
+    get the number of bags as their bag.
     """
     rows, columns = _table_shape(weight)
     if indices.dim() not in (1, 2) or offsets.dim() != 1:
@@ -69,7 +70,7 @@ def embedding_bag(
     results = (pooled, bag_of if with_bag_of else None, sizes, winners)
     shape = (positions, bounds.numel(), bags, rows, columns, padding, mode)
     accepted = launch("BagForward", weight, (positions + bags) * columns, *inputs, *results, *shape)
-    # With no bag, the kernel has looked at nothing.
+    # With no bags the kernel reads no offsets, so they are checked here.
     if not accepted or (not bags and bounds.any()):
         if bounds[0] != 0 or bounds[-1] > positions or (bounds[1:] < bounds[:-1]).any():
             raise RuntimeError(f"offsets must start at 0, never decrease, and not pass the {positions} indices")
@@ -112,7 +113,7 @@ def embedding_bag_backward(
 def embedding_bag_factor_backward(
     grad: Tensor, weight: Tensor, indices: Tensor, bag_of: Tensor, padding: int
 ) -> Tensor:
-    """The gradient of per_sample_weights, in the accumulator's dtype."""
+    """Returns the gradient of per_sample_weights, in the dtype that sums are kept in."""
     rows, columns = _table_shape(weight)
     bags, positions = len(grad), indices.numel()
     require_shape("grad", grad, (bags, columns))

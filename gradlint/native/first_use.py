@@ -1,4 +1,4 @@
-"""Holds a kernel against the float64 host reference on a small sample, before a GPU's results are trusted."""
+"""Compares a kernel with the float64 host reference on a small sample, before a GPU's results are trusted."""
 
 from collections.abc import Callable
 from typing import Any
@@ -7,11 +7,11 @@ import torch
 from torch import Tensor
 
 from gradlint.native.formats import accumulator
-from gradlint.native.nested import mapped, tensors_in
+from gradlint.torch_private import tree_flatten, tree_map_only
 
 
 def samples(name: str, dtype: torch.dtype) -> list[tuple[Any, ...]]:
-    """Arguments for the kernel of that name, on the host, sized to reach every block, tail and branch of it."""
+    """Returns sets of host arguments for the kernel of that name, sized to reach each of its loops and branches."""
     generator = torch.Generator().manual_seed(0)
 
     def draw(*shape: int) -> Tensor:
@@ -86,11 +86,17 @@ def check(function: Callable[..., Any], dtype: torch.dtype, device: torch.device
     """Raises if a result, or an argument that the kernel writes to, is further from the reference than rounding."""
     with torch.device("cpu"), torch.no_grad():
         for sample in samples(function.__name__, dtype):
-            exact = mapped(lambda t: t.to(torch.float64 if t.is_floating_point() else t.dtype, copy=True), sample)
-            moved = mapped(lambda t: t.to(device), sample)
-            pairs = zip(tensors_in((function(*moved), moved)), tensors_in((function(*exact), exact)), strict=True)
-            if not all(_agree(actual.cpu(), expected) for actual, expected in pairs):
+            exact = tree_map_only(Tensor, lambda t: t.double() if t.is_floating_point() else t, sample)
+            actual, expected = _outcome(function, sample, device), _outcome(function, exact, torch.device("cpu"))
+            if not all(_agree(*pair) for pair in zip(actual, expected, strict=True)):
                 raise RuntimeError(f"{function.__name__} in {dtype} disagrees with the host reference")
+
+
+def _outcome(function: Callable[..., Any], sample: tuple[Any, ...], device: torch.device) -> list[Tensor]:
+    """Runs the kernel on copies on `device`. Returns its results, and its arguments as it left them, on the host."""
+    copies = tree_map_only(Tensor, lambda t: t.to(device, copy=True), sample)
+    leaves, _ = tree_flatten((function(*copies), copies))
+    return [leaf.cpu() for leaf in leaves if isinstance(leaf, Tensor)]
 
 
 def _agree(actual: Tensor, expected: Tensor) -> bool:

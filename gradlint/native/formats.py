@@ -2,7 +2,7 @@
 
 import torch
 
-# Storage type and accumulator type, as C++ names them. The host library counts them in this order.
+# Each dtype has a C++ storage type and a C++ type for sums. The host library numbers the dtypes in this order.
 FORMATS = {
     torch.float64: ("double", "double"),
     torch.float32: ("float", "float"),
@@ -13,6 +13,7 @@ _ACCUMULATORS = {dtype: torch.float64 if wide == "double" else torch.float32 for
 
 
 def accumulator(dtype: torch.dtype) -> torch.dtype:
+    """Returns the dtype in which values of this dtype are summed. Raises if the kernels do not take it."""
     if dtype not in _ACCUMULATORS:
         raise RuntimeError(f"the fixed kernels take float64, float32, float16 or bfloat16, not {dtype}")
     return _ACCUMULATORS[dtype]

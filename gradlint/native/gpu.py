@@ -12,7 +12,7 @@ from gradlint.native import host
 from gradlint.native.nvrtc import call, cubin
 
 _THREADS = 128
-# Enough blocks to fill every multiprocessor twice over; the warps stride through any further items.
+# These fill every multiprocessor twice over. If there is more work, each warp loops.
 _BLOCKS_PER_MULTIPROCESSOR = 32
 
 
@@ -50,7 +50,7 @@ def module(index: int, dtype: torch.dtype) -> Any:
 
 @cache
 def _entry(index: int, dtype: torch.dtype, phase: str, argument_bytes: int) -> tuple[Any, int]:
-    """The kernel, and the most blocks worth launching."""
+    """Returns the phase's GPU kernel, and the most blocks worth launching."""
     host.find(phase, dtype, argument_bytes, 0)  # the driver would read past arguments that are too short
     loaded = module(index, dtype)
     with _on(index) as driver:

@@ -11,12 +11,12 @@ from gradlint.native.formats import accumulator
 from gradlint.native.launch import dense, launch, require_device
 from gradlint.native.placement import kernel
 
-# Elements in one item.
+# A thread unscales this many elements at a time.
 _CHUNK = 8192
 
 
 def non_finite_check_and_unscale_(grads: Sequence[Tensor], found_inf: Tensor, inv_scale: Tensor) -> None:
-    # A model has thousands of gradients, so the usual path asks them its questions through `map`.
+    # A model has thousands of gradients, so the usual path loops over them with `map`, which is faster.
     _require_scalars(found_inf=found_inf, inv_scale=inv_scale)
     if set(map(Tensor.get_device, grads)) - {found_inf.get_device()}:
         for grad in grads:
@@ -36,7 +36,7 @@ def non_finite_check_and_unscale_(grads: Sequence[Tensor], found_inf: Tensor, in
 
 
 def _in_memory_order(grad: Tensor) -> Tensor:
-    """The order of the elements does not matter, so a permuted tensor needs no copy."""
+    """Returns a view with its dimensions sorted by stride, so that a permuted tensor needs no copy."""
     if grad.layout != torch.strided:
         raise RuntimeError("one of the gradients is not a strided tensor")
     if grad.is_contiguous():
@@ -48,7 +48,7 @@ def _in_memory_order(grad: Tensor) -> Tensor:
 
 @kernel(0, 1)
 def unscale(grads: list[Tensor], found_inf: Tensor, inv_scale: Tensor) -> None:
-    """One launch for contiguous tensors of one dtype and device."""
+    """Unscales contiguous tensors of one dtype and device, in one launch."""
     like, addresses = grads[0], list(map(Tensor.data_ptr, grads))
     # A tensor that is listed twice is unscaled twice, as in torch. Empty ones share the address 0.
     if len(set(addresses) - {0}) + addresses.count(0) < len(addresses):

@@ -14,7 +14,7 @@ import torch
 from gradlint.native.formats import FORMATS
 from gradlint.native.nvrtc import SOURCES
 
-# Elements of work that repay waking the other threads.
+# With fewer elements than this, waking other threads costs more than it saves.
 _PARALLEL_WORK = 1 << 16
 _IMPORTING_PROCESS = os.getpid()
 _REINSTALL = "install gradlint again (`pip install .` in its checkout), which compiles them"
@@ -27,7 +27,7 @@ def library() -> ctypes.CDLL:
     paths = [path for folder in folders for path in Path(folder).glob("kernels.*")]
     if not paths:
         raise ImportError(f"the fixed kernels are not built; {_REINSTALL}")
-    # A checkout can move on from its build, and a kernel that reads its buffers as other types writes past them.
+    # The source in a checkout may be newer than its build, and a kernel given other arguments would corrupt memory.
     headers = {hashlib.sha256(path.read_bytes()).hexdigest() for path in SOURCES.glob("*.h")}
     if headers != getattr(import_module("gradlint_native"), "HEADERS", None):
         raise ImportError(f"the fixed kernels were built from another version of their source; {_REINSTALL}")
@@ -41,7 +41,7 @@ def library() -> ctypes.CDLL:
 
 @cache
 def instruction_set() -> int:
-    """0 for baseline code, 1 for AVX2, 2 for AVX-512."""
+    """Returns 0 for baseline code, 1 for AVX2, 2 for AVX-512."""
     return library().gradlint_instruction_set()
 
 
@@ -55,7 +55,7 @@ def find(phase: str, dtype: torch.dtype, argument_bytes: int, level: int) -> int
 
 @cache
 def _torch_openmp() -> "ctypes.Array[ctypes.c_void_p] | None":
-    """The fields of OpenMp, from the runtime that torch is linked to, if it has one."""
+    """Returns the two functions that the C++ struct OpenMp holds, from torch's own OpenMP runtime if it has one."""
     for path in (Path(torch.__file__).parent / "lib").glob("libtorch_cpu.*"):
         with suppress(AttributeError):
             loaded = ctypes.CDLL(str(path))
@@ -65,7 +65,7 @@ def _torch_openmp() -> "ctypes.Array[ctypes.c_void_p] | None":
 
 
 def run(phase: str, dtype: torch.dtype, arguments: bytes, work: int) -> bool:
-    """False if the phase refused its input."""
+    """Runs a phase, and returns False if it refused its input."""
     # An OpenMP team does not survive a fork, so a forked child starts threads of its own.
     threads, openmp = 1, None
     if work >= _PARALLEL_WORK:

@@ -7,7 +7,7 @@ from gradlint.native.launch import launch
 
 
 def widened(indices: Tensor, name: str) -> Tensor:
-    """The same shape, but dense and int64, so that a kernel reads them as one row."""
+    """Returns the indices as a contiguous int64 tensor, which a kernel reads as one row."""
     if indices.dtype == torch.int64:
         return indices.contiguous()
     if indices.dtype != torch.int32:
@@ -16,7 +16,7 @@ def widened(indices: Tensor, name: str) -> Tensor:
 
 
 def checked(indices: Tensor, limit: int, name: str, like: Tensor, error: type[Exception] = RuntimeError) -> Tensor:
-    """Widened, and all in [0, limit)."""
+    """Returns the indices as `widened` does, and raises `error` unless all are in [0, limit)."""
     flat = widened(indices, name)
     count = flat.numel()
     if not launch("CheckRange", like, count, flat, count, limit):
@@ -29,13 +29,13 @@ def out_of_range(indices: Tensor, limit: int, name: str) -> str:
 
 
 def group_by_counting(indices: Tensor, rows: int, like: Tensor) -> tuple[Tensor, Tensor]:
-    """The positions in the stable order of their indices, and where each row's run begins in that order."""
+    """Returns the stable argsort of the indices, and the place in it where each row of the table begins."""
     order, starts = torch.empty_like(indices), indices.new_empty(rows + 1)
     launch("GroupByIndex", like, 0, indices, order, starts, indices.numel(), rows)
     return order, starts
 
 
 def group_by_sorting(indices: Tensor, rows: int, like: Tensor) -> tuple[Tensor, Tensor]:
-    """The same in parallel, for a GPU."""
+    """Returns the same as `group_by_counting`, by a parallel sort that suits a GPU."""
     ordered, order = torch.sort((indices.int() if rows < 2**31 else indices).flatten(), stable=True)
     return order, torch.searchsorted(ordered, torch.arange(rows + 1, dtype=ordered.dtype, device=like.device))

@@ -1,4 +1,4 @@
-"""What the kernels' Python halves share: buffers, and the launch of one phase."""
+"""Allocates buffers and launches phases, for the Python function of every kernel."""
 
 import struct
 from collections.abc import Sequence
@@ -13,13 +13,14 @@ from gradlint.native.formats import accumulator
 Argument = Tensor | int | float | None
 
 _HUGE_BYTES = 4 << 20
-# Rows that one item of the ordered combine sums.
+# Each round of `combine` adds this many rows into one.
 _GROUP = 64
 
 
 def launch(phase: str, like: Tensor, work: int, *fields: Argument) -> bool:
-    """Runs a phase for the dtype and on the device of `like`. False if it refused an index; a GPU asserts instead.
+    """Runs a phase for the dtype and on the device of `like`.
 
+    It returns False if the phase refused an index; on a GPU that is a device-side assert instead.
     `fields` are those of the phase's struct: a dense tensor or None for a pointer, an int for an Index and a float
     for a double. `work`, about the number of elements touched, only decides how many threads take part.
     """
@@ -55,26 +56,26 @@ def require_shape(name: str, tensor: Tensor | None, shape: Sequence[int]) -> Non
 
 
 def output(tensor: Tensor) -> Tensor:
-    """Readies a new, empty tensor for a kernel to fill."""
+    """Returns a new, empty tensor, after asking for huge pages if it is large, since those are faster to fill."""
     if tensor.nbytes >= _HUGE_BYTES and tensor.is_cpu:
         host.library().gradlint_prefer_huge_pages(tensor.data_ptr(), tensor.nbytes)
     return tensor
 
 
 def dense(tensor: Tensor | None, dtype: torch.dtype) -> Tensor | None:
-    """A contiguous tensor of that dtype, copied only if need be."""
+    """Returns the tensor contiguous and in that dtype, copying it only if need be."""
     return tensor if tensor is None else (tensor if tensor.dtype == dtype else tensor.to(dtype=dtype)).contiguous()
 
 
 def partial_sums(like: Tensor, parts: int, columns: int) -> tuple[Tensor, Tensor]:
-    """Two matrices for a phase to fill, with a row for each part. A single row is a vector, and is the whole sum."""
+    """Returns two matrices for a phase to fill, with a row for each partial sum. For one part they are vectors."""
     shape = (columns,) if parts == 1 else (parts, columns)
     first = like.new_empty(*shape, dtype=accumulator(like.dtype))
     return first, torch.empty_like(first)
 
 
 def combine(partials: tuple[Tensor, Tensor], like: Tensor) -> tuple[Tensor, Tensor]:
-    """The sum of each one's rows, in a fixed order."""
+    """Returns the sum of the rows of each matrix, added in a fixed order."""
     while partials[0].dim() == 2:
         rows, columns = partials[0].shape
         groups = max(-(-rows // _GROUP), 1)

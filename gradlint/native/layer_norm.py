@@ -10,7 +10,7 @@ from gradlint.native.formats import accumulator
 from gradlint.native.launch import combine, dense, launch, output, partial_sums, require_shape
 from gradlint.native.placement import kernel
 
-# Rows in one partial sum of dweight and dbias.
+# One partial sum of dweight and dbias covers this many rows.
 _BLOCK = 32
 
 
@@ -18,7 +18,7 @@ _BLOCK = 32
 def layer_norm(
     input: Tensor, shape: Sequence[int], weight: Tensor | None, bias: Tensor | None, eps: float
 ) -> tuple[Tensor, Tensor, Tensor]:
-    """The output, with each row's mean and reciprocal standard deviation in the accumulator's dtype."""
+    """Returns the output, and each row's mean and reciprocal standard deviation in float32 or better."""
     rows, columns = _matrix(input, shape, weight, bias)
     wide = accumulator(input.dtype)
     normalized = output(torch.empty_like(input, memory_format=torch.contiguous_format))
@@ -65,7 +65,7 @@ def statistics_shape(input: Tensor, shape: Sequence[int]) -> tuple[int, ...]:
 
 
 def _matrix(input: Tensor, shape: Sequence[int], weight: Tensor | None, bias: Tensor | None) -> tuple[int, int]:
-    """Checks the arguments, and gives the number of rows and of columns."""
+    """Checks the arguments, and returns the number of rows and of columns."""
     sizes, shape = tuple(input.shape), tuple(shape)
     if not shape or sizes[-len(shape) :] != shape:
         raise RuntimeError(f"Given normalized_shape={list(shape)}, expected input to end in it, but got {list(sizes)}")

@@ -1,4 +1,4 @@
-"""Compiles the kernel source for a CUDA architecture, with a cache on disk. Needs neither a GPU nor a toolkit."""
+"""Compiles the kernel source for a CUDA architecture, with a cache on disk. It needs no GPU and no toolkit."""
 
 import hashlib
 from contextlib import suppress
@@ -17,7 +17,7 @@ class CudaError(RuntimeError):
 
 
 def call(function: Any, *arguments: Any) -> Any:
-    """Calls a function of cuda.bindings, checks its return code, and gives what else it returned."""
+    """Calls a function of cuda.bindings, checks its return code, and returns what else it returned."""
     status, *values = function(*arguments)
     if status != 0:
         raise CudaError(f"{function.__name__} returned {status.name}")
@@ -25,7 +25,7 @@ def call(function: Any, *arguments: Any) -> Any:
 
 
 def cubin(dtype: torch.dtype, architecture: str) -> bytes:
-    """Every phase for one dtype, built for an architecture such as "sm_90"."""
+    """Returns every phase for one dtype, built for an architecture such as "sm_90"."""
     from cuda.bindings import nvrtc
 
     storage, accumulator = FORMATS[dtype]

@@ -10,23 +10,23 @@ from torch import Tensor
 
 from gradlint.native import first_use, gpu
 from gradlint.native.formats import accumulator
-from gradlint.native.nested import mapped, tensors_in
+from gradlint.torch_private import tree_flatten, tree_map_only
 
 Function = TypeVar("Function", bound=Callable[..., Any])
 
-# Why the GPU build is out of use, by device index. One failure retires all of it on that device.
+# This says why the GPU build failed, by device index. After one failure, none of its kernels is used on that device.
 _failures: dict[int, str] = {}
 _checked: set[tuple[int, torch.dtype, Callable[..., Any] | None]] = set()
 
 
 def on_device(device: torch.device | str) -> bool:
-    """Whether the fixed kernels run on this device itself, and not on host copies."""
+    """Says whether the fixed kernels run on this device itself, and not on host copies."""
     device = torch.device(device)
     return device.type == "cpu" or _gpu_ready(device, torch.float32, None)
 
 
 def where(device: torch.device | str) -> str:
-    """Where the fixed kernels run for this device, as a phrase for reports."""
+    """Returns where the fixed kernels run for this device, as a phrase for reports."""
     device = torch.device(device)
     if not _is_nvidia(device):
         return "host build"
@@ -55,7 +55,7 @@ def _gpu_ready(device: torch.device, dtype: torch.dtype, function: Callable[...,
             _checked.add((index, dtype, function))
         except torch.cuda.OutOfMemoryError:
             raise
-        except Exception as error:  # whatever the binding, the compiler or the driver raises, the host build serves
+        except Exception as error:  # whatever the binding, the compiler or the driver raises, the host build is used
             reason = str(error).partition("\n")[0] or type(error).__name__
             if isinstance(error, ModuleNotFoundError):
                 major = str(torch.version.cuda or 12).partition(".")[0]
@@ -79,12 +79,14 @@ def kernel(*mutated: int) -> Callable[[Function], Function]:
             accumulator(lead.dtype)
             if lead.is_cpu or _gpu_ready(lead.device, lead.dtype, function):
                 return function(*arguments)
-            copies = mapped(Tensor.cpu, arguments)
+            copies = tree_map_only(Tensor, Tensor.cpu, arguments)
             results = function(*copies)
             for position in mutated:
-                for original, copy in zip(tensors_in(arguments[position]), tensors_in(copies[position]), strict=True):
-                    original.copy_(copy)
-            return mapped(lambda result: result.to(lead.device), results)
+                originals, changed = tree_flatten(arguments[position])[0], tree_flatten(copies[position])[0]
+                for original, copy in zip(originals, changed, strict=True):
+                    if original is not None:
+                        original.copy_(copy)
+            return tree_map_only(Tensor, lambda result: result.to(lead.device), results)
 
         return cast(Function, placed)
 

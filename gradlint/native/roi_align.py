@@ -21,7 +21,7 @@ def roi_align(
         raise RuntimeError(f"input must have shape [N, C, H, W], but got {list(input.shape)}")
     tables = _tables(input, rois, (*input.shape, pooled_height, pooled_width), scale, sampling_ratio, aligned)
     pooled = output(input.new_empty(rois.shape[0], input.shape[1], pooled_height, pooled_width))
-    # Moving the channels inward pays only if the RoIs read much of the map.
+    # A channels-last copy pays only if the RoIs read much of the map.
     if input.numel() <= 16 * pooled.numel():
         input = _channels_last(input)
     launch("RoiForward", input, 8 * pooled.numel(), *tables, input, pooled, *input.stride())
@@ -53,7 +53,7 @@ def roi_align_backward(
 def _tables(
     like: Tensor, rois: Tensor, sizes: tuple[int, ...], scale: float, sampling_ratio: int, aligned: bool
 ) -> tuple[Argument, ...]:
-    """Checks the RoIs, and gives the fields of RoiTables, filled in."""
+    """Checks the RoIs, computes their interpolation weights, and returns the fields of the C++ struct RoiTables."""
     images, _, height, width, pooled_height, pooled_width = sizes
     if rois.dim() != 2 or rois.shape[1] != 5 or not rois.is_floating_point():
         raise RuntimeError(f"rois must be a floating-point Tensor[K, 5], but got {rois.dtype} {list(rois.shape)}")
@@ -74,7 +74,7 @@ def _tables(
 
 
 def _channels_last(tensor: Tensor) -> Tensor:
-    """The same values, dense in the order N, H, W, C."""
+    """Returns the same values, dense in the order N, H, W, C."""
     if not tensor.is_contiguous() or tensor.is_contiguous(memory_format=torch.channels_last):
         return tensor.contiguous(memory_format=torch.channels_last)
     count, channels, height, width = tensor.shape

@@ -101,6 +101,29 @@ def test_a_tangent_is_refused_and_not_dropped():
         ops.layer_norm(forward_ad.make_dual(TABLE, TABLE), [2])
 
 
+@pytest.mark.filterwarnings("ignore:.*torch.jit.script")
+@pytest.mark.parametrize(
+    "wrap",
+    [lambda jvp: jvp, torch.no_grad(), torch.compile(backend="aot_eager")],
+    ids=["eager", "no_grad", "compiled"],
+)
+def test_torch_func_jvp_is_refused(wrap):
+    def jvp(table):
+        return torch.func.jvp(lambda table: ops.embedding(ROW, table), (table,), (table,))
+
+    torch.compiler.reset()
+    with pytest.raises(RuntimeError, match="has no jvp"):
+        wrap(jvp)(TABLE)
+
+
+@pytest.mark.filterwarnings("ignore:.*torch.jit.script")
+def test_a_tangent_of_grad_output_is_refused():
+    table = TABLE.clone().requires_grad_()
+    output = ops.embedding(ROW, table)
+    with forward_ad.dual_level(), pytest.raises(NotImplementedError, match="jvp"):
+        torch.autograd.grad(output, table, forward_ad.make_dual(TABLE[:2], TABLE[:2]))
+
+
 @pytest.mark.parametrize("dtype", [torch.complex64, torch.int8])
 def test_a_table_of_another_dtype_is_looked_up(dtype):
     assert torch.equal(ops.embedding(ROW, TABLE.to(dtype)), TABLE[:2].to(dtype))

@@ -8,6 +8,7 @@ import torch
 from gradlint import native, ops
 from gradlint.native import batch_norm, embedding, first_use, gpu, grad_scaler, layer_norm, nvrtc, placement, roi_align
 from gradlint.native.formats import FORMATS
+from gradlint.torch_private import tree_flatten
 
 KERNELS = [
     function.__wrapped__
@@ -38,7 +39,7 @@ def test_the_first_use_check_runs_every_phase_in_the_devices_context_and_stream(
 def test_the_first_use_check_sees_a_result_that_is_one_percent_off(kernel):
     def faulty(*arguments):
         results = kernel(*arguments)
-        written = first_use.tensors_in(arguments if results is None else results)[0]
+        written = tree_flatten(arguments if results is None else results)[0][0]
         if written.dtype != torch.float64:
             written.mul_(1.01)
         return results

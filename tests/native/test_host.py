@@ -38,16 +38,18 @@ def test_the_bits_do_not_depend_on_the_number_of_threads(monkeypatch, own_thread
 
 
 @pytest.mark.skipif(not hasattr(os, "fork"), reason="needs fork")
-def test_a_forked_child_can_use_threads_and_nothing_imports_the_compiler():
+def test_a_forked_child_can_use_threads_and_patch_does_not_import_the_compiler():
     script = """
 import os, signal, sys, torch
-from gradlint import ops
+import gradlint, torch.nn.functional as F
+patched = gradlint.patch("layer_norm")
+patched.__enter__()
 torch.set_num_threads(2)
 x = torch.randn(512, 512, requires_grad=True)
-y = ops.layer_norm(x, [512])
+y = F.layer_norm(x, [512])
 if os.fork() == 0:
     signal.alarm(30)
-    os._exit((ops.layer_norm(x, [512]).detach().numpy() != y.detach().numpy()).any().item())
+    os._exit((F.layer_norm(x, [512]).detach().numpy() != y.detach().numpy()).any().item())
 assert os.wait()[1] == 0
 y.sum().backward()
 assert "torch._dynamo" not in sys.modules
