@@ -19,7 +19,7 @@ from gradlint.repro.source import Written, function, module_of
 from gradlint.results import CallRecord, Result, TensorStats
 from gradlint.scan.cases import workload_of
 
-_IN_PLACE = re.compile(r".*([^_]_|__setitem__|__i(add|sub|mul|div|truediv|pow|mod)__)")
+_IN_PLACE = re.compile(r".*([^_]_|__setitem__|__i(add|sub|mul|div|truediv|floordiv|pow|mod)__)")
 # Strings are options such as "mean", einsum's equations and device names. None needs a slash or a quote.
 _OPTION = r"[\w .,:>-]{0,200}"
 

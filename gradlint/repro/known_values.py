@@ -57,7 +57,7 @@ def _within(what: str, value: float, low: float, high: float) -> None:
 def _functions() -> frozenset[str]:
     ops = yaml.safe_load(Path(__file__).with_name("torch_ops.yaml").read_text(encoding="utf-8"))
     prefixes = {
-        "torch": ("torch.", "torch.Tensor.", "torch.nn.functional.", "torch.ops.aten."),
+        "torch": ("torch.", "torch.Tensor.", "torch.functional.", "torch.nn.functional.", "torch.ops.aten."),
         "torchvision": ("torch.ops.torchvision.",),
         **{group: (f"torch.{group}.", f"torch.ops.aten.{group}_") for group in ("linalg", "special", "fft")},
     }

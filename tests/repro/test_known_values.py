@@ -6,6 +6,7 @@ from pathlib import Path
 
 import pytest
 import torch
+import torch.nn.functional as F
 
 from gradlint.cli import main
 from gradlint.errors import InputError
@@ -135,6 +136,15 @@ def test_every_name_on_the_list_that_this_torch_has_is_an_op():
             schemas = [getattr(op, overload)._schema for overload in op.overloads()]
             assert not [each for schema in schemas for each in schema.arguments if "file" in each.name], path
     assert found > 800
+
+
+@pytest.mark.parametrize(
+    "op",
+    [torch.einsum, torch.cdist, torch.lstm, F.conv2d, F.gelu, torch.linalg.solve, torch.fft.rfft, torch.Tensor.add_],
+)
+def test_an_op_is_on_the_list_under_the_name_that_the_audit_records(op):
+    name = torch.overrides.resolve_name(op)
+    assert known_values.torch_op(name) == name
 
 
 def test_every_case_that_gradlint_plans_has_known_values():
