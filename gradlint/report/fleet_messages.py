@@ -28,7 +28,8 @@ def _ranks(mask: int, members: Sequence[Member]) -> str:
         places.append(chosen[0].environment.device)
     spans = [str(first) if first == last else f"{first}-{last}" for first, last in fleet.spans(mask)]
     names = ", ".join(spans[: 2 * MAX_NAMES]) + (f", ... ({len(chosen):,} in all)" if spans[2 * MAX_NAMES :] else "")
-    return f"rank{'s' * (len(chosen) > 1)} {names}" + (f" ({wording.listed(places, MAX_NAMES)})" if places else "")
+    noun = "ranks" if len(chosen) > 1 else "rank"
+    return f"{noun} {names} ({wording.listed(places, MAX_NAMES)})" if places else f"{noun} {names}"
 
 
 def _odd(ranks: int, results: Sequence[Result], members: Sequence[Member]) -> list[Item]:
@@ -40,7 +41,8 @@ def _odd(ranks: int, results: Sequence[Result], members: Sequence[Member]) -> li
         # In a user's own step, the module and the line are what they came for.
         found_in_step = [Item(g.status, messages.sentence(g), messages.command(g.simplest)) for g in groups]
         return [Item(first.status, text), *found_in_step[:MAX_SETS]]
-    text += f" {wording.stopped(wording.stated(first.message))}" * bool(first.message)
+    if first.message:
+        text += f" {wording.stated(first.message)}"
     return [Item(first.status, text, messages.command(first))]
 
 
@@ -60,10 +62,12 @@ def _items(report: ReportRecord, parts: fleet.Split) -> list[Item]:
     if differing[MAX_SETS:]:
         items.append(Item("note", f"{len(differing) - MAX_SETS:,} more differences.", "gradlint report --json"))
     hosts = wording.count(len(summary.distinct(member.host for member in members)), "host")
-    agree = "" if odd or missing else " No device has a finding that the others lack."
-    shared = " Every device has the findings that follow, which points to the software."
-    size = f"{wording.count(len(members), 'rank')} on {hosts}.{agree}"
-    return [*items, Item("fleet", size + shared * any(result.is_finding for result in parts.common))]
+    text = f"{wording.count(len(members), 'rank')} on {hosts}."
+    if not (odd or missing):
+        text += " No device has a finding that the others lack."
+    if any(result.is_finding for result in parts.common):
+        text += " Every device has the findings that follow, which points to the software."
+    return [*items, Item("fleet", text)]
 
 
 def view(report: ReportRecord, with_odd: bool = False) -> View:
@@ -71,5 +75,5 @@ def view(report: ReportRecord, with_odd: bool = False) -> View:
     if not report.fleet:
         return View([], report)
     parts = fleet.split(report)
-    odd = [result for results in parts.odd.values() for result in results] * with_odd
+    odd = [result for results in parts.odd.values() for result in results] if with_odd else []
     return View(_items(report, parts), report.model_copy(update={"results": (*parts.common, *odd)}))

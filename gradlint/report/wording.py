@@ -68,9 +68,12 @@ def figures(tensor: Comparison | None) -> list[str]:
 
 def repetition(result: Result, with_seed: bool) -> list[str]:
     """What tells results with one id apart."""
-    ranks = "+".join([str(result.rank), *(f"{first}-{last}" for first, last in result.peers)])
-    threads = [f"threads={result.threads}"] * (result.threads is not None)
-    return [f"seed={result.seed}"] * with_seed + threads + [f"rank={ranks}"] * (result.rank is not None)
+    parts = [f"seed={result.seed}"] if with_seed else []
+    if result.threads is not None:
+        parts.append(f"threads={result.threads}")
+    if result.rank is not None:
+        parts.append("+".join([f"rank={result.rank}", *(f"{first}-{last}" for first, last in result.peers)]))
+    return parts
 
 
 def passed(results: Sequence[Result], most: int = 100) -> str:
@@ -106,7 +109,9 @@ def environment_of(env: Environment) -> list[str]:
 def caveats(report: ReportRecord) -> list[str]:
     """What a reader must know before believing the rest."""
     found = [f"SIMULATED: the fault {name!r} ran in place of torch's own kernel." for name in summary.faults(report)]
-    return found + ["PARTIAL: the run was cut short, so some cases have no result."] * report.partial
+    if report.partial:
+        found.append("PARTIAL: the run was cut short, so some cases have no result.")
+    return found
 
 
 def totals(report: ReportRecord) -> str:

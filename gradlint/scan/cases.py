@@ -17,8 +17,8 @@ from gradlint.scan.axes.rewrite import VALUE_AXES, rewritten
 
 def configured(probe: type[Probe], settings: Mapping[str, Any]) -> Probe:
     """The probe at these params, target and dtype, or an InputError that names the bad one."""
-    for key in settings.keys() - probe.model_fields.keys():
-        raise InputError(f"{probe.name}: {unknown('param', key, probe.model_fields)}")
+    if extra := settings.keys() - probe.model_fields.keys():
+        raise InputError(f"{probe.name}: {unknown('param', min(extra), probe.model_fields)}")
     settings = {"target": probe.targets[0], "dtype": probe.dtypes[0], **settings}
     if settings["target"] not in probe.targets:
         raise InputError(f"{probe.name}: {unknown('target', str(settings['target']), probe.targets)}")

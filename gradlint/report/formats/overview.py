@@ -26,13 +26,17 @@ def _fitted(width: int, *forms: str) -> str:
     return next((form for form in forms if len(form) <= width), f"{forms[-1][: width - 3]}...")
 
 
-def _telling_first(case: Result) -> list[str]:
+def _ranked_conditions(case: Result) -> list[str]:
     """The conditions: a large size, then the axes, then other settings, and last the small sizes."""
 
     def rank(condition: str) -> int:
         name = condition.partition("=")[0]
         value = case.params.get(name)
-        return 1 if name in case.axes else 2 if type(value) is not int or value == 1 else 0 if value >= _LARGE else 3
+        if name in case.axes:
+            return 1
+        if type(value) is not int or value == 1:
+            return 2
+        return 0 if value >= _LARGE else 3
 
     # The search for an onset drops the conditions that do not matter.
     needed = {text.partition("=")[0] for text in (case.onset.case if case.onset else case).conditions}
@@ -43,7 +47,7 @@ def _triggers(lead: Sequence[str], case: Result) -> list[str]:
     """As many conditions as fit, longest form first. The level of an axis can stand for it."""
     if module := case.module:
         return [module if len(module) <= _TRIGGER_WIDTH else f"...{module[3 - _TRIGGER_WIDTH :]}"]
-    full = _telling_first(case)
+    full = _ranked_conditions(case)
     short = [
         text.partition("=")[2] if text.partition("=")[0].endswith(("values", ".layout")) else text for text in full
     ]
@@ -76,7 +80,7 @@ def _dtypes(group: Group) -> str:
 def _row(groups: Sequence[Group]) -> list[str]:
     tensor = min((group.worst for group in groups), key=summary.severity).worst_comparison
     _, ratio, fixed, error, *_ = wording.figures(tensor)
-    if tensor and tensor.nan + tensor.inf:
+    if tensor and (tensor.nan or tensor.inf):
         error = "NaN" if tensor.nan else "Inf"
     return [groups[0].status, _subject(groups), _dtypes(groups[0]), ratio, fixed, error]
 

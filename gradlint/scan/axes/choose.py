@@ -28,7 +28,9 @@ def _levels(workloads: Sequence[Workload], axes: Collection[str]) -> dict[str, l
     if "layout" in axes:
         for name, declared in inputs.items():
             free = declared.draw is draws.normal and not declared.weight and len(declared.shape) >= 2
-            levels[f"{name}.layout"] = _layouts(len(declared.shape)) + ["expanded"] * (free and differentiated)
+            levels[f"{name}.layout"] = _layouts(len(declared.shape))
+            if free and differentiated:
+                levels[f"{name}.layout"].append("expanded")
         if differentiated:
             # The output's rank is not declared. A layout that it is too small for leaves it dense.
             rank = max(2, *(len(declared.shape) for declared in inputs.values()))
@@ -76,7 +78,7 @@ class _Chooser:
         for axis, levels in self.levels.items():
             by_dtype = axis == "autocast" or (axis == "values" and self.single)
             # A half-precision kernel often converts its input first, which makes it dense.
-            always = [0] * (axis.endswith(".layout") and self.single)
+            always = [0] if axis.endswith(".layout") and self.single else []
             for level in levels:
                 turn += 1
                 for dtype in range(len(self.dtypes)) if by_dtype else [*always, turn]:

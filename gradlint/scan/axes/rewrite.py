@@ -48,12 +48,12 @@ def _with_values(workload: Workload, level: str, dtype: str) -> Workload:
     first = next(iter(inputs))
     inputs[first] = redrawn(inputs[first], first_draw)
     # grad_output has no domain to guard, so a shifted normal is redrawn too.
-    seed = inputs.get("grad_output", workload.grad_output)
-    if grad_draw is not draws.normal and getattr(seed.draw, "func", seed.draw) is draws.normal:
+    grad_output = inputs.get("grad_output", workload.grad_output)
+    if grad_draw is not draws.normal and getattr(grad_output.draw, "func", grad_output.draw) is draws.normal:
         if "grad_output" in inputs:
-            inputs["grad_output"] = replace(seed, draw=grad_draw)
+            inputs["grad_output"] = replace(grad_output, draw=grad_draw)
         elif workload.differentiated:
-            workload = replace(workload, grad_output=replace(seed, draw=grad_draw))
+            workload = replace(workload, grad_output=replace(grad_output, draw=grad_draw))
     return replace(workload, inputs=inputs)
 
 

@@ -2,17 +2,18 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable, Iterator
-from contextlib import contextmanager
+from collections.abc import Callable, Mapping
+from contextlib import AbstractContextManager
 from functools import partial
+from io import BytesIO
 from pathlib import Path
 from typing import Any
 
 import yaml
 from yaml import MappingNode, Node, ScalarNode, SequenceNode
 
+from gradlint import files
 from gradlint.errors import InputError
-from gradlint.files import read
 from gradlint.probes.registry import installed
 from gradlint.results import Flags
 from gradlint.scan.config import values
@@ -25,17 +26,14 @@ KEYS = ("seed", "seeds", "device", "timeout", "dtype", "axes", "flags", "probes"
 _NULL, _MERGE = "tag:yaml.org,2002:null", "tag:yaml.org,2002:merge"
 
 
-class _Located(InputError):
-    """An error that already names its line."""
+def _at(node: Node, key: str) -> AbstractContextManager[None]:
+    """Puts the file and line of `node`, and then `key`, in front of the message of any InputError."""
+    line = f"{node.start_mark.name}:{node.start_mark.line + 1}"
+    return values.at(f"{line}: {key}" if key else line)
 
 
-@contextmanager
-def _at(node: Node, key: str) -> Iterator[None]:
-    try:
-        with values.at(key):
-            yield
-    except InputError as error:
-        raise _Located(f"{node.start_mark.line + 1}: {error}") from None
+def _items(node: Node) -> list[Node]:
+    return node.value if isinstance(node, SequenceNode) else [node]
 
 
 def _pairs(node: Node, path: str, name_of: Callable[[str], str], seen: set[Node] | None = None) -> dict[str, Node]:
@@ -51,7 +49,7 @@ def _pairs(node: Node, path: str, name_of: Callable[[str], str], seen: set[Node]
     merged: dict[str, Node] = {}
     for key, value in node.value:
         if key.tag == _MERGE:
-            for source in value.value if isinstance(value, SequenceNode) else [value]:
+            for source in _items(value):
                 merged = _pairs(source, path, name_of, seen) | merged
             continue
         with _at(key, path):
@@ -71,57 +69,59 @@ def _text(node: Node) -> str:
 def _texts(node: Node) -> list[str]:
     if node.value == []:
         raise InputError("expected at least one value")
-    return [_text(item) for item in (node.value if isinstance(node, SequenceNode) else [node])]
+    return [_text(item) for item in _items(node)]
 
 
-def _filled(pairs: dict[str, Node]) -> dict[str, Node]:
-    """A key with nothing after it keeps its default."""
-    return {key: node for key, node in pairs.items() if node.tag != _NULL}
+def _read(nodes: Mapping[str, Node], prefix: str, read: Callable[[str, Node], Any]) -> dict[str, Any]:
+    """Returns `read(key, node)` for each key. A key with nothing after it is left out, so it keeps its default."""
+    found = {}
+    for key, node in nodes.items():
+        if node.tag != _NULL:
+            with _at(node, prefix + key):
+                found[key] = read(key, node)
+    return found
 
 
-def _axes(node: Node) -> tuple[str, ...]:
-    return () if node.value == [] else values.axes(_texts(node))
+def _setting(key: str, node: Node) -> Any:
+    return () if key == "axes" and node.value == [] else setting(key, _texts(node))
 
 
-def _entry(name: str, node: Node) -> ProbeSettings:
+def _probe_settings(name: str, node: Node) -> ProbeSettings:
     if (probe := installed().probes.get(name)) is None:
         return ProbeSettings()
-    sweeps, axes = {}, None
-    name_of = partial(values.choice, "param", valid=[*probe.model_fields, "axes"])
-    for key, value in _filled(_pairs(node, name, name_of)).items():
-        with _at(value, f"{name}.{key}"):
-            if key == "axes":
-                axes = _axes(value)
-            else:
-                sweeps[key] = values.sweep(probe, key, _texts(value))
+
+    def read(key: str, value: Node) -> Any:
+        return _setting(key, value) if key == "axes" else values.sweep(probe, key, _texts(value))
+
+    nodes = _pairs(node, name, partial(values.choice, "param", valid=[*probe.model_fields, "axes"]))
+    sweeps = _read(nodes, f"{name}.", read)
+    axes = sweeps.pop("axes", None)
     return ProbeSettings(sweeps, axes)
+
+
+def _listed_probes(item: Node) -> dict[str, ProbeSettings]:
+    """Reads one item under `probes`: a mapping from names to settings, a comma-separated list of names, or `all`."""
+    if isinstance(item, MappingNode):
+        return {name: _probe_settings(name, value) for name, value in _pairs(item, "probes", probe_name).items()}
+    with _at(item, "probes"):
+        names = values.split([_text(item)])
+        if [values.plain(name) for name in names] == ["all"]:
+            return every_probe()
+        return {probe_name(name): ProbeSettings() for name in names}
 
 
 def _probes(node: Node) -> dict[str, ProbeSettings]:
     probes: dict[str, ProbeSettings] = {}
-    for item in node.value if isinstance(node, SequenceNode) else [node]:
-        if isinstance(item, MappingNode):
-            found = {name: _entry(name, value) for name, value in _pairs(item, "probes", probe_name).items()}
-        with _at(item, "probes"):
-            if not isinstance(item, MappingNode):
-                names = values.split([_text(item)])
-                everything = [*map(values.plain, names)] == ["all"]
-                found = every_probe() if everything else dict.fromkeys(map(probe_name, names), ProbeSettings())
-            for name in found.keys() & probes.keys():
-                raise InputError(f"{name!r} is listed twice")
+    for item in _items(node):
+        found = _listed_probes(item)
+        if repeated := found.keys() & probes.keys():
+            with _at(item, "probes"):
+                raise InputError(f"{min(repeated)!r} is listed twice")
         probes |= found
-    with _at(node, "probes"):
-        if not probes:
+    if not probes:
+        with _at(node, "probes"):
             raise InputError("expected at least one probe, or `all`")
     return probes
-
-
-def _flags(node: Node) -> Flags:
-    flags = {}
-    for key, value in _filled(_pairs(node, "flags", partial(values.choice, "flag", valid=Flags.model_fields))).items():
-        with _at(value, f"flags.{key}"):
-            flags[key] = values.boolean(_text(value))
-    return Flags(**flags)
 
 
 def _top_key(text: str) -> str:
@@ -129,26 +129,26 @@ def _top_key(text: str) -> str:
     return text if text.startswith("x-") else values.choice("key", text, KEYS)
 
 
-def _settings(root: Node) -> dict[str, Any]:
-    settings: dict[str, Any] = {}
-    for key, node in _filled(_pairs(root, "", _top_key)).items():
-        if key in ("probes", "flags"):
-            settings[key] = _probes(node) if key == "probes" else _flags(node)
-        elif key in KEYS:
-            with _at(node, key):
-                settings[key] = _axes(node) if key == "axes" else setting(key, _texts(node))
-    return settings
+def _config(root: Node) -> Config:
+    nodes = {key: node for key, node in _pairs(root, "", _top_key).items() if key in KEYS and node.tag != _NULL}
+    probes, flags = nodes.pop("probes", None), nodes.pop("flags", None)
+    settings = _read(nodes, "", _setting)
+    if flags:
+        named = _pairs(flags, "flags", partial(values.choice, "flag", valid=Flags.model_fields))
+        settings["flags"] = Flags(**_read(named, "flags.", lambda key, node: values.boolean(_text(node))))
+    return Config(_probes(probes) if probes else every_probe(), origin=root.start_mark.name, **settings)
 
 
 def load(path: Path) -> Config:
+    # Text pasted from a web page has no-break spaces, which YAML takes for letters.
+    stream = BytesIO(files.read(path, MAX_BYTES).replace("\xa0".encode(), b" "))
+    # YAML gives each node the name of its stream.
+    stream.name = str(path)
     try:
-        # Text pasted from a web page has no-break spaces, which YAML takes for letters.
-        root = yaml.compose(read(path, MAX_BYTES).replace("\xa0".encode(), b" "), yaml.SafeLoader)
+        root = yaml.compose(stream, yaml.SafeLoader)
         if root is None or root.tag == _NULL:
             raise InputError(f"{path}: the config is empty; `probes: all` is the shortest one")
-        return Config(**_settings(root), origin=str(path))
-    except _Located as error:
-        raise InputError(f"{path}:{error}") from None
+        return _config(root)
     except yaml.MarkedYAMLError as error:
         line = f":{error.problem_mark.line + 1}" if error.problem_mark else ""
         problem = ", ".join(filter(None, (error.context, error.problem)))

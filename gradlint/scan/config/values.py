@@ -3,11 +3,10 @@
 from __future__ import annotations
 
 from collections.abc import Collection, Iterable, Iterator, Sequence
-from contextlib import contextmanager, suppress
-from math import isfinite, nan
-from typing import Any, Literal, get_args, get_origin
+from contextlib import contextmanager
+from typing import Annotated, Any, Literal, get_args, get_origin
 
-from pydantic import TypeAdapter, ValidationError
+from pydantic import BeforeValidator, Field, FiniteFloat, TypeAdapter, ValidationError
 
 from gradlint.dtypes import canonical
 from gradlint.errors import InputError, unknown
@@ -17,6 +16,11 @@ from gradlint.scan import axes as all_axes
 MAX_SEED = 2**32 - 1
 MAX_SEEDS = 1000
 MAX_TIMEOUT = 7 * 24 * 3600
+
+# Numbers pass through Python's float(), which reads 1e3 and 4_096.
+_Whole = Annotated[int, BeforeValidator(float)]
+_Finite = Annotated[FiniteFloat, BeforeValidator(float)]
+_Seconds = Annotated[_Finite, Field(gt=0, le=MAX_TIMEOUT)]
 
 
 @contextmanager
@@ -48,31 +52,23 @@ def split(texts: Iterable[str]) -> list[str]:
     return items
 
 
-def _number(text: str) -> float:
-    with suppress(ValueError):
-        return float(text)
-    return nan
+def _validated(annotation: Any, text: str, expected: str, hint: str = "") -> Any:
+    try:
+        return TypeAdapter(annotation).validate_python(text.strip())
+    except ValidationError:
+        raise InputError(f"expected {expected}, not {text!r}{hint}") from None
 
 
 def whole(text: str, least: int, most: int) -> int:
-    value = _number(text)
-    if not (least <= value <= most and value.is_integer()):
-        raise InputError(f"expected a whole number from {least} to {most:,}, not {text!r}")
-    return int(value)
+    return _validated(Annotated[_Whole, Field(ge=least, le=most)], text, f"a whole number from {least} to {most:,}")
 
 
 def seconds(text: str) -> float:
-    value = _number(text)
-    if not 0 < value <= MAX_TIMEOUT:
-        raise InputError(f"expected a number of seconds above 0 and at most {MAX_TIMEOUT:,}, not {text!r}")
-    return value
+    return _validated(_Seconds, text, f"a number of seconds above 0 and at most {MAX_TIMEOUT:,}")
 
 
 def boolean(text: str) -> bool:
-    try:
-        return TypeAdapter(bool).validate_python(text.strip())
-    except ValidationError:
-        raise InputError(f"expected true or false, not {text!r}") from None
+    return _validated(bool, text, "true or false")
 
 
 def device(text: str) -> str:
@@ -103,13 +99,10 @@ def _param(annotation: Any, text: str) -> Any:
         return None if plain(text) in ("none", "null") else _param(members[0], text)
     if annotation is bool:
         return boolean(text)
-    if annotation not in (int, float):
-        return text
-    value = _number(text)
-    if not (value.is_integer() if annotation is int else isfinite(value)):
-        hint = "; a list is written [8, 512]" if "," in text else ""
-        raise InputError(f"expected a {'whole' if annotation is int else 'finite'} number, not {text!r}{hint}")
-    return annotation(value)
+    hint = "; a list is written [8, 512]" if "," in text else ""
+    if annotation is int:
+        return _validated(_Whole, text, "a whole number", hint)
+    return _validated(_Finite, text, "a finite number", hint) if annotation is float else text
 
 
 def sweep(probe: type[Probe], key: str, texts: Sequence[str]) -> Sequence[Any]:
@@ -117,8 +110,8 @@ def sweep(probe: type[Probe], key: str, texts: Sequence[str]) -> Sequence[Any]:
     if key == "target":
         return [choice("target", text, probe.targets) for text in split(texts)]
     if key == "dtype":
-        for dtype in set(dtypes(texts)) - set(probe.dtypes):
-            raise InputError(f"{probe.name} runs in {', '.join(probe.dtypes)}, not in {dtype}")
+        if absent := [dtype for dtype in dtypes(texts) if dtype not in probe.dtypes]:
+            raise InputError(f"{probe.name} runs in {', '.join(probe.dtypes)}, not in {absent[0]}")
         return dtypes(texts)
     return [_param(probe.model_fields[key].annotation, text.strip()) for text in texts]
 

@@ -123,7 +123,7 @@ class Exchange:
         key, pause = f"vote/{self._votes}", 0.002
         try:
             # One counter holds both: arrivals below `size + 1`, and flags in multiples of it.
-            tally = self.store.add(key, 1 + flag * (self.world.size + 1))
+            tally = self.store.add(key, self.world.size + 2 if flag else 1)
             while tally % (self.world.size + 1) < self.world.size:
                 if self.store.check(["abandoned"]):
                     raise Abandoned
