@@ -97,7 +97,7 @@ class Record(BaseModel):
 
 
 class Flags(Record):
-    """The settings that a user trains with. None leaves torch's default."""
+    """The torch settings that a user trains with. None leaves torch's default."""
 
     model_config = ConfigDict(extra="forbid")
 
@@ -240,7 +240,7 @@ class Result(Case):
 
     @property
     def case(self) -> Case:
-        """The case alone, without its verdict."""
+        """The case of this result, without its verdict."""
         return Case(**{name: getattr(self, name) for name in Case.model_fields})
 
     @property
@@ -313,5 +313,5 @@ class ReportRecord(Record):
 
     @property
     def ok(self) -> bool:
-        """Something was judged, the run finished, and nothing is `fail` or `error`."""
+        """True if something was judged, the run finished, and nothing is `fail` or `error`."""
         return self.judged and not self.partial and all(r.status not in FAILURES for r in self.results)

@@ -59,8 +59,8 @@ def _root(
     if context.invoked_subcommand is None:
         typer.echo(context.get_help(), err=True)
         raise typer.Exit(ExitStatus.BAD_INPUT)
-    # Records hold no cycles, and looking for some among so many takes twice as long as making them.
-    # Under `run` the process is the script's.
+    # Records hold no reference cycles, and the collector's search among them takes twice as long as making them.
+    # `run` leaves the collector alone, since the process belongs to the user's script.
     if context.invoked_subcommand != "run":
         gc.set_threshold(1_000_000)
 

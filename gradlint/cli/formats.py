@@ -1,4 +1,4 @@
-"""How `report` and `diff` choose a format, and where they write it."""
+"""Chooses the format and the destination for `report` and `diff`."""
 
 from collections.abc import Sequence
 from pathlib import Path

@@ -1,4 +1,4 @@
-"""The options that several commands share. Values stay text until the config's readers see them."""
+"""Declares the options that several commands share. Values stay text until scan.config reads them."""
 
 from collections.abc import Sequence
 from pathlib import Path
@@ -35,7 +35,7 @@ Ignore = Annotated[list[str] | None, Option(metavar="P,..", autocompletion=compl
 
 
 def settings(**given: str | list[str] | None) -> dict[str, Any]:
-    """The options that were given, as the config keys of the same names."""
+    """Reads the options that were given, as the config keys of the same names."""
     found = {}
     for key, texts in given.items():
         if texts is not None:

@@ -22,7 +22,7 @@ def say(message: str) -> None:
 
 
 def write(text: str, path: Path | None = None, encoding: str = "utf-8") -> None:
-    """To `path`, or else to stdout. A reader that has closed the pipe does not change the exit status."""
+    """Writes to `path`, or else to stdout. A reader that has closed the pipe does not change the exit status."""
     if path is not None and str(path) != "-":
         return files.write(path, text)
     try:
@@ -38,7 +38,7 @@ def write(text: str, path: Path | None = None, encoding: str = "utf-8") -> None:
 
 
 def show(lines: Sequence[layout.Line], path: Path | None = None) -> None:
-    """Text for people: in the terminal's encoding, and in colour where it has that."""
+    """Writes styled lines in the terminal's encoding, and in colour where the terminal has it."""
     from rich.console import Console
     from rich.segment import Segments
 
@@ -53,7 +53,7 @@ def show(lines: Sequence[layout.Line], path: Path | None = None) -> None:
 
 
 def save(report: Report) -> None:
-    """A disk that refuses must not cost the user the results."""
+    """Saves the report. A failure is only a warning, so that the results are still printed."""
     try:
         store.save(report)
     except InputError as error:
@@ -62,7 +62,7 @@ def save(report: Report) -> None:
 
 @contextmanager
 def progress(total: int) -> Iterator[Callable[[Result], None]]:
-    """A bar, where stderr is a terminal. Yields the function to call with each result."""
+    """Shows a progress bar if stderr is a terminal. Yields the function to call with each result."""
     if not sys.stderr.isatty():
         yield lambda result: None
         return

@@ -1,4 +1,4 @@
-"""What the commands that print a report share: the progress bar, the table and the last line."""
+"""Holds the steps that several commands share: running a scan, loading a baseline and printing a report."""
 
 from __future__ import annotations
 

@@ -46,7 +46,7 @@ def _terminate(process: int, number: int, frame: object) -> None:
 def _audited(
     target: str, arguments: list[str], module: bool, fix: bool, settings: Settings
 ) -> tuple[Report | None, int]:
-    """The report, unless the script never imported torch, and the script's own exit status."""
+    """Runs the script. Returns the report, or None if it never imported torch, and the script's own exit status."""
     watchers: list[Watcher] = []
     process, status = os.getpid(), 0
     blocks = ExitStack()

@@ -22,7 +22,7 @@ def _case(fault: Fault, name: str, seed: int) -> Case:
 
 
 def judged(fault: Fault, faulty: Result | None, correct: Result | None) -> tuple[Status, str]:
-    """Whether the probe told this fault from the correct kernel: a status, and what happened."""
+    """Returns a status and a sentence that say whether the probe told this fault from the correct kernel."""
     if faulty is None or correct is None:
         return "skip", "It did not run."
     for result in (faulty, correct):

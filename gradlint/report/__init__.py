@@ -1,1 +1,1 @@
-"""Saving, comparing and rendering reports. Nothing here imports torch, and renderers only read records."""
+"""Saves, compares and renders reports. Nothing here imports torch."""

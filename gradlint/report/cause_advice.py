@@ -1,4 +1,4 @@
-"""For each cause that a finding can name: what was seen, and what to do about it."""
+"""Says, for each cause that a finding can name, what was seen and what to do about it."""
 
 from gradlint.results import Cause
 

@@ -1,4 +1,4 @@
-"""What the ranks of a fleet share, and where they differ. A set of ranks is an int, with bit r for rank r."""
+"""Finds what the ranks of a fleet share, and where they differ. A set of ranks is an int with bit r for rank r."""
 
 from __future__ import annotations
 
@@ -18,12 +18,12 @@ def mask(ranks: Iterable[int]) -> int:
 
 
 def spans(ranks: int) -> tuple[tuple[int, int], ...]:
-    """As inclusive ranges."""
+    """Returns a set of ranks as inclusive ranges."""
     return tuple((run.start(), run.end() - 1) for run in re.finditer("1+", f"{ranks:b}"[::-1]))
 
 
 def ranks_of(results: Iterable[Result]) -> int:
-    """The ranks that these results stand for."""
+    """Returns the set of ranks that these results stand for."""
     ranges = (span for r in results if r.rank is not None for span in ((r.rank, r.rank), *r.peers))
     return reduce(or_, ((2 << last) - (1 << first) for first, last in ranges), 0)
 
@@ -41,7 +41,7 @@ def _split_case(results: Sequence[Result], finished: int) -> tuple[list[Result],
     findings = [outcome for outcome in outcomes if outcome[0].is_finding]
     common = [outcome[0] for outcome in outcomes if not outcome[0].is_finding]
     found = ranks_of(result for result in results if result.is_finding)
-    # A rank that passed, or that finished without this case, clears the software. One that skipped it says nothing.
+    # A rank that passed, or finished without this case, rules out a fault in the software. A skip says nothing.
     cleared = any(result.status == "pass" for result in common) or finished & ~ranks_of(results)
     if found.bit_count() > 1 and not cleared:
         usual = max(findings, key=lambda outcome: ranks_of(outcome).bit_count())
@@ -71,7 +71,7 @@ def _settings(environment: Environment) -> dict[str, object]:
 
 
 def differences(fleet: Sequence[Member]) -> dict[int, list[tuple[str, str, str]]]:
-    """By the ranks that have them, the settings that differ from the majority's: (name, theirs, the majority's)."""
+    """Maps a set of ranks to the settings in which it differs, each as (name, its value, the majority's)."""
     settings = {member.rank: _settings(member.environment) for member in fleet if member.environment}
     found = defaultdict(list)
     for name in dict.fromkeys(name for values in settings.values() for name in values):

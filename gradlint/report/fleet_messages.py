@@ -1,4 +1,4 @@
-"""What every format says about a fleet, in a few lines whatever its size."""
+"""Writes what every format says about a fleet, in a few lines whatever its size."""
 
 from __future__ import annotations
 
@@ -21,7 +21,7 @@ class View(NamedTuple):
 
 
 def _ranks(mask: int, members: Sequence[Member]) -> str:
-    """Such as "rank 3 (node1, cuda:3)", or "ranks 8-15, 40 (node1, node5)"."""
+    """Names a set of ranks, such as "rank 3 (node1, cuda:3)" or "ranks 8-15, 40 (node1, node5)"."""
     chosen = [member for member in members if mask >> member.rank & 1]
     places = summary.distinct(member.host for member in chosen)
     if len(chosen) == 1 and chosen[0].environment:
@@ -38,7 +38,7 @@ def _odd(ranks: int, results: Sequence[Result], members: Sequence[Member]) -> li
     found = wording.listed([f"{summary.subject(group.simplest)} ({group.cause})" for group in groups], MAX_NAMES)
     text = f"Only on {_ranks(ranks, members)}, in {wording.count(cases, 'case')}: {found}."
     if first.kind is Kind.AUDIT:
-        # In a user's own step, the module and the line are what they came for.
+        # For a finding in the user's own training, the module and the source line matter most.
         found_in_step = [Item(g.status, messages.sentence(g), messages.command(g.simplest)) for g in groups]
         return [Item(first.status, text), *found_in_step[:MAX_SETS]]
     if first.message:
@@ -71,7 +71,7 @@ def _items(report: ReportRecord, parts: fleet.Split) -> list[Item]:
 
 
 def view(report: ReportRecord, with_odd: bool = False) -> View:
-    """`with_odd` keeps, beside the common results, the findings that only some ranks have."""
+    """Splits a report into remarks on the fleet and its common results. `with_odd` keeps the other findings too."""
     if not report.fleet:
         return View([], report)
     parts = fleet.split(report)

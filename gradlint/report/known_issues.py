@@ -1,4 +1,4 @@
-"""Upstream reports that a measured finding resembles. They never decide a verdict."""
+"""Matches findings with the upstream reports that they resemble. A match never decides a verdict."""
 
 from __future__ import annotations
 
@@ -18,7 +18,7 @@ class IssuePattern(KnownIssue):
     when: dict[str, tuple[JsonValue, ...]] = Field({})
 
     def matches(self, result: Result, backend: str) -> bool:
-        """Versions are left out: vendors backport, and a fault that comes back is the same fault."""
+        """Ignores versions, because vendors backport, and a fault that comes back is the same fault."""
         named = result.probe in self.probes or (result.kind is Kind.AUDIT and result.cure in self.probes)
         facts = {**result.params, **result.axes, **result.model_dump(include={"target", "dtype", "cause", "status"})}
         return (
@@ -42,7 +42,7 @@ def backend(environment: Environment) -> str:
 
 
 def known_issue(result: Result, environment: Environment) -> KnownIssue | None:
-    """The first entry that matches. A simulated fault is nobody's issue."""
+    """Returns the first known issue that matches. A simulated fault matches none."""
     if result.is_finding and not result.fault:
         for entry in entries():
             if entry.matches(result, backend(environment)):

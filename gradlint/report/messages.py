@@ -1,4 +1,4 @@
-"""What every format says about a finding, as plain text."""
+"""Writes the sentences that every format uses for a finding, as plain text."""
 
 from __future__ import annotations
 
@@ -12,7 +12,7 @@ from gradlint.report.summary import Group
 from gradlint.report.wording import count, error, listed, printable, share, shell, stated, stopped, verdict
 from gradlint.results import Kind, ReportRecord, Result
 
-# By the status of the control.
+# Where the fault lies, by the status of the control, which is the fixed kernel on the same case.
 _BLAME = {
     "pass": "The fixed kernel passes, so the fault is in the library.",
     "warn": "The fixed kernel loses precision here too.",
@@ -29,7 +29,7 @@ class Item(NamedTuple):
 
 
 def trigger(result: Result) -> str:
-    """Where a finding shows: the module, in a user's own step, or else the conditions of the case."""
+    """Returns the module of a finding in the user's own training, or else the conditions of its case."""
     return result.module or ", ".join(result.conditions)
 
 
@@ -46,7 +46,7 @@ def known(result: Result) -> str:
 
 
 def blame(result: Result) -> str:
-    """What the control says about where the fault lies."""
+    """Says where the fault lies, going by how the fixed kernel did on the same case."""
     return "" if result.fault else _BLAME.get(result.control or "", "")
 
 
@@ -60,7 +60,7 @@ def headline(group: Group) -> str:
 
 
 def _place(group: Group) -> str:
-    """Where the group's simplest case lies."""
+    """Names the module, source line, rank and conditions of the group's simplest case."""
     first = group.simplest
     modules = summary.distinct(result.module for result in (first, *group.results))
     places = [f"in module {listed(modules, 3)}"] if modules else []
@@ -79,7 +79,7 @@ def _at_worst(group: Group) -> str:
 
 
 def sentence(group: Group) -> str:
-    """What was found, when, whose fault it is and what cures it."""
+    """Says what was found, under which conditions, where the fault lies and what cures it."""
     first, text = group.simplest, headline(group)
     if group.judged > 1:
         text += f", in {len(group.results):,} of {count(group.judged, 'case')}"

@@ -1,4 +1,4 @@
-"""Saved runs: one file each under .gradlint/ in the working folder."""
+"""Saves each run as a file under .gradlint/ in the working folder, and reads reports back as untrusted input."""
 
 from __future__ import annotations
 
@@ -52,7 +52,7 @@ def load(path: Path) -> Report:
 
 
 def saved() -> list[Path]:
-    """The saved runs, newest first."""
+    """Returns the saved runs, newest first."""
     return sorted(FOLDER.glob("run-*.json"), reverse=True)
 
 

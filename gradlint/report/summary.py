@@ -1,4 +1,4 @@
-"""Results folded into what a reader needs: groups of findings, skips and notes. Every format starts from these."""
+"""Groups results into findings, skips and notes. Every format starts from these groups."""
 
 from __future__ import annotations
 
@@ -25,12 +25,12 @@ def distinct(names: Iterable[str | None]) -> list[str]:
 
 
 def subject(result: Result) -> str:
-    """What was examined: the op, in a user's own step, or else the probe."""
+    """Returns the name of what was examined: the op, in the user's own training, or else the probe."""
     return result.op or result.probe
 
 
 def label(*results: Result) -> str:
-    """The subject of these results, and the targets that ran."""
+    """Returns the subject of these results and the targets that ran, as in "adam/fused,foreach"."""
     targets = distinct(result.target for result in results if result.kind is not Kind.AUDIT)
     return "/".join(filter(None, (subject(results[0]), ",".join(targets))))
 
@@ -41,7 +41,7 @@ def severity(result: Result) -> tuple[int, bool, float]:
     rank = len(STATUSES) if result.status == "skip" else STATUSES.index(result.status)
     if tensor is None:
         return rank, True, 0
-    # A pass is as bad as it is near the line, and a finding as it is far from the truth.
+    # Passes are ordered by how near they came to the limit, and findings by their error.
     return rank, not (tensor.nan + tensor.inf), -((tensor.error if result.is_finding else tensor.excess) or 0)
 
 
@@ -85,14 +85,14 @@ class Group:
 
 
 def groups(results: Sequence[Result]) -> list[Group]:
-    """Worst first, and otherwise in the order in which they ran."""
+    """Groups the findings by probe and cause. The worst come first, and ties keep the order of the run."""
     judged = Counter(subject(result) for result in results if result.status != "skip")
     found = grouped((r for r in results if r.is_finding), lambda r: (subject(r), r.cause, r.status == "error"))
     return sorted((Group(g, judged[key[0]]) for key, g in found.items()), key=lambda g: STATUSES.index(g.status))
 
 
 def skips(results: Iterable[Result]) -> dict[str, list[Result]]:
-    """Skipped results by reason, the commonest first."""
+    """Groups the skipped results by reason, the commonest first."""
     found = grouped((r for r in results if r.status == "skip"), lambda r: r.message or "No reason was given.")
     return dict(sorted(found.items(), key=lambda item: -len(item[1])))
 
@@ -102,7 +102,7 @@ def notes(results: Iterable[Result]) -> dict[str, list[Result]]:
 
 
 def clean(results: Iterable[Result]) -> list[str]:
-    """The probes that were judged, and have no finding."""
+    """Returns the probes that were judged and have no finding."""
     judged = grouped((result for result in results if result.status != "skip"), subject)
     return [name for name, group in judged.items() if not any(result.is_finding for result in group)]
 

@@ -1,4 +1,4 @@
-"""The figures and phrases that every format shares, as plain text."""
+"""Formats the numbers and short phrases that every format shares, as plain text."""
 
 from __future__ import annotations
 
@@ -13,7 +13,7 @@ FIGURES = ("ratio", "fixed", "error", "NaN", "Inf")
 
 
 def printable(text: str) -> str:
-    """On one line, with control characters spelled out, so that no text can drive a terminal or break a file."""
+    """Puts text on one line and escapes control characters, so that it cannot drive a terminal or break a file."""
     if text.isprintable():
         return text
     return "".join(c if c.isprintable() else ascii(c)[1:-1] for c in " ".join(text.split()))
@@ -59,7 +59,7 @@ def deviation(tensor: Comparison) -> str:
 
 
 def figures(tensor: Comparison | None) -> list[str]:
-    """The tensor's name, then its FIGURES."""
+    """Returns the tensor's name, then a cell for each of FIGURES."""
     if tensor is None:
         return ["-"] * (1 + len(FIGURES))
     ratios = [ratio(tensor.ratio), ratio(tensor.fixed_ratio)]
@@ -67,7 +67,7 @@ def figures(tensor: Comparison | None) -> list[str]:
 
 
 def repetition(result: Result, with_seed: bool) -> list[str]:
-    """What tells results with one id apart."""
+    """Returns the seed, thread count and rank, which tell apart results that have the same id."""
     parts = [f"seed={result.seed}"] if with_seed else []
     if result.threads is not None:
         parts.append(f"threads={result.threads}")
@@ -86,7 +86,7 @@ def passed(results: Sequence[Result], most: int = 100) -> str:
 
 
 def environment(report: ReportRecord) -> list[str]:
-    """What was examined, then what it ran on."""
+    """Returns the lines of a report's heading: torch and the device, other versions, and any coverage."""
     return environment_of(report.environment) + ([coverage(report.coverage)] if report.coverage else [])
 
 
@@ -107,7 +107,7 @@ def environment_of(env: Environment) -> list[str]:
 
 
 def caveats(report: ReportRecord) -> list[str]:
-    """What a reader must know before believing the rest."""
+    """Returns a warning for a run that is simulated or partial."""
     found = [f"SIMULATED: the fault {name!r} ran in place of torch's own kernel." for name in summary.faults(report)]
     if report.partial:
         found.append("PARTIAL: the run was cut short, so some cases have no result.")
@@ -138,6 +138,6 @@ def shell(*args: str) -> str:
 
 
 def folded(reason: str, results: Sequence[Result], most: int = 4) -> str:
-    """One skip reason or note, with the probes that it is about."""
+    """Returns one skip reason or note, after the probes that it is about."""
     names = [summary.label(*group) for group in summary.grouped(results, summary.subject).values()]
     return f"{listed(names, most)} ({count(len(results), 'case')}): {stopped(reason)}"

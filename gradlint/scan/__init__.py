@@ -1,1 +1,1 @@
-"""From a config to a report: plans the cases and runs them in worker processes."""
+"""Plans the cases of a config and runs them in worker processes. `api.scan` is the entry point."""

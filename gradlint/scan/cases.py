@@ -1,4 +1,4 @@
-"""One case: its id, and the way back from it to a probe and a workload."""
+"""Makes a case from a probe, and rebuilds the probe and the workload from a case."""
 
 from __future__ import annotations
 
@@ -16,7 +16,7 @@ from gradlint.scan.axes.rewrite import VALUE_AXES, rewritten
 
 
 def configured(probe: type[Probe], settings: Mapping[str, Any]) -> Probe:
-    """The probe at these params, target and dtype, or an InputError that names the bad one."""
+    """Returns the probe at these params, target and dtype. Raises an InputError that names a bad one."""
     if extra := settings.keys() - probe.model_fields.keys():
         raise InputError(f"{probe.name}: {unknown('param', min(extra), probe.model_fields)}")
     settings = {"target": probe.targets[0], "dtype": probe.dtypes[0], **settings}
@@ -65,6 +65,6 @@ def workload_of(case: Case) -> Workload:
 
 
 def reference_key(case: Case) -> str:
-    """Equal for cases that have the same values, and so can share a reference."""
+    """Returns a key that is equal for cases that have the same values, and so can share a reference."""
     values = [item for item in case.axes.items() if item[0] in VALUE_AXES or item[1] in ("expanded", "constant")]
     return repr((case.probe, case.target, case.dtype, case.params, case.seed, values))

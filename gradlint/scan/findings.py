@@ -1,4 +1,4 @@
-"""Adds to a report's findings what helps to act on them."""
+"""Adds onsets and known issues to the findings of a report."""
 
 from __future__ import annotations
 
@@ -12,10 +12,10 @@ SHARE, LEAST_SECONDS = 0.05, 0.5
 
 
 def with_onsets(report: Report, run: Run) -> Report:
-    """Shrinks the simplest case of each group of findings. Ctrl-C costs only the onsets."""
+    """Finds where each group of findings starts, by shrinking its simplest case. Ctrl-C keeps the results."""
     seconds = max(LEAST_SECONDS, SHARE * (report.seconds or 0))
     simplest = (group.simplest for group in summary.groups(report.results))
-    # A search takes some ten trials, and a crash costs a worker each time.
+    # A search runs about ten cases, so slow cases are left out. So are crashes, which each need a new worker.
     chosen = [r for r in simplest if shrinkable(r) and r.status != "error" and r.seconds < seconds]
     if report.partial or not chosen:
         return report

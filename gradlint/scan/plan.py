@@ -1,4 +1,4 @@
-"""From a probe and what the user asked for to the list of cases."""
+"""Lists the cases of a probe, for the params and axes that the user asked for."""
 
 from __future__ import annotations
 
@@ -17,7 +17,7 @@ from gradlint.scan.axes.sizes import THRESHOLD
 from gradlint.scan.cases import configured, make_case
 
 MAX_SWEEP = 10_000
-# Each is a process of this machine.
+# Each rank is a process on this machine.
 MAX_RANKS = 64
 # A case holds about twelve float64 copies of its tensors: the reference, its gradients, the ideal run, differences.
 BYTES_PER_ELEMENT = 96
@@ -34,7 +34,7 @@ def _refuse_if_too_large(probe: Probe) -> None:
 
 
 def _by_dtype(probe: type[Probe], setting: Mapping[str, Any], target: str, dtypes: Sequence[str]) -> dict[str, Probe]:
-    """A variant that names a dtype or a target, or a tuple of them, runs only there."""
+    """Returns the probe at `setting` in each dtype. A setting that names dtypes or targets runs only in those."""
 
     def admits(key: str, value: str) -> bool:
         named = setting.get(key, value)

@@ -1,4 +1,4 @@
-"""The smallest case that still shows a finding, and what triggers it."""
+"""Searches for the smallest case that still shows a finding, and for the conditions that trigger it."""
 
 from __future__ import annotations
 
@@ -40,7 +40,7 @@ class Search:
         self._sizes: dict[str, str] = {}
 
     def _trial(self, base: Result, params: Mapping[str, Any], without: str = "") -> Trials:
-        """The result of `base` at other params, or without an axis. None where it says nothing of the finding."""
+        """Runs `base` at other params, or without an axis. Returns None where that says nothing about the finding."""
         try:
             probe = configured(self._probe, {**base.params, **params, "target": base.target, "dtype": base.dtype})
         except InputError:
@@ -69,7 +69,7 @@ class Search:
                 self._adopt(result)
 
     def _is_as_bad(self, result: Result | None) -> bool:
-        """The cause is left out: near its onset a fault is too faint for that to be told."""
+        """Ignores the cause, because near its onset a fault is too faint for its cause to be identified."""
         return result is not None and result.status in (self.finding.status, "fail")
 
     def _find_onset(self, name: str) -> Trials:
@@ -114,7 +114,7 @@ class Search:
         large = [name for name in sizes if name in self._needed]
         for name in large or [name for name in list(self._defaults)[:1] if name in sizes]:
             yield from self._find_onset(name)
-        # Sizes go back up only now that the large ones have come down.
+        # Small sizes return to their defaults last, when the large ones have shrunk and that is cheap.
         yield from self._simplify(name for name in small if name not in self._sizes)
         self._done = True
         for name in sizes if self._every_size else ():
@@ -140,12 +140,12 @@ def _size(case: Case, name: str) -> int:
 
 
 def _between(low: int, high: int) -> int:
-    """The next size to try, or 0. 1 is first, since most sizes do not matter; then the geometric mean."""
+    """Returns the next size to try, or 0. It tries 1 first, since most sizes do not matter, then geometric means."""
     return 0 if high - low <= 1 else max(low + 1, isqrt(low * high))
 
 
 def shrinkable(result: Result) -> bool:
-    """A finding of a probe that is still installed, and still takes these params. A hang costs too much to repeat."""
+    """Whether this is a finding of an installed probe that still takes its params. A hang is too slow to repeat."""
     if not result.is_finding or result.kind is not Kind.CASE or result.cause == Cause.HUNG:
         return False
     try:

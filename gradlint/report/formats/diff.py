@@ -1,4 +1,4 @@
-"""The changes between two reports, for a terminal, as Markdown and as JSON."""
+"""Renders the changes between two reports for a terminal, as Markdown and as JSON."""
 
 from __future__ import annotations
 

@@ -1,4 +1,4 @@
-"""A report as one HTML page that loads nothing else. Python writes the summary, and page.js the cases and plots."""
+"""Renders a report as one self-contained HTML page. Python writes the summary, and page.js the cases and plots."""
 
 from __future__ import annotations
 
@@ -30,7 +30,7 @@ def _case(result: Result) -> dict[str, Any]:
 
 
 def _overview(report: ReportRecord) -> list[tuple[str, dict[str, dict[str, Any]]]]:
-    """For each probe, worst first, and each of its dtypes: the worst status and the counts. Mostly skipped is skip."""
+    """Returns the worst status and the counts for each probe and dtype. A cell that mostly skipped shows as skip."""
     rows = []
     for probe, results in summary.grouped(report.results, summary.subject).items():
         cells = {}

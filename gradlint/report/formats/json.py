@@ -1,4 +1,4 @@
-"""A report as strict JSON, which `store` reads back."""
+"""Renders a report as strict JSON, which `store` reads back."""
 
 from gradlint.results import ReportRecord
 

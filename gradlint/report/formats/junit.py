@@ -1,4 +1,4 @@
-"""A report as JUnit XML: a suite for each probe, and a test case for each result."""
+"""Renders a report as JUnit XML, with a suite for each probe and a test case for each result."""
 
 from __future__ import annotations
 

@@ -1,4 +1,8 @@
-"""Lines of styled text for a terminal. rich's own Table takes a millisecond a row, and scans have thousands."""
+"""Lays out lines of styled text for a terminal.
+
+Columns stands in for rich.table, which takes half a millisecond a row where `-v` has 17,000. rich also cuts or splits a
+name that is too long for its column, and users search for those names and copy them.
+"""
 
 from __future__ import annotations
 
@@ -28,12 +32,12 @@ def paragraph(text: str, lead: str = "", style: str = "", width: int = WIDTH) ->
 
 
 def command(text: str) -> list[Line]:
-    """Never wrapped, so that it can be copied whole. It gives up its indent to fit."""
+    """Returns a command on one line, so that it can be copied whole. A long one loses its indent."""
     return [(" " * min(_LEAD, max(WIDTH - len(text), 0)), text, "bold")] if text else []
 
 
 class Columns:
-    """Columns that fit the width. A cell too long for its column takes the room of the next ones, which move down."""
+    """Fits columns to the width. A cell that is too long stays whole, and the rest of its row moves down a line."""
 
     def __init__(
         self, header: Sequence[str], rows: Iterable[Sequence[str]], right: Collection[str], width: int = WIDTH

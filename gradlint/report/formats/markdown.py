@@ -1,4 +1,4 @@
-"""A report for a pull request or a job summary."""
+"""Renders a report as Markdown, for a pull request or a job summary."""
 
 from __future__ import annotations
 

@@ -1,4 +1,4 @@
-"""Many groups of findings in about one screen: a row for each, under its cause."""
+"""Fits many groups of findings on about one screen, with a row for each group under its cause."""
 
 from __future__ import annotations
 
@@ -13,7 +13,7 @@ from gradlint.results import Kind, Result
 
 # Past this height, warnings lose their rows, and then findings lose their own commands and share rows.
 MAX_LINES = 44
-# A size from here up is what a case is about. The axes shrink the other sizes to make room for it.
+# A size this large is the point of its case. The other sizes were only shrunk to make room for it.
 _LARGE = 1000
 _SHORT = {"float32": "f32", "float16": "f16", "bfloat16": "bf16"}
 # These add up to 80 columns with the status, the dtypes and the figures. A long label takes the trigger's spare room.
@@ -22,12 +22,12 @@ _CELL_WIDTH = _LABEL_WIDTH + 1 + _TRIGGER_WIDTH
 
 
 def _fitted(width: int, *forms: str) -> str:
-    """The first form that fits, or else the last one, cut."""
+    """Returns the first form that fits, or else the last one, cut short."""
     return next((form for form in forms if len(form) <= width), f"{forms[-1][: width - 3]}...")
 
 
 def _ranked_conditions(case: Result) -> list[str]:
-    """The conditions: a large size, then the axes, then other settings, and last the small sizes."""
+    """Orders the conditions by importance: a large size, the axes, other settings, and last the small sizes."""
 
     def rank(condition: str) -> int:
         name = condition.partition("=")[0]
@@ -44,7 +44,7 @@ def _ranked_conditions(case: Result) -> list[str]:
 
 
 def _triggers(lead: Sequence[str], case: Result) -> list[str]:
-    """As many conditions as fit, longest form first. The level of an axis can stand for it."""
+    """Returns the ways to write the case's conditions in the trigger column, the longest first."""
     if module := case.module:
         return [module if len(module) <= _TRIGGER_WIDTH else f"...{module[3 - _TRIGGER_WIDTH :]}"]
     full = _ranked_conditions(case)
@@ -57,7 +57,7 @@ def _triggers(lead: Sequence[str], case: Result) -> list[str]:
 
 
 def _subject(groups: Sequence[Group]) -> str:
-    """The probes of a row, and their trigger."""
+    """Returns the cell that holds a row's probes and their trigger."""
     first = groups[0].simplest
     names = ",".join(summary.subject(group.simplest) for group in groups)
     label = groups[0].label
@@ -152,5 +152,5 @@ def _advice(groups: Sequence[Group]) -> list[Line]:
 
 
 def lines(groups: Sequence[Group], rest: Sequence[Line]) -> list[Line]:
-    """The findings, then the `rest` of the results, then what to do."""
+    """Returns the table of findings, then `rest`, then the advice."""
     return [*_fitting_table(groups), *rest, BLANK, *_advice(groups)] if groups else [*rest]

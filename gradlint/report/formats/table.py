@@ -1,4 +1,4 @@
-"""A report for a terminal. The more there is to say, the more it folds, so that it stays about one screen."""
+"""Renders a report for a terminal. A large report is summarised, so that it stays about one screen."""
 
 from __future__ import annotations
 

@@ -1,4 +1,4 @@
-"""Which settings of the axes to run for a probe: each one alone, and every pair."""
+"""Chooses which levels of the axes to run for a probe: each one alone, and every pair."""
 
 from __future__ import annotations
 
@@ -21,7 +21,7 @@ def _layouts(rank: int) -> list[str]:
 
 
 def _levels(workloads: Sequence[Workload], axes: Collection[str]) -> dict[str, list[str]]:
-    """The levels of each axis that rewrites declarations."""
+    """Returns the levels of each axis that rewrites the workload, as opposed to its sizes."""
     inputs = {name: declared for workload in reversed(workloads) for name, declared in workload.inputs.items()}
     differentiated = workloads[0].differentiated
     levels: dict[str, list[str]] = {}
@@ -56,24 +56,27 @@ class _Chooser:
         self.dtypes = list(dict.fromkeys(dtype for variant in variants for dtype in variant))
         self.levels = _levels([next(iter(variant.values())).workload() for variant in variants], axes)
         self.tiled = movable if "tile" in axes else ()
-        # Several ranks take every core, and each rank's own kernels have probes of their own, so those get fewer rows.
+        # A probe with several ranks gets fewer rows: it takes every core, and other probes cover its kernels.
         self.single = self.probe(0, 0).ranks == 1
         self.shrunk: dict[tuple[int, int], Probe] = {}
         self.lengths = {(name, kind): cycle(all) for name in movable for kind, all in sizes.TILES.items()}
 
     def probe(self, variant: int, dtype: int) -> Probe:
-        """A variant that does not run in that dtype runs in one of its own."""
+        """Returns a variant in a dtype.
+
+        Both indices wrap around, and a variant without that dtype uses one of its own.
+        """
         by_dtype = self.variants[variant % len(self.variants)]
         return by_dtype.get(self.dtypes[dtype % len(self.dtypes)]) or list(by_dtype.values())[dtype % len(by_dtype)]
 
     def small(self, variant: int, dtype: int) -> Probe:
-        """The axes make many cases, so a variant that is there for its size takes part at a smaller one."""
+        """Returns the variant shrunk to a small size, because the axes make many cases of it."""
         if (variant, dtype) not in self.shrunk:
             self.shrunk[variant, dtype] = sizes.shrunk(self.probe(variant, dtype), self.tiled, sizes.SMALL_CASE)
         return self.shrunk[variant, dtype]
 
     def alone(self) -> Iterator[Row]:
-        """Each level with nothing else changed, which names a trigger exactly. Most share a reference."""
+        """Yields each level with nothing else changed, so that a finding names its trigger exactly."""
         turn = 0
         for axis, levels in self.levels.items():
             by_dtype = axis == "autocast" or (axis == "values" and self.single)
@@ -90,14 +93,17 @@ class _Chooser:
         counts += [1 + len(kinds)] * len(self.tiled) + [1 + len(found) for found in levels.values()]
         for turn, (variant, dtype, *row) in enumerate(covering_rows(tuple(counts))):
             moved = [(name, kinds[at - 1]) for name, at in zip(self.tiled, row, strict=False) if at]
-            # Each dimension takes its turn at being first, which is the one that always gets its length.
+            # The order rotates, because `tiled` is sure to resize only the first dimension.
             moved = moved[turn % len(moved) :] + moved[: turn % len(moved)] if moved else []
             probe = sizes.tiled(self.small(variant, dtype), {key[0]: next(self.lengths[key]) for key in moved})
             chosen = zip(levels.items(), row[len(self.tiled) :], strict=True)
             yield probe, {axis: found[at - 1] for (axis, found), at in chosen if at}
 
     def long(self) -> Iterator[Row]:
-        """Long dimensions are dear, so variants and the other axes take turns beside them."""
+        """Yields the cases with one long dimension.
+
+        They are slow, so each tries only one variant and one other axis.
+        """
         others = [{axis: level} for axis, found in self.levels.items() for level in found if axis != "values"]
         # A constant grad_output is left out: a long float32 sum of equal terms drifts in any kernel.
         beside = cycle([{}, *(axes for axes in others if "constant" not in axes.values())])
@@ -118,7 +124,7 @@ class _Chooser:
                     yield probe, axes
 
     def compiled(self) -> Iterator[Row]:
-        """Compiling takes seconds, so this is each variant once, each dtype once, and two more."""
+        """Yields few compiled cases, since each takes seconds: one for each variant and dtype, and one with a sum."""
         for variant in range(len(self.variants)):
             yield self.probe(variant, 0), {"compile": "on"}
         layouts = [axis for axis in self.levels if axis.endswith(".layout")]
@@ -137,7 +143,7 @@ class _Chooser:
 def choose(
     variants: Sequence[Mapping[str, Probe]], movable: Sequence[str], axes: Collection[str], most_elements: int
 ) -> Iterator[Row]:
-    """The rows for one target. Each variant maps its dtypes to the probe; the first is the plain one."""
+    """Yields the rows for one target. Each variant maps its dtypes to the probe, and the first is the default one."""
     chooser = _Chooser(variants, movable, axes)
     rows = [*chooser.alone(), *chooser.long()]
     if chooser.levels and chooser.single:

@@ -1,4 +1,4 @@
-"""A small set of rows in which every pair of levels, of any two factors, occurs."""
+"""Builds a covering array: a few rows in which every pair of levels, of any two factors, occurs."""
 
 from __future__ import annotations
 
@@ -8,7 +8,7 @@ from itertools import combinations, product
 
 @cache
 def covering_rows(counts: tuple[int, ...]) -> list[tuple[int, ...]]:
-    """Greedy and repeatable. Factor i has `counts[i]` levels; level 0 is the plain one, and wins ties."""
+    """Chooses rows greedily and deterministically. Factor i has `counts[i]` levels, and level 0 wins ties."""
     factors = sorted(range(len(counts)), key=lambda factor: -counts[factor])
     missing = {
         (first, a, second, b): None

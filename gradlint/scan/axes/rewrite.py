@@ -1,4 +1,4 @@
-"""How each axis of a case rewrites the declarations of its workload."""
+"""Rewrites the declarations of a workload as the axes of a case ask."""
 
 from __future__ import annotations
 
@@ -20,7 +20,7 @@ _ONE_SIGNED = partial(draws.uniform, low=0.5, high=1.5)
 
 
 def _value_draws(level: str, dtype: str) -> tuple[Draw, Draw]:
-    """The draws for the first input and for grad_output."""
+    """Returns the distributions of the first input and of grad_output."""
     half = dtype == "float16"
     levels: dict[str, tuple[Draw, Draw]] = {
         "one-signed": (draws.normal, _ONE_SIGNED),
@@ -47,7 +47,7 @@ def _with_values(workload: Workload, level: str, dtype: str) -> Workload:
     inputs = dict(workload.inputs)
     first = next(iter(inputs))
     inputs[first] = redrawn(inputs[first], first_draw)
-    # grad_output has no domain to guard, so a shifted normal is redrawn too.
+    # Any value is a valid grad_output, so its distribution is replaced even if the probe shifted it.
     grad_output = inputs.get("grad_output", workload.grad_output)
     if grad_draw is not draws.normal and getattr(grad_output.draw, "func", grad_output.draw) is draws.normal:
         if "grad_output" in inputs:
@@ -71,7 +71,7 @@ def _with_gradients(workload: Workload, level: str) -> Workload:
 
 
 def _at_another_shape(probe: Probe) -> Workload:
-    """The workload with one dimension doubled, so that anything that it leaves behind covers the next call."""
+    """Returns the workload with one dimension doubled, so that the memory that it frees covers the next call."""
     settings = vars(probe)
     for name in sorted(probe.size_names(), key=settings.__getitem__):
         with suppress(ValueError):

@@ -26,7 +26,7 @@ LARGEST_CASE = 1_200_000
 
 
 def resized(probe: Probe, sizes: Mapping[str, int]) -> Probe | None:
-    """None where the probe refuses those sizes."""
+    """Returns the probe at these sizes, or None if it refuses them."""
     try:
         return type(probe)(**{**vars(probe), **sizes})
     except ValueError:
@@ -34,7 +34,7 @@ def resized(probe: Probe, sizes: Mapping[str, int]) -> Probe | None:
 
 
 def tiled(probe: Probe, sizes: Mapping[str, int]) -> Probe:
-    """The probe with as many of `sizes` as it accepts while the case stays small. The first is always tried."""
+    """Applies as many of `sizes` as the probe accepts while the case stays small. The first may make it larger."""
     limit = max(SMALL_CASE, probe.workload().elements)
     for index, (name, length) in enumerate(sizes.items()):
         moved = resized(probe, {name: length})
@@ -44,7 +44,7 @@ def tiled(probe: Probe, sizes: Mapping[str, int]) -> Probe:
 
 
 def shrunk(probe: Probe, movable: Collection[str], elements: float) -> Probe:
-    """The probe with dimensions halved, largest first, until it has at most `elements` or none will move."""
+    """Halves dimensions, largest first, until the probe has at most `elements` or refuses to shrink."""
     names = list(movable)
     while names and probe.workload().elements > elements:
         largest = max(names, key=vars(probe).__getitem__)
@@ -59,7 +59,7 @@ def shrunk(probe: Probe, movable: Collection[str], elements: float) -> Probe:
 
 
 def stretched(probe: Probe, name: str, length: int, movable: Collection[str]) -> Probe | None:
-    """One dimension at `length`, and the others shrunk to make that affordable."""
+    """Sets one dimension to `length`, and shrinks the others to keep the case quick."""
     found = resized(probe, {name: length})
     if found is not None:
         found = shrunk(found, [other for other in movable if other != name], LARGE_CASE * length / THRESHOLD)
@@ -67,7 +67,7 @@ def stretched(probe: Probe, name: str, length: int, movable: Collection[str]) ->
 
 
 def largest(probe: Probe, name: str, elements: int) -> Probe | None:
-    """One dimension just past the largest power of two at which the case has at most `elements`."""
+    """Sets one dimension just past the largest power of two at which the case has at most `elements`."""
     for power in range(40, 16, -1):
         found = resized(probe, {name: 2**power + 1})
         if found is not None and found.workload().elements <= elements:

@@ -1,1 +1,1 @@
-"""From a YAML file and command-line options to cases."""
+"""Turns a YAML file and command-line options into cases."""

@@ -37,7 +37,7 @@ def _items(node: Node) -> list[Node]:
 
 
 def _pairs(node: Node, path: str, name_of: Callable[[str], str], seen: set[Node] | None = None) -> dict[str, Node]:
-    """A mapping's values by their proper names, with merge keys applied."""
+    """Returns a mapping's values under the names that `name_of` gives its keys, with merge keys applied."""
     seen = set() if seen is None else seen
     if node.tag == _NULL or node in seen:
         return {}

@@ -1,4 +1,4 @@
-"""What a user asked for, and the cases that follow from it."""
+"""Holds what a user asked for, and plans the cases that follow from it."""
 
 from __future__ import annotations
 
@@ -26,7 +26,7 @@ class ProbeSettings:
 
 
 def probe_name(text: str) -> str:
-    """The installed probe that `text` names. One that failed to load counts, and becomes an `error` result."""
+    """Returns the installed probe that `text` names. One that failed to load counts, and gives an `error` result."""
     name = values.plain(text)
     broken = [entry for entry in installed().broken if values.plain(entry) == name]
     return broken[0] if broken and name not in installed().probes else installed().find(text).name
@@ -51,7 +51,7 @@ class Config:
     origin: str = ""
 
     def overridden(self, **options: Any) -> Config:
-        """With command-line options in place of its own settings, those under each probe too."""
+        """Returns this config with command-line options in place of its own settings, including those of each probe."""
         probes = {
             name: ProbeSettings(
                 {key: sweep for key, sweep in entry.sweeps.items() if key != "dtype" or key not in options},
@@ -62,7 +62,7 @@ class Config:
         return replace(self, probes=probes, **options)
 
     def narrowed(self, select: Sequence[str], ignore: Sequence[str]) -> Config:
-        """With the selected probes alone. One that the config does not list runs at its defaults."""
+        """Returns this config with only the selected probes. One that it does not list runs at its defaults."""
         probes = {name: self.probes.get(name, ProbeSettings()) for name in select or self.probes if name not in ignore}
         if not probes:
             raise InputError("--ignore leaves no probe to run")
@@ -74,7 +74,7 @@ class Config:
         replace(self, probes=chosen).planned()
 
     def planned(self) -> tuple[list[Case], list[Result]]:
-        """The cases to run, and a result for each probe that has none."""
+        """Returns the cases to run, and a result for each probe that has none."""
         cases: list[Case] = []
         unplanned = [
             _unplanned(name, "error", f"It could not be loaded: {reason}")
@@ -109,7 +109,7 @@ def _unplanned(name: str, status: Status, message: str) -> Result:
 
 
 def setting(key: str, texts: Sequence[str]) -> Any:
-    """The value of a top-level key, or of the option of the same name."""
+    """Reads the value of a top-level key, or of the option of the same name."""
     if key in ("dtype", "axes"):
         return values.dtypes(texts) if key == "dtype" else values.axes(texts)
     if len(texts) != 1:

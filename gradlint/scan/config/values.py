@@ -1,4 +1,4 @@
-"""Values as people write them. Configs and options both arrive as text, and both are read here."""
+"""Reads values as people write them. Configs and options both arrive here as text."""
 
 from __future__ import annotations
 
@@ -37,7 +37,7 @@ def plain(name: str) -> str:
 
 
 def choice(what: str, text: str, valid: Collection[str]) -> str:
-    """The member of `valid` that `text` spells, in any letter case, with hyphens or underscores."""
+    """Returns the member of `valid` that `text` spells, in any letter case, with hyphens or underscores."""
     matches = [text] if text in valid else [name for name in valid if plain(name) == plain(text)]
     if not matches:
         raise InputError(unknown(what, text, valid))
@@ -45,7 +45,7 @@ def choice(what: str, text: str, valid: Collection[str]) -> str:
 
 
 def split(texts: Iterable[str]) -> list[str]:
-    """The items of comma-separated lists."""
+    """Returns the items of comma-separated lists."""
     items = [item.strip() for text in texts for item in text.split(",") if item.strip()]
     if not items:
         raise InputError("expected at least one value")
@@ -72,7 +72,7 @@ def boolean(text: str) -> bool:
 
 
 def device(text: str) -> str:
-    """The worker finds out whether it exists."""
+    """Checks only the spelling of a device. A worker finds out whether it exists."""
     name = text.strip().lower()
     if name.startswith("gpu") or name.isdigit():
         raise InputError(f"expected a kind of device, such as cuda or cuda:1 (NVIDIA, AMD), mps or xpu, not {text!r}")
@@ -90,7 +90,7 @@ def axes(texts: Iterable[str]) -> tuple[str, ...]:
 
 
 def _param(annotation: Any, text: str) -> Any:
-    """What `text` means for a param of this type. The probe's own model converts the rest, or refuses it."""
+    """Reads `text` as a param of this type. The probe's own model converts or refuses any other type."""
     members = get_args(annotation)
     if get_origin(annotation) is Literal:
         spelled = {str(member): member for member in members}
@@ -106,7 +106,7 @@ def _param(annotation: Any, text: str) -> Any:
 
 
 def sweep(probe: type[Probe], key: str, texts: Sequence[str]) -> Sequence[Any]:
-    """The values of a param, of "target" or of "dtype"."""
+    """Reads the values of a param, of "target" or of "dtype"."""
     if key == "target":
         return [choice("target", text, probe.targets) for text in split(texts)]
     if key == "dtype":
@@ -117,7 +117,7 @@ def sweep(probe: type[Probe], key: str, texts: Sequence[str]) -> Sequence[Any]:
 
 
 def choices(probe: type[Probe], key: str) -> list[str]:
-    """The values that a param can take, where they can be listed."""
+    """Returns the values that a param can take, where they can be listed."""
     annotation = probe.model_fields[key].annotation
     if annotation is bool:
         return ["true", "false"]

@@ -1,4 +1,4 @@
-"""Many devices in one report: the ranks of a torchrun job, or the accelerators of this machine."""
+"""Puts many devices in one report: the ranks of a torchrun job, or the accelerators of this machine."""
 
 from __future__ import annotations
 
@@ -12,7 +12,7 @@ __all__ = ["World", "gather", "runner_for"]
 
 
 def runner_for(device: str | None, timeout: float, flags: Flags) -> Runner | AllDevices | TorchrunRank:
-    """Each is a context manager with a `report` method. Under torchrun, that returns None on every rank but 0."""
+    """Returns a context manager with a `report` method, which under torchrun returns None on every rank but 0."""
     every = device is not None and device.strip().lower() == "all"
     if world := World.current():
         return TorchrunRank(world, None if every else device, timeout, flags)

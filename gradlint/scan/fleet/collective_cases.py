@@ -20,7 +20,7 @@ _MOST_ELEMENTS = 1 << 22
 
 
 def spread(cases: Sequence[Case], size: int) -> tuple[list[Case], list[Case]]:
-    """The cases that each device runs by itself, and those that all `size` of them run together."""
+    """Returns the cases that each device runs by itself, and those that all `size` of them run together."""
     alone, together = [], {}
     for case in cases:
         probe = probe_of(case).at_ranks(size) if case.ranks > 1 else None
@@ -50,7 +50,7 @@ def _owns_its_gpu(runner: Runner, world: World) -> bool:
 
 
 def _in_step(runner: Runner, exchange: Exchange, waiting: deque[Case]) -> Iterator[Result]:
-    """Every rank casts the same votes in the same order, whatever happens to its worker."""
+    """Runs the cases on all ranks in step. Every rank casts the same votes in order, whatever happens to its worker."""
     world, pool = exchange.world, runner.pool
     plan = hashlib.sha256(repr([(case.id, case.seed) for case in waiting]).encode()).hexdigest()
     if exchange.vote(exchange.store.compare_set("plan", "", plan).decode() != plan):

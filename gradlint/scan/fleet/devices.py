@@ -45,7 +45,7 @@ class AllDevices:
 
 
 def side_by_side(runners: Sequence[Runner], cases: Sequence[Case], on_result: OnResult | None = None) -> Report:
-    """`on_result` sees the first runner's results. Those of cases that span the devices have no rank."""
+    """Runs the cases on all runners at once. `on_result` sees the first's results, and collective cases get no rank."""
     alone, together = spread(cases, len(runners))
     merger, lock = Merger(len(runners), folds(len(runners), len(cases))), threading.Lock()
 

@@ -109,7 +109,7 @@ class Exchange:
                 return
 
     def _pump(self) -> None:
-        # The store goes with rank 0's node, and then there is nobody left to tell.
+        # The store dies with rank 0's node, and then nothing can be sent.
         with suppress(RuntimeError):
             while not self._closing.is_set():
                 self._send()
@@ -134,7 +134,7 @@ class Exchange:
         return tally > self.world.size
 
     def close(self, finished: bool) -> Report | None:
-        """On rank 0, the report. That waits for the other ranks, unless this one was cut short or is interrupted."""
+        """Returns the report on rank 0, which waits for the other ranks unless it was cut short or is interrupted."""
         self._closing.set()
         self._thread.join(SILENCE_SECONDS)
         self._member = self._member.model_copy(update={"finished": finished})

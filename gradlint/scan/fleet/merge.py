@@ -39,7 +39,10 @@ class _StoredResult:
 
 
 class Merger:
-    """Folding, it holds one result for each outcome and one bit for each rank, and parses nothing until the end."""
+    """Collects encoded results.
+
+    With `fold`, it keeps one result for each outcome, and a bit for each rank that has it.
+    """
 
     def __init__(self, size: int, fold: bool) -> None:
         self.members = [Member(rank=rank) for rank in range(size)]
@@ -67,7 +70,7 @@ class Merger:
             yield Result.model_validate_json(entry.line).model_copy(update=origin)
 
     def report(self) -> Report:
-        """Its environment is the most common one. Raises InputError if no rank has one, and so none could start."""
+        """Returns the merged report, with the most common environment. Raises InputError if no rank could start."""
         results = tuple(self._results())
         environments = [member.environment for member in self.members if member.environment]
         if not environments:

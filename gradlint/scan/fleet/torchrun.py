@@ -1,4 +1,4 @@
-"""One rank of `torchrun -m gradlint`. Unlike a lone command, it imports torch, for the store."""
+"""Runs one rank of `torchrun -m gradlint`. Unlike a lone command it imports torch, to reach torchrun's store."""
 
 from __future__ import annotations
 
@@ -60,7 +60,7 @@ class TorchrunRank:
     def report(
         self, cases: Sequence[Case], on_result: Callable[[Result], object] | None = None, command: str | None = None
     ) -> Report | None:
-        """On rank 0, the report of the whole fleet; `on_result` sees this rank's own results."""
+        """Returns the report of the whole fleet on rank 0. `on_result` sees this rank's own results."""
         stamp, finished = stamping(command), False
         alone, together = spread(cases, self._world.size)
         with sigterm_interrupts():

@@ -1,4 +1,4 @@
-"""This process's place in a torchrun job."""
+"""Reads this process's place in a torchrun job from the environment."""
 
 from __future__ import annotations
 
@@ -16,12 +16,12 @@ class World:
     size: int
     local_rank: int = 0
     local_size: int = 1
-    # Of our keys in torchrun's store, which outlives a restart.
+    # The prefix of gradlint's keys in torchrun's store, which outlives a restart.
     prefix: str = "gradlint"
 
     @classmethod
     def current(cls) -> World | None:
-        """None unless torchrun started this process as one of several."""
+        """Returns None unless torchrun started this process as one of several."""
         if "TORCHELASTIC_RUN_ID" not in os.environ or os.environ.get("WORLD_SIZE", "1") == "1":
             return None
         rank, size, local_rank, local_size = (

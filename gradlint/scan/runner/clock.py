@@ -1,4 +1,4 @@
-"""Time limits that a busy or suspended machine does not use up."""
+"""Keeps time limits that a busy or suspended machine does not use up."""
 
 from __future__ import annotations
 
@@ -16,7 +16,7 @@ _MOST_STRETCH = 10
 
 
 def _processor_seconds(pids: Iterable[int]) -> float:
-    """Of these processes and their descendants, living and dead."""
+    """Returns the processor time of these processes and their descendants, living and dead."""
     total = 0.0
     for pid in pids:
         with suppress(psutil.Error):

@@ -20,7 +20,7 @@ _DRIVERS = ("/dev/nvidia", "/dev/kfd", "/dev/dri/", "/dev/dxg")
 
 
 def _driver_is_open() -> bool:
-    """A GPU runtime that an import has started does not survive a fork."""
+    """Whether an import has started a GPU runtime, which would not survive a fork."""
     return any(os.path.realpath(link).startswith(_DRIVERS) for link in Path("/proc/self/fd").iterdir())
 
 
@@ -55,7 +55,7 @@ def _reap(pid: int) -> int:
 
 
 def main() -> None:
-    # What is imported lives for good: collecting it would only cost time, and copy its pages in every worker.
+    # Imported objects are never freed, so collecting them would only cost time and copy their pages in every worker.
     gc.disable()
     # Lets an import ask whether there is a GPU without starting CUDA.
     os.environ["PYTORCH_NVML_BASED_CUDA_CHECK"] = "1"

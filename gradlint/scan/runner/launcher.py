@@ -73,7 +73,7 @@ def _new_log() -> IO[bytes]:
     try:
         return tempfile.TemporaryFile()
     except OSError:
-        # A full or read-only disk costs only the last words of a crashed worker.
+        # On a full or read-only disk, only the last output of a crashed worker is lost.
         return open(os.devnull, "r+b")
 
 
@@ -132,7 +132,7 @@ class Launcher:
         """Ends the server, and every worker that it forked."""
         if self._server:
             self._control.close()
-            # With workers, it is past the import, and leaves by itself as soon as it has reaped them.
+            # A server that has workers exits by itself once it has reaped them. Any other may still be importing.
             with suppress(subprocess.TimeoutExpired, psutil.Error):
                 self._server.wait(10 if psutil.Process(self._server.pid).children() else 0)
             _kill_tree(self._server)

@@ -1,4 +1,4 @@
-"""What passes between the command and a worker: one line of JSON each way, starting with Setup and Ready."""
+"""Defines the messages between the command and a worker. Each is one line of JSON, and Setup and Ready go first."""
 
 from __future__ import annotations
 

@@ -1,4 +1,4 @@
-"""The time limit of a case, and the results for cases that gave none."""
+"""Sets the time limit of a case, and makes the results for cases that gave none."""
 
 from __future__ import annotations
 
@@ -17,7 +17,7 @@ def unjudged(case: Case, reason: str) -> Result:
 
 
 def no_worker(reason: str) -> Result:
-    """For a device of a fleet on which nothing can run."""
+    """Returns the result for a device of a fleet on which no worker can start."""
     return Result(
         id="worker/start", probe=Kind.WORKER.value, dtype="", status="error", cause=Cause.CRASHED, message=reason
     )

@@ -1,4 +1,4 @@
-"""A worker's process group. It joins one at most, since torch keeps the first in caches and default arguments."""
+"""Puts a worker in a process group. It joins only one, since torch keeps the first in caches and defaults."""
 
 from __future__ import annotations
 

@@ -29,7 +29,7 @@ class Outcome(NamedTuple):
 
 
 def run_on_ranks(pool: WorkerPool, limits: Limits, case: Case, groups: Sequence[GroupRank]) -> Outcome:
-    """The result of `case` on one worker for each of `groups`. Unless it is intact, no worker is left."""
+    """Runs `case` on one worker for each of `groups`. If their process group breaks, all workers are stopped."""
     try:
         workers = pool.ensure_workers(len(groups))
     except StartupError as error:
@@ -54,7 +54,7 @@ def run_on_ranks(pool: WorkerPool, limits: Limits, case: Case, groups: Sequence[
         worker.clock, worker.previous, results[rank] = None, case, outcome.result
         if outcome.result.status in ("error", "skip"):
             grace = grace or Clock(GRACE_SECONDS, [worker.pid for worker in workers])
-    # The first rank to raise is the cause, and the others only lost it. Otherwise ties go to rank 0.
+    # The first rank to raise is the cause, and the others raise because it left. Otherwise ties go to rank 0.
     errors = [result for result in results.values() if result.status == "error"]
     result = lost or (
         errors[0] if errors else min(sorted(results.items()), key=lambda r: STATUSES.index(r[1].status))[1]

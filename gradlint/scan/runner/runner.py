@@ -1,4 +1,4 @@
-"""The runner: cases in, results out."""
+"""Runs cases on one device, and collects their results in a report."""
 
 from __future__ import annotations
 
@@ -74,7 +74,7 @@ class Runner:
         return self._workers or max(1, min(most, cores, psutil.virtual_memory().available // _WORKER_BYTES))
 
     def run(self, cases: Sequence[Case]) -> Iterator[Result]:
-        """A result for each case, as it completes; and one with the probe "worker" for a crash that no case repeats."""
+        """Yields a result for each case as it completes, and one more for each crash that no case repeats."""
         try:
             yield from Scheduler(self.pool, self.limits, self._width(), (case for case in cases if case.ranks == 1))
             if ranked := [case for case in cases if case.ranks > 1]:
@@ -87,7 +87,7 @@ class Runner:
     def report(
         self, cases: Sequence[Case], on_result: Callable[[Result], object] | None = None, command: str | None = None
     ) -> Report:
-        """The results in the order of `cases`. After Ctrl-C or SIGTERM, those so far, marked as partial."""
+        """Returns the results in the order of `cases`. After Ctrl-C or SIGTERM, the report is partial."""
         stamp = stamping(command)
         results, partial = [], False
         with sigterm_interrupts():

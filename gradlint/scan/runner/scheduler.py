@@ -22,7 +22,7 @@ class Scheduler:
         for case in cases:
             shares.setdefault(reference_key(case), deque()).append(case)
         self._waiting = deque(shares.values())
-        # Cases that crashed a used worker and wait for a fresh one, each with the finding if it does not do so again.
+        # Cases that crashed a used worker wait here for a fresh one, each with the result to add if it then survives.
         self._suspects: deque[tuple[deque[Case], Result]] = deque()
         self._retrying: dict[WorkerHandle, Result] = {}
         self._done: deque[Result] = deque()
@@ -86,7 +86,10 @@ class Scheduler:
             self._waiting.appendleft(worker.cases)
 
     def _narrow(self, error: StartupError) -> None:
-        """A GPU in exclusive mode, or short of memory, takes fewer workers; one that has failed takes none."""
+        """Uses one worker fewer, as a GPU in exclusive mode or short of memory needs.
+
+        With none left, cases are errors.
+        """
         self._width -= 1
         if self._width < 1:
             shares = [*self._waiting, *(cases for cases, _ in self._suspects)]

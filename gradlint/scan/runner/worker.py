@@ -61,7 +61,7 @@ def _die_with_parent() -> None:
 
 
 def _be_expendable() -> None:
-    """When memory runs out, the kernel should pick a worker; and a crash is a result, not a core file."""
+    """Makes the system kill a worker first when memory runs out, and turns off core files."""
     if sys.platform == "linux":
         import resource
 
@@ -71,11 +71,11 @@ def _be_expendable() -> None:
 
 
 def _take_streams() -> tuple[IO[bytes], IO[bytes]]:
-    """Standard input and output become private, and whatever a workload prints goes to the log."""
+    """Takes standard input and output for messages, and sends whatever a workload prints to the log."""
     requests, replies = os.fdopen(os.dup(0), "rb"), os.fdopen(os.dup(1), "wb")
     os.dup2(os.open(os.devnull, os.O_RDONLY), 0)
     os.dup2(2, 1)
-    # Ends any line that an import has begun.
+    # Writes a newline first, because an import may have printed to this pipe without one.
     replies.write(b"\n")
     return requests, replies
 
@@ -96,7 +96,7 @@ def _answer(request: Request, home: torch.device) -> Reply:
     except Unsupported as reason:
         return Reply(result=Result(**dict(request.case), status="skip", message=str(reason)))
     result = examine(request.case, device)
-    # Whatever the status: an assert in a control, a cure or an experiment would be blamed on the next case.
+    # The device is tested after any status, or a device-side assert would be blamed on the next case.
     if _usable(device):
         return Reply(result=result)
     if result.status != "error":

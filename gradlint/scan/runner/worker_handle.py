@@ -1,4 +1,4 @@
-"""The parent's side of one worker."""
+"""Lets the parent process talk to one worker, and stop it."""
 
 from __future__ import annotations
 
@@ -18,14 +18,14 @@ _LOG_TAIL = 2000
 
 
 class WorkerHandle:
-    """Each line that the worker writes goes to `events` with this object; an empty one means that it has gone."""
+    """Puts each line that the worker writes on `events`, with this handle. An empty line means that it has exited."""
 
     def __init__(self, process: Process, setup: Setup, events: SimpleQueue[tuple[WorkerHandle, bytes]]) -> None:
         self.pid = process.pid
         self.ready = False
-        # Runs while the worker owes an answer.
+        # The clock runs while the parent waits for an answer.
         self.clock: Clock | None = Clock(STARTUP_SECONDS, [self.pid])
-        # Its share of the work. While the clock runs, it is examining the first.
+        # The cases assigned to this worker. While the clock runs, it is examining the first.
         self.cases: deque[Case] = deque()
         # The last case that it finished.
         self.previous: Case | None = None

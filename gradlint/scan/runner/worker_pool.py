@@ -1,4 +1,4 @@
-"""The living workers of one device: starts them, listens to them and keeps their time."""
+"""Starts the workers of one device, receives their replies and enforces their time limits."""
 
 from __future__ import annotations
 
@@ -21,7 +21,7 @@ class StartupError(InputError):
 
 @dataclass(frozen=True)
 class WorkerDeath:
-    """A worker is gone, and has been cleaned up."""
+    """A worker has exited or hung, and has been cleaned up."""
 
     # Completes "The worker ...".
     how: str
@@ -46,7 +46,7 @@ class WorkerPool:
 
     @property
     def ready(self) -> Ready:
-        """What the first worker said of itself."""
+        """The first worker's description of itself and its device. Reading it starts a worker if none has run."""
         if not self._ready:
             self.ensure_workers(1)
         assert self._ready
@@ -66,7 +66,7 @@ class WorkerPool:
             self.remove(self.workers[-1])
 
     def ensure_workers(self, count: int) -> list[WorkerHandle]:
-        """Exactly `count` workers, all ready. No worker may be examining a case."""
+        """Starts or stops workers until exactly `count` are ready. No worker may be examining a case."""
         while len(self.workers) > count:
             self.remove(self.workers[-1])
         while len(self.workers) < count or not all(worker.ready for worker in self.workers):
@@ -77,7 +77,7 @@ class WorkerPool:
         return list(self.workers)
 
     def listen(self) -> tuple[WorkerHandle, Reply | WorkerDeath] | None:
-        """What happened next, or None after a tick. Raises StartupError."""
+        """Returns the next reply or death of a worker, or None after a short wait. Raises StartupError."""
         if self.interrupted:
             raise KeyboardInterrupt
         for worker in self.workers:
