@@ -14,7 +14,7 @@ from gradlint.cli.exits import ExitStatus
 from gradlint.errors import InputError
 from gradlint.report import store, summary
 from gradlint.report.display import Report
-from gradlint.results import Environment, Flags, Result
+from gradlint.results import Environment, Flags, Kind, Result
 from gradlint.scan import shrink as onset
 from gradlint.scan.config import values
 
@@ -110,7 +110,7 @@ def repro(
             raise InputError(f"it was not judged, so there is nothing to reproduce: {result.message}")
         if result.fault:
             raise InputError("it is a simulated fault, so torch alone cannot show it")
-        if result.call is None and (result.op or result.probe in ("check", "worker") or not result.dtype):
+        if result.call is None and result.kind is not Kind.CASE:
             raise InputError("only a probe's case, or a finding in one of torch's own ops, has a reproducer")
         known_values.check(result, environment)  # before shrinking, which runs the case
         if result.call is None and shrink and onset.shrinkable(result):
