@@ -257,3 +257,17 @@ def placeholder_label(placeholder: str) -> str:
 
     plain = re.sub(r"^[lg]_+(self|fn)?_*", "", placeholder, flags=re.IGNORECASE)
     return re.sub(r"(^|_+)(modules|parameters|buffers)_", ".", plain).strip("._") or placeholder
+
+
+def by_name(op: Any, args: tuple[Any, ...], kwargs: dict[str, Any]) -> dict[str, Any]:
+    """Returns an aten op's arguments by the names in its schema. Those left at their defaults are missing."""
+    return dict(zip(argument_names(op), args, strict=False)) | kwargs
+
+
+def in_backward() -> bool:
+    return torch._C._current_graph_task_id() != -1
+
+
+def in_function_forward() -> bool:
+    """Returns whether the forward of a custom Function is running. Unlike `no_grad`, that turns forward mode off."""
+    return not (torch._C._is_fwd_grad_enabled() or torch.is_inference_mode_enabled())

@@ -1,6 +1,8 @@
 import dataclasses
 import random
 import re
+import subprocess
+import sys
 from functools import partial
 from pathlib import Path
 
@@ -15,7 +17,7 @@ from torch.utils.checkpoint import checkpoint
 
 import gradlint
 from gradlint.errors import InputError
-from tests.oracle.planting import leaf, result, spoiled
+from tests.oracle.planting import custom, leaf, result, spoiled
 
 DTYPES = [torch.float32, torch.float16, torch.bfloat16]
 
@@ -131,7 +133,6 @@ SOUND = {
     "factories": lambda x: x * torch.arange(24, dtype=torch.float32).cos().to(x.dtype) + torch.ones(24).to(x),
     "kinks": lambda x: F.hardtanh(x.relu()) + (x * 0).abs(),
     "ties": lambda x: x.sign().mul(2).add(x * 0).amax(-1) + x.amax(-1),
-    "saturated": lambda x: torch.tanh(x.abs() + 10),
     "cancels": lambda x: x.softmax(-1).sum(-1) + x.sum(-1),
     "in place": lambda x: x.mul_(2).relu_(),
     "dropout": lambda x: F.dropout(x, 0.5) * torch.rand_like(x),
@@ -152,9 +153,8 @@ def test_sound_functions_pass_and_their_faulty_twins_do_not(name, dtype):
     x = leaf(12, 24, dtype=dtype)
     found = result(SOUND[name], x)
     assert found.status == "pass", found.message
-    if name != "saturated":  # whose gradient is zero at this precision
-        wrong = spoiled(lambda g: g * 1.25, in_float64=False)
-        assert result(lambda x: SOUND[name](wrong(x)), x).status == "fail"
+    wrong = spoiled(lambda g: g * 1.25, in_float64=False)
+    assert result(lambda x: SOUND[name](wrong(x)), x).status == "fail"
 
 
 def test_a_module_is_judged_by_its_parameters_and_left_as_it_was():
@@ -178,10 +178,10 @@ def test_a_module_is_judged_by_its_parameters_and_left_as_it_was():
 @pytest.mark.parametrize(
     "make", [lambda: nn.LSTM(16, 8, 2), lambda: nn.GRU(16, 8), lambda: nn.TransformerEncoderLayer(16, 2, 32)]
 )
-def test_stock_layers_have_no_failure_in_float32_and_are_judged(make, dtype):
+def test_stock_layers_pass(make, dtype):
     torch.manual_seed(0)
     found = result(make().to(dtype), leaf(5, 3, 16, dtype=dtype))
-    assert found.status == "pass" or (dtype == torch.bfloat16 and found.status != "skip"), found.message
+    assert found.status == "pass", found.message
 
 
 def test_a_kernel_that_cannot_run_in_float64_needs_a_reference():
@@ -201,7 +201,7 @@ def test_a_straight_through_gradient_needs_saying_so():
     def rounded(x):
         return x + (x.round() - x).detach()
 
-    assert result(rounded, leaf(20)).cause == "disagrees with its forward"
+    assert result(rounded, leaf(20)).cause == "straight-through"
     assert gradlint.check(rounded, leaf(20), derivative=False).ok
 
 
@@ -289,20 +289,6 @@ def test_assert_gradients_raises_with_the_table():
         gradlint.assert_gradients(lambda x: spoiled(lambda g: g * 3)(x), leaf(4))
 
 
-def custom(forward, backward):
-    class Custom(torch.autograd.Function):
-        @staticmethod
-        def forward(ctx, *inputs):
-            ctx.save_for_backward(*inputs)
-            return forward(*inputs)
-
-        @staticmethod
-        def backward(ctx, g):
-            return backward(g, *ctx.saved_tensors)
-
-    return Custom.apply
-
-
 def test_a_nan_that_float64_shares_never_passes():
     x = leaf(8, 16).detach().index_fill(0, torch.tensor(0), 0).requires_grad_()
     found = result(custom(lambda x: x.norm(dim=-1), lambda g, x: g[:, None] * x / x.norm(dim=-1, keepdim=True)), x)
@@ -347,7 +333,7 @@ def test_tf32_in_an_rnn_is_allowed_only_under_its_flag(monkeypatch):
     torch.manual_seed(0)
     layer = nn.GRU(16, 8)
     assert result(gru, leaf(5, 3, 16)).is_finding
-    monkeypatch.setattr("gradlint.oracle.reference.tf32_enabled", lambda device, kind: kind == "rnn")
+    monkeypatch.setattr("gradlint.oracle.reference.float64.tf32_enabled", lambda device, kind: kind == "rnn")
     assert result(gru, leaf(5, 3, 16)).status == "pass"
 
 
@@ -438,3 +424,65 @@ def test_a_constant_channel_through_a_norm_is_no_finding(value):
 @pytest.mark.parametrize("layer", [nn.Embedding, nn.EmbeddingBag])
 def test_a_sparse_gradient_is_judged(layer):
     assert gradlint.check(layer(10, 4, sparse=True), torch.tensor([[1, 2, 2]])).ok
+
+
+@pytest.mark.parametrize("fill", [0.0, 1.0])
+@pytest.mark.parametrize("trained", [True, False])
+def test_a_weight_that_is_constant_does_not_hide_a_wrong_backward(fill, trained):
+    """Each backward is right only while the weight is `fill`."""
+
+    class Scale(nn.Module):
+        def __init__(self, backward):
+            super().__init__()
+            self.weight = nn.Parameter(torch.full((16,), fill), requires_grad=trained)
+            self.scale = custom(lambda x, w: x * (1 - fill + w), backward)
+
+        def forward(self, x):
+            return self.scale(x, self.weight)
+
+    found = result(Scale(lambda g, x, w: (g, (g * x).sum(0))), leaf(8, 16))
+    assert found.status == "fail" and found.message.startswith("with other values in weight")
+    sound = Scale(lambda g, x, w: (g * (1 - fill + w), (g * x).sum(0)))
+    assert result(sound, leaf(8, 16)).status == "pass" and (sound.weight == fill).all()
+
+
+def test_other_values_that_the_function_refuses_leave_a_note():
+    def only_ones(x):
+        assert x.dtype == torch.float64 or (x == 1).all()
+        return x.sin()
+
+    found = result(only_ones, torch.ones(5, requires_grad=True))
+    assert found.status == "pass" and "other values were not judged" in found.note
+
+
+def test_a_loss_that_ignores_its_grad_output_fails_in_bfloat16():
+    found = result(custom(torch.sum, lambda g, x: torch.ones_like(x)), leaf(3, dtype=torch.bfloat16))
+    assert found.status == "fail" and abs(found.gradients[0].ratio - 1) > 0.25
+
+
+def test_a_module_may_set_requires_grad_in_its_forward():
+    class Adapter(nn.Linear):
+        def forward(self, x):
+            self.weight.requires_grad = True
+            return super().forward(x)
+
+    assert gradlint.check(Adapter(4, 3), leaf(2, 4)).ok
+
+
+def test_a_graph_of_60_000_nodes_is_judged():
+    script = """
+import torch, gradlint
+def chain(x):
+    for _ in range(60_000):
+        x = x.neg()
+    return x
+assert gradlint.check(chain, torch.randn(4, requires_grad=True)).ok
+"""
+    subprocess.run([sys.executable, "-c", script], check=True)
+
+
+def test_a_pass_says_how_much_it_saw():
+    x = leaf(100).detach().index_fill(0, torch.arange(25), 100).requires_grad_()
+    found = result(lambda x: x.exp(), x, reference=torch.exp)
+    assert found.status == "pass"
+    assert (found.gradients[0].examined, found.gradients[0].resolution) == (0.75, pytest.approx(2**-15))

@@ -1,8 +1,10 @@
-"""The flow is one way: config, cases, workload, run and reference, verdict, report."""
+"""Imports go one way: no file and no folder is part of a cycle, even through an import inside a function."""
 
 import ast
+import graphlib
 import subprocess
 import sys
+from collections import defaultdict
 from pathlib import Path
 
 import pytest
@@ -10,24 +12,26 @@ import pytest
 import gradlint
 
 PACKAGE = Path(gradlint.__file__).parent
+MODULES = {path.relative_to(PACKAGE).with_suffix("").parts: path for path in PACKAGE.rglob("*.py")}
 # A part may import only from the rows above its own.
 LAYERS = [
-    {"errors", "torch_private", "workload"},
+    {"errors", "torch_private"},
     {"dtypes", "files", "results"},
-    {"environment", "native", "report"},
-    {"fixes", "oracle"},
-    {"ops", "trial"},
-    {"checking", "probes"},
-    {"axes", "faults"},
-    {"cases"},
-    {"action", "examine", "plan"},
-    {"audit", "config", "runner"},
+    {"device", "native", "report"},
+    {"call"},
+    {"op_rules"},
+    {"oracle"},
+    {"fixes", "checking"},
+    {"ops"},
+    {"probes"},
+    {"faults"},
+    {"scan"},
+    {"repro"},
+    {"audit"},
     {"cli"},
     {"__init__", "__main__"},
 ]
 LEVEL = {part: level for level, parts in enumerate(LAYERS) for part in parts}
-# A report prints itself, through an import inside the method.
-ALLOWED = {("results", "report")}
 
 
 def imports(path):
@@ -39,15 +43,31 @@ def imports(path):
 
 
 def sources():
-    return [(path.relative_to(PACKAGE).parts[0].removesuffix(".py"), path) for path in PACKAGE.rglob("*.py")]
+    return [(module[0], path) for module, path in MODULES.items()]
+
+
+def edges():
+    """Yields each module of the package with each one that it imports."""
+    for module, path in MODULES.items():
+        for name in imports(path):
+            package, *parts = name.split(".")
+            homes = (tuple(parts), (*parts, "__init__"), tuple(parts[:-1]), (*parts[:-1], "__init__"))
+            if package == "gradlint" and parts:
+                yield module, next(home for home in homes if home in MODULES)
 
 
 def test_no_part_imports_from_a_later_one():
-    edges = {
-        (part, name.split(".")[1]) for part, path in sources() for name in imports(path) if name.startswith("gradlint.")
-    }
-    known = {(part, other) for part, other in edges - ALLOWED if other in LEVEL and other != part}
-    assert {(part, other) for part, other in known if LEVEL[other] >= LEVEL[part]} == set()
+    between = {(ours[0], theirs[0]) for ours, theirs in edges() if ours[0] != theirs[0]}
+    assert {(ours, theirs) for ours, theirs in between if LEVEL[theirs] >= LEVEL[ours]} == set()
+
+
+@pytest.mark.parametrize("depth", [2, 3, 4])
+def test_no_folder_or_file_is_in_a_cycle(depth):
+    graph = defaultdict(set)
+    for ours, theirs in edges():
+        if ours[:depth] != theirs[:depth]:
+            graph[ours[:depth]].add(theirs[:depth])
+    assert len(list(graphlib.TopologicalSorter(graph).static_order())) > 100
 
 
 def test_private_torch_names_stay_behind_one_module():
@@ -71,6 +91,6 @@ def test_private_torch_names_stay_behind_one_module():
     assert found == set()
 
 
-@pytest.mark.parametrize("part", ["cli", "config.model", "plan", "probes.catalogue", "report.html", "runner"])
+@pytest.mark.parametrize("part", ["cli", "scan.api", "probes.catalogue", "report.formats.html", "repro.script"])
 def test_the_parent_process_needs_no_torch(part):
     subprocess.run([sys.executable, "-c", f"import sys, gradlint.{part}; sys.exit('torch' in sys.modules)"], check=True)

@@ -2,29 +2,28 @@
 
 from __future__ import annotations
 
-import random
 import warnings
 from collections.abc import Iterator
 from contextlib import ExitStack, contextmanager
 from typing import Any
 
-import numpy
 import psutil
 import torch
 from torch import Tensor
 
-from gradlint.audit.capture.copies import generator_states, set_generator_states
+from gradlint.device.environment import autocast_dtype
+from gradlint.device.generators import generators_preserved
 from gradlint.torch_private import TorchDispatchMode, unobserved
 
 COLLECTIVE = "it communicates with other ranks, and a collective is never made twice"
 
 
 class Refused(BaseException):
-    """Not an Exception, so that neither the user's function nor the oracle carries on without the op."""
+    """This is not an Exception, so that neither the user's function nor the oracle carries on without the op."""
 
 
-class Fence(TorchDispatchMode):
-    """Around code that gradlint does not know: it may not reach other ranks, nor outgrow the memory limit."""
+class ReplayGuard(TorchDispatchMode):
+    """Stops code that gradlint does not know from reaching other ranks, or from outgrowing the memory limit."""
 
     def __init__(self, memory: int) -> None:
         super().__init__()
@@ -44,20 +43,18 @@ class Fence(TorchDispatchMode):
 
 
 @contextmanager
-def apart(device: torch.device | None) -> Iterator[None]:
-    """Outside the program's modes, autocast and anomaly detection, and leaving its generators as they were."""
+def isolated(device: torch.device | None) -> Iterator[None]:
+    """Runs a block outside the program's modes, autocast and anomaly detection, and restores its generators."""
     device = device or torch.device("cpu")
     with ExitStack() as stack:
         stack.enter_context(unobserved())
-        stack.callback(random.setstate, random.getstate())
-        stack.callback(numpy.random.set_state, numpy.random.get_state())
-        stack.callback(set_generator_states, device, generator_states(device))
+        stack.enter_context(generators_preserved(device))
         stack.enter_context(warnings.catch_warnings())
         warnings.simplefilter("ignore")
         stack.enter_context(torch.inference_mode(False))
         stack.enter_context(torch.no_grad())
         stack.enter_context(torch.autograd.set_detect_anomaly(False))
         for kind in {"cpu", device.type}:
-            if torch.amp.is_autocast_available(kind) and torch.is_autocast_enabled(kind):
+            if autocast_dtype(kind):
                 stack.enter_context(torch.autocast(kind, enabled=False))
         yield

@@ -57,9 +57,10 @@ def with_strides(values: Tensor, stride: tuple[int, ...], device: device | str, 
     if not values.numel():
         return values.detach().to(device, copy=True)
     span = offset + 1 + sum((size - 1) * step for size, step in zip(values.shape, stride, strict=True))
-    memory = values.new_empty(span, device=device)
     if span > values.numel():
-        memory.fill_(torch.nan if values.is_floating_point() else 0)
+        memory = values.new_full((span + 1,), torch.nan if values.is_floating_point() else 0, device=device)
+    else:
+        memory = values.new_empty(span, device=device)
     copy = memory.as_strided(values.shape, stride, offset)
     once = tuple(slice(0, 1) if step == 0 else slice(None) for step in stride)
     copy[once] = values.detach()[once]

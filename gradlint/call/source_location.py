@@ -30,15 +30,33 @@ class Location(NamedTuple):
 
 @lru_cache(maxsize=1024)
 def _shown(filename: str) -> str | None:
-    """The name of a file in a report, or None for a file that only passes calls on."""
+    """Returns the name of a file in a report, or None for a file that only passes calls on."""
     if filename.startswith(_PLUMBING):
         return None
     _, installed, inside = filename.rpartition(f"site-packages{os.sep}")
     return inside if installed else filename.removeprefix(f"{os.getcwd()}{os.sep}")
 
 
+class CallingCode(NamedTuple):
+    source: str
+    # The names of the functions in torch that lie between that line and the present op.
+    torch_functions: list[str]
+
+
+def calling_code() -> CallingCode:
+    """Returns the innermost line on the stack that is neither torch's nor gradlint's."""
+    names: list[str] = []
+    frame: FrameType | None = sys._getframe(1)
+    while frame is not None:
+        if shown := _shown(frame.f_code.co_filename):
+            return CallingCode(f"{shown}:{frame.f_lineno}", names)
+        names.append(frame.f_code.co_name)
+        frame = frame.f_back
+    return CallingCode("an unknown line", names)
+
+
 class Locator:
-    """Uses no module hooks, since those change what torch compiles and which fast paths it takes."""
+    """Finds the Location of a call. Module hooks would change what torch compiles and which fast paths it takes."""
 
     def __init__(self) -> None:
         # Modules and parameters, each with its path from the outermost module that was called.
@@ -56,7 +74,7 @@ class Locator:
         return Location(self._path(modules) if modules else None, source)
 
     def _path(self, modules: list[torch.nn.Module]) -> str:
-        """Of the innermost module that the outermost one holds. The outermost itself goes by its class."""
+        """Returns the path of the innermost module within the outermost, which itself goes by its class."""
         root = modules[-1]
         if root not in self._paths:
             for path, part in (*root.named_modules(), *root.named_parameters()):

@@ -169,3 +169,9 @@ def describe(device: torch.device) -> Environment:
         libraries=_libraries(device.type),
         flags=_flags(device),
     )
+
+
+def autocast_dtype(device_type: str) -> torch.dtype | None:
+    """Returns the dtype of the autocast region that is active for this type of device, if any."""
+    active = torch.amp.is_autocast_available(device_type) and torch.is_autocast_enabled(device_type)
+    return torch.get_autocast_dtype(device_type) if active else None

@@ -9,15 +9,16 @@ from math import prod
 from typing import Any, Protocol
 
 import torch
+from torch import Tensor
 
 from gradlint.call.arguments import Slot
+from gradlint.op_rules.arithmetic import RECURRENT
 from gradlint.op_rules.names import aten_overloads
 from gradlint.torch_private import tree_flatten
 
 Shapes = dict[str, torch.Size]
 
 CONVOLUTIONS = ("conv1d", "conv2d", "conv3d")
-RECURRENT = ("lstm", "gru", "rnn_tanh", "rnn_relu")
 _ATTENTION = "scaled_dot_product_attention"
 # These are elementwise, though aten does not tag all of them as pointwise.
 _ELEMENTWISE = {"relu", "relu6", "leaky_relu", "elu", "gelu", "silu", "mish", "hardswish", "hardsigmoid", "hardtanh"}
@@ -232,3 +233,35 @@ def hidden_elements(call: CallShapes, share: float, output_elements: int) -> flo
     if call.name in RECURRENT:  # Each layer keeps its gates, and has about four weights.
         return output_elements * len(call.shapes) / 2
     return 0
+
+
+def as_transposed_convolution(
+    input: Tensor,
+    weight: Tensor,
+    bias: Any = None,
+    stride: Any = 1,
+    padding: Any = 0,
+    dilation: Any = 1,
+    groups: int = 1,
+) -> Tensor | None:
+    """Computes a convolution with few filters as a transposed one, or returns None where that is no faster.
+
+    In float64 a convolution unfolds its input, and a transposed one its output.
+    """
+    rank = weight.dim() - 2
+
+    def each(option: Any) -> list[int]:
+        return ([option] * rank if type(option) is int else list(option) * rank)[:rank]
+
+    spans = [step * (size - 1) for step, size in zip(each(dilation), weight.shape[2:], strict=True)]
+    pads = [span // 2 for span in spans] if padding == "same" else each(0 if padding == "valid" else padding)
+    rest = [span - pad for span, pad in zip(spans, pads, strict=True)]
+    lopsided = padding == "same" and rest != pads
+    if len(weight) >= input.shape[1] or groups > 1 or max(each(stride)) > 1 or min(rest) < 0 or lopsided:
+        return None
+    mirrored = weight.transpose(0, 1).flip(list(range(2, weight.dim())))
+    return torch.convolution(input, mirrored, bias, each(1), rest, each(dilation), True, each(0), 1)
+
+
+# These torch functions keep far more than their inputs and outputs, so their float64 runs are held to the memory limit.
+COMPOSITES = {"multi_head_attention_forward", "einsum", "cdist", *RECURRENT}

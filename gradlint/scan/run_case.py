@@ -4,22 +4,26 @@ from __future__ import annotations
 
 import re
 import time
-from collections.abc import Callable
+from collections.abc import Iterator
+from contextlib import contextmanager, nullcontext
 from dataclasses import dataclass, replace
 from typing import Any
 
 import torch
 
 from gradlint import faults, native
+from gradlint.call.call import Call
 from gradlint.call.workload import Workload
 from gradlint.device.environment import supported_dtype
 from gradlint.errors import Unsupported, first_line
-from gradlint.oracle import Reference, Run, Verdict, judge
-from gradlint.results import FINDINGS, STATUSES, Case, Result
+from gradlint.fixes.cure import is_cured
+from gradlint.oracle.judge import Verdict, judge
+from gradlint.oracle.reference.runs import Reference, reference_for
+from gradlint.results import FINDINGS, STATUSES, Case, Cause, Result
 from gradlint.scan.axes.rewrite import rewritten
 from gradlint.scan.axes.sizes import LARGEST_CASE
 from gradlint.scan.cases import probe_of, reference_key
-from gradlint.scan.workload_call import Trial, threads
+from gradlint.scan.workload_call import Values
 
 # How torch says that it has no kernel for a dtype, a device or a mix of them.
 _NOT_IMPLEMENTED = re.compile(
@@ -36,7 +40,7 @@ class _Shared:
     """What consecutive cases with the same values have in common."""
 
     key: tuple[str, torch.device, int]
-    trial: Trial
+    values: Values
     reference: Reference | None = None
     control: Verdict | None = None
 
@@ -47,90 +51,88 @@ _latest: list[_Shared] = []
 def _shared(case: Case, device: torch.device) -> _Shared:
     key = (reference_key(case), device, torch.get_num_threads())
     if not _latest or _latest[0].key != key:
-        _latest[:] = [_Shared(key, Trial(getattr(torch, case.dtype), case.seed, device))]
+        _latest[:] = [_Shared(key, Values(getattr(torch, case.dtype), case.seed, device))]
     return _latest[0]
 
 
-def _same(first: Run, second: Run) -> bool:
-    pairs = [(first.outputs, second.outputs), (first.gradients, second.gradients)]
-    return all(torch.equal(tensor, other[name]) for tensors, other in pairs for name, tensor in tensors.items())
+@contextmanager
+def _threads(count: int) -> Iterator[None]:
+    before = torch.get_num_threads()
+    torch.set_num_threads(count)
+    try:
+        yield
+    finally:
+        torch.set_num_threads(before)
+
+
+def _plainly(workload: Workload, plain: Workload) -> Workload:
+    """Keeps a workload's values, and undoes the axes that only change how it runs or which gradients it asks for."""
+    inputs = {name: replace(declared, grad=plain.inputs[name].grad) for name, declared in workload.inputs.items()}
+    return replace(plain, inputs=inputs, grad_output=workload.grad_output, summed=workload.summed)
 
 
 def _judged(case: Case, device: torch.device) -> dict[str, Any]:
     if not supported_dtype(device, case.dtype):
         raise Unsupported(f"{device.type} has no {case.dtype}")
     probe = probe_of(case)
-    plain, workload = probe.workload(), rewritten(probe, case.axes)
+    workload = rewritten(probe, case.axes)
+    plain = _plainly(workload, probe.workload())
     if case.fault:
         workload = faults.simulated(case, workload)
-    shared = _shared(case, device)
-    trial = shared.trial
-    runs = [trial.run(workload) for _ in range(workload.repeats)]
-    note = trial.note
+    shared, threads, notes = _shared(case, device), torch.get_num_threads(), list[str | None]()
+
+    @contextmanager
+    def prepared() -> Iterator[None]:
+        with _threads(threads), workload.prepare(device) if workload.prepare else nullcontext() as note:
+            notes.append(note)
+            yield
+
+    # The other ranks go on after the first run, so a case with several cannot be run again.
+    call = replace(shared.values.call(workload), context=prepared, may_rerun=case.ranks == 1)
+    runs = [call.run() for _ in range(workload.repeats)]
     if case.ranks > 1 and torch.distributed.get_rank() != 0:
         return {"status": "pass"}  # it ran to the end; rank 0 judges what the ranks computed
 
-    # Draws depend on layout, so a reference that replays some serves one case only.
-    if shared.reference is None or shared.reference.tape is not None:
-        shared.reference = trial.reference(plain, workload, runs[0])
-    reference = shared.reference
-    # The other ranks have gone on, so nothing can be run again.
-    experiments = trial.experiments(workload) if case.ranks == 1 else {}
+    # Other workers use the other cores, and waking a thread for each small op costs more than it saves.
+    with _threads(1 if workload.elements <= LARGEST_CASE else threads):
+        # Draws depend on layout, so a reference that replays some serves one case only.
+        if shared.reference is None or shared.reference.recording:
+            shared.reference = reference_for(shared.values.call(plain), runs[0], recorded=call)
+        distinct = [run for run in runs if run is runs[0] or not run.equals(runs[0])]
+        verdicts = [judge(call, run, shared.reference) for run in distinct]
+        verdict = min(verdicts, key=lambda each: STATUSES.index(each.status)).noting(notes[0])
+        if verdict.status in FINDINGS and not call.is_step and any(each.status == "pass" for each in verdicts):
+            verdict = replace(verdict, cause=Cause.VARIES_BETWEEN_RUNS)
 
-    def verdict_on(run: Run, *, explain: bool = False) -> Verdict:
-        # Other workers use the other cores, and waking a thread for each small op costs more than it saves.
-        with threads(1 if workload.elements <= LARGEST_CASE else trial.threads):
-            return judge(run, reference, experiments if explain else None, step=plain.step, forward=plain.outputs)
-
-    distinct = [run for run in runs if run is runs[0] or not _same(run, runs[0])]
-    verdicts = [verdict_on(run, explain=True) for run in distinct]
-    verdict = min(verdicts, key=lambda each: STATUSES.index(each.status))
-    if verdict.status in FINDINGS and not plain.step and any(each.status == "pass" for each in verdicts):
-        verdict = replace(verdict, cause="varies between runs")
-    fields, notes = verdict.fields(), [note, verdict.note]
-
-    if plain.fixed is not None:
-        if shared.control is None:
-            shared.control = _control(plain, workload, trial, verdict_on)
-        fields |= _beside(verdict, shared.control)
-        if not shared.control.gradients + shared.control.outputs:
-            notes.append(f"the fixed kernel did not run beside it: {shared.control.message}")
-        # A control that ran on host copies says nothing about the device.
-        fields["control"] = shared.control.status if native.on_device(device) else None
-    if verdict.status in FINDINGS and probe.cure and not case.fault and case.ranks == 1:
-        fields["cure"] = _cure(probe.cure, workload, trial, verdict_on)
-    return fields | {"note": "; ".join(filter(None, notes))}
+        fields = verdict.fields()
+        if plain.fixed is not None and shared.control is None:
+            fixed = replace(shared.values.call(replace(plain, fn=plain.fixed)), context=lambda: _threads(threads))
+            shared.control = _control(fixed, shared.reference)
+        if shared.control is not None:
+            fields = _beside(verdict, shared.control, device)
+        if verdict.status in FINDINGS and probe.cure and not case.fault and call.may_rerun:
+            fields["cure"] = probe.cure if is_cured(call, probe.cure, shared.reference) else None
+    return fields
 
 
-def _control(plain: Workload, workload: Workload, trial: Trial, verdict_on: Callable[[Run], Verdict]) -> Verdict:
-    """The fixed kernel on the same values, dtype and device. If it cannot run, the verdict on torch stands."""
-    inputs = {name: replace(declared, grad=plain.inputs[name].grad) for name, declared in workload.inputs.items()}
-    same = {"inputs": inputs, "grad_output": workload.grad_output, "summed": workload.summed}
-    control = replace(plain, fn=plain.fixed, prepare=None, **same)  # type: ignore[arg-type]
+def _control(fixed: Call, reference: Reference) -> Verdict:
+    """Judges the fixed kernel on the same values, dtype and device. If it cannot run, the verdict on torch stands."""
     try:
-        return verdict_on(trial.run(control))
+        return judge(fixed, fixed.run(), reference, explain=False)
     except Exception as error:
         return Verdict("skip", message=first_line(error))
 
 
-def _beside(verdict: Verdict, control: Verdict) -> dict[str, Any]:
-    fields: dict[str, Any] = {}
+def _beside(verdict: Verdict, control: Verdict, device: torch.device) -> dict[str, Any]:
+    """Returns the verdict's fields, with the fixed kernel's status and ratios beside them."""
+    if not control.gradients + control.outputs:
+        verdict = verdict.noting(f"the fixed kernel did not run beside it: {control.message}")
+    # A control that ran on host copies says nothing about the device.
+    fields = verdict.fields() | {"control": control.status if native.on_device(device) else None}
     for part in ("gradients", "outputs"):
         ratios = {comparison.name: comparison.ratio for comparison in getattr(control, part)}
         fields[part] = tuple(c.model_copy(update={"fixed_ratio": ratios.get(c.name)}) for c in getattr(verdict, part))
     return fields
-
-
-def _cure(name: str, workload: Workload, trial: Trial, verdict_on: Callable[[Run], Verdict]) -> str | None:
-    """`name`, if the same case passes under that patch."""
-    from gradlint.fixes.patch import patch
-
-    try:
-        with patch(name):
-            run = trial.run(workload)
-        return name if verdict_on(run).status == "pass" else None
-    except Exception:
-        return None
 
 
 def examine(case: Case, device: torch.device) -> Result:
@@ -143,7 +145,7 @@ def examine(case: Case, device: torch.device) -> Result:
     except Exception as error:
         said = type(error) in (RuntimeError, TypeError) and _NOT_IMPLEMENTED.search(str(error))
         lacking = (said or type(error) is NotImplementedError) and not _DEVICE_FAULT.search(str(error))
-        fields = {"status": "error", "cause": "raised", "message": first_line(error)}
+        fields = {"status": "error", "cause": Cause.RAISED, "message": first_line(error)}
         if lacking:
             # Without the path of the C++ file that raised it.
             fields = {"status": "skip", "message": re.sub(r"^\w+: (.*:\d+, )?", "", first_line(error))}

@@ -8,11 +8,12 @@ from torch import nn
 from torch.utils.checkpoint import checkpoint
 
 import gradlint
-from gradlint.audit import checks, references
+from gradlint.audit import judge
 from gradlint.audit.coverage import queue
 from gradlint.audit.coverage.call_site import CallSite
 from gradlint.audit.step.recorded_call import RecordedCall
 from gradlint.errors import InputError
+from gradlint.oracle.reference.recording import Recording
 from gradlint.report import store
 from gradlint.torch_private import function_modes, unregister
 
@@ -215,7 +216,7 @@ def test_inference_keeps_its_fused_path(audit):
 
 
 def test_a_failure_of_its_own_leaves_training_alone(net, train, monkeypatch):
-    monkeypatch.setattr(checks, "verdict_on", lambda *_: 1 / 0)
+    monkeypatch.setattr(judge, "verdict_on", lambda *_: 1 / 0)
     monkeypatch.setattr(RecordedCall, "_on_grad_outputs", lambda *_: [][0])
     with gradlint.watch(save=False) as watcher:
         train(net(), 3)
@@ -272,11 +273,12 @@ def test_a_tie_that_is_broken_another_way_is_no_finding(audit):
         report = audit(lambda: torch.ones(40, 3, requires_grad=True).max(1).values.sum().backward())
     finally:
         unregister(library)
-    assert ["broke a tie" in result.message for result in report.results if result.op == "max"] == [True]
+    assert [result.status for result in report.results if result.op == "max"] == ["pass"]
 
 
 def test_attention_whose_dropout_mask_is_hidden_is_judged_without_dropout(audit, monkeypatch):
-    monkeypatch.setattr(references, "record", lambda *_: [])  # as a fused GPU kernel leaves it
+    # A fused GPU kernel leaves the recording empty.
+    monkeypatch.setattr("gradlint.oracle.reference.runs.record", lambda *_: Recording())
     tensors = [torch.randn(2, 2, 8, 16, requires_grad=True) for _ in range(3)]
     report = audit(lambda: nn.functional.scaled_dot_product_attention(*tensors, dropout_p=0.5).sum().backward())
     assert (report.results[0].status, len(report.results[0].gradients)) == ("pass", 3)

@@ -1,8 +1,13 @@
-"""Inputs, planted faults and verdicts, for the tests that reach the oracle through `check`."""
+"""Inputs, planted faults and verdicts, for the tests of the oracle."""
+
+import linecache
+import re
 
 import torch
 
 import gradlint
+from gradlint.call.call import Call
+from gradlint.call.tensors import drawn_grad_output
 
 
 def leaf(*shape, dtype=torch.float32, seed=0):
@@ -27,3 +32,31 @@ def spoiled(change, *, in_float64=True):
 def result(*args, **kwargs):
     (only,) = gradlint.check(*args, **kwargs).results
     return only
+
+
+def custom(forward, backward):
+    """A custom Function whose backward takes the grad_output and then the forward's inputs."""
+
+    class Custom(torch.autograd.Function):
+        @staticmethod
+        def forward(ctx, *inputs):
+            ctx.save_for_backward(*inputs)
+            return forward(*inputs)
+
+        @staticmethod
+        def backward(ctx, g):
+            return backward(g, *ctx.saved_tensors)
+
+    return Custom.apply
+
+
+def observed(fn, **inputs):
+    """Returns a Call with a drawn grad_output, and one run of it."""
+    call = Call(fn, inputs, drawn_grad_output)
+    return call, call.run()
+
+
+def line_in(message):
+    """Returns the source line that a message names."""
+    path, number = re.search(r" at (\S+):(\d+)", message).groups()
+    return linecache.getline(path, int(number))

@@ -22,6 +22,8 @@ CPU = torch.device("cpu")
 FOUNDING = {"roi_align", "embedding", "embedding_bag", "sync_batch_norm", "layer_norm", "grad_scaler"}
 BY_NAME = {probe.name: probe for probe in PROBES}
 CATALOGUE = [p for p in PROBES if p.name not in FOUNDING and configured(p, {}).ranks == 1]
+# docs/stock-findings.md confirms that some released torch gives these a finding at their default params.
+LOSSY_IN_FLOAT16 = {"grid_sample"}
 overweight = spoiled(lambda gradient: gradient * 1.05)
 # Adds its gradient to a buffer that it never cleared.
 unwritten = spoiled(lambda gradient: torch.empty_like(gradient).add_(gradient), in_float64=False)
@@ -52,8 +54,9 @@ def examined(instance, seed=0):
 def test_the_sound_form_passes_and_a_planted_fault_in_any_gradient_fails(probe, dtype, monkeypatch):
     instance = configured(probe, {"dtype": dtype})
     workload, sound = instance.workload(), examined(instance)
-    if dtype != "float32" and sound.status != "pass":
-        pytest.skip(f"torch itself does not pass in {dtype} here: {sound.message}")
+    lacks_kernel = sound.status == "skip" and not sound.gradients
+    if dtype != "float32" and (lacks_kernel or probe.name in LOSSY_IN_FLOAT16):
+        pytest.skip(f"torch itself is not sound in {dtype} here: {sound.message}")
     assert sound.status == "pass", sound.message
     assert sound.gradients
     # A new seed each time, so that no reference is shared with the last workload.
@@ -125,7 +128,7 @@ def test_an_attention_backend_that_the_device_lacks_is_a_skip(target):
 def test_a_formula_gets_the_tf32_allowance_of_the_op_that_it_stands_for(monkeypatch):
     def shortened(input, weight):
         # As many bits as TF32.
-        return torch.conv1d(*(t + (t.half().float() - t).detach() for t in (input, weight)))
+        return torch.conv1d(*(t + (t.detach().half().float() - t.detach()) for t in (input, weight)))
 
     def formula(input, weight):
         return torch.einsum("nclk,ock->nol", input.unfold(2, 3, 1), weight)
@@ -134,8 +137,7 @@ def test_a_formula_gets_the_tf32_allowance_of_the_op_that_it_stands_for(monkeypa
     instance = configured(BY_NAME["conv1d"], {})
     monkeypatch.setattr(type(instance), "workload", lambda self: workload)
     assert examined(instance, 200).is_finding
-    for module in ("gradlint.scan.workload_call", "gradlint.oracle.reference"):
-        monkeypatch.setattr(f"{module}.tf32_enabled", lambda device, kind: kind == "conv")
+    monkeypatch.setattr("gradlint.oracle.reference.recording.tf32_enabled", lambda device, kind: kind == "conv")
     assert examined(instance, 201).status == "pass"
 
 

@@ -7,13 +7,14 @@ import pytest
 import torch
 
 from gradlint.errors import InputError
+from gradlint.oracle.reference.runs import reference_for
 from gradlint.probes import embedding, roi_align
 from gradlint.probes.registry import installed
 from gradlint.scan.cases import configured, make_case
 from gradlint.scan.plan import plan
 from gradlint.scan.run_case import examine
 from gradlint.scan.runner import Runner
-from gradlint.scan.workload_call import Trial
+from gradlint.scan.workload_call import Values
 
 CPU = torch.device("cpu")
 ONE_RANK = ["roi_align", "embedding", "embedding_bag", "layer_norm", "grad_scaler"]
@@ -32,10 +33,10 @@ def test_the_formula_and_the_fixed_kernel_agree_on_every_variant(name):
     for variant in ({}, *installed().find(name).variants, *[{"target": "unscale"}] * (name == "grad_scaler")):
         settings = {key: value if not isinstance(value, tuple) else value[0] for key, value in variant.items()}
         instance = probe(name, **settings)
-        workload, trial = replace(instance.workload(), prepare=None), Trial(getattr(torch, instance.dtype), 0, CPU)
-        run = trial.run(replace(workload, fn=workload.fixed))
-        kernel = trial.reference(workload, workload, run).exact
-        formula = trial.reference(replace(workload, fixed=None), workload, run).exact
+        workload, values = instance.workload(), Values(getattr(torch, instance.dtype), 0, CPU)
+        run = values.call(replace(workload, fn=workload.fixed)).run()
+        kernel = reference_for(values.call(workload), run).exact
+        formula = reference_for(values.call(replace(workload, fixed=None)), run).exact
         torch.testing.assert_close(kernel.outputs, formula.outputs, rtol=1e-9, atol=1e-9)
         torch.testing.assert_close(kernel.gradients, formula.gradients, rtol=1e-9, atol=1e-7)
 

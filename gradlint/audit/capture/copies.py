@@ -8,8 +8,9 @@ import torch
 from torch import Tensor
 
 from gradlint.audit.capture.invocation import Invocation
-from gradlint.audit.capture.slicing import BYTES_TO_JUDGE, SLICE_ELEMENTS, Slice, bytes_to_judge, slices, to_host
+from gradlint.audit.capture.slicing import BYTES_TO_JUDGE, SLICE_ELEMENTS, Slice, bytes_to_judge, slices
 from gradlint.call.replay import Named
+from gradlint.device.generators import GeneratorStates
 from gradlint.errors import Unsupported
 
 TOO_BIG = "it is too big for the memory limit (--memory), and cannot be sliced to fit"
@@ -37,23 +38,6 @@ class MemoryLimit:
         self.used -= size
 
 
-def chosen_indices(result: object) -> list[Tensor]:
-    """Returns a copy of the indices that an op such as topk gives beside its values, if it gives any."""
-    indices = getattr(result, "indices", None) if isinstance(result, tuple) else None
-    return [] if indices is None else [to_host(indices)]
-
-
-def generator_states(device: torch.device) -> list[Tensor]:
-    others = [] if device.type == "cpu" else [torch.get_device_module(device.type).get_rng_state(device)]
-    return [torch.get_rng_state(), *others]
-
-
-def set_generator_states(device: torch.device, states: list[Tensor]) -> None:
-    torch.set_rng_state(states[0])
-    if device.type != "cpu":
-        torch.get_device_module(device.type).set_rng_state(states[1], device)
-
-
 class Capture:
     """The copies of one call: a single Slice that holds all of it, or several if it is too big for that.
 
@@ -62,14 +46,18 @@ class Capture:
     """
 
     def __init__(
-        self, call: Invocation, inputs: Named, like_outputs: Named, memory: MemoryLimit, generators: list[Tensor] | None
+        self,
+        call: Invocation,
+        inputs: Named,
+        like_outputs: Named,
+        memory: MemoryLimit,
+        generators: GeneratorStates | None,
     ) -> None:
         self.call = call
         # These are the generators' states before the call, if it was known then that the call would be judged.
         self.generators = generators
         # The keys name the inputs that got a gradient, in the order in which they got it.
         self.differentiated: dict[str, None] = {}
-        self.chosen_indices: list[Tensor] = []
         output_elements = sum(tensor.numel() for tensor in like_outputs.values())
 
         def cost(part: Slice) -> int:

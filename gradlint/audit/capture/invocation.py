@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import inspect
 from collections.abc import Callable
-from contextlib import AbstractContextManager, nullcontext, suppress
+from contextlib import suppress
 from functools import lru_cache
 from typing import Any, Literal
 
@@ -15,6 +15,8 @@ from torch import Tensor
 from gradlint.audit.capture.tensors import is_plain
 from gradlint.call.arguments import Slot, filled, split
 from gradlint.call.replay import Named
+from gradlint.call.tensors import writable
+from gradlint.device.environment import autocast_dtype
 from gradlint.op_rules.names import aten_overloads
 from gradlint.torch_private import argument_names, tree_map
 
@@ -78,8 +80,7 @@ class Invocation:
         backend = self.device.type
         # Beside tensors on an accelerator, a single number or a list of lengths may be on the host.
         self.on_host = {label for label, tensor in self._tensors.items() if tensor.is_cpu and backend != "cpu"}
-        autocasting = torch.amp.is_autocast_available(backend) and torch.is_autocast_enabled(backend)
-        self.autocast = torch.get_autocast_dtype(backend) if autocasting else None
+        self.autocast = autocast_dtype(backend)
         in_place = name.endswith("_") or name == "setitem" or self.given.get("inplace") is True
         first = next(iter(self.given.values()), None)
         # This names the tensor that an in-place call changes.
@@ -115,12 +116,9 @@ class Invocation:
     def arguments(self, tensors: Named) -> tuple[tuple[Any, ...], dict[str, Any]]:
         return filled(self.args, tensors), filled(self.kwargs, tensors)
 
-    def precision(self) -> AbstractContextManager[Any]:
-        """Returns an autocast region like the one that the call was made in."""
-        return torch.autocast(self.device.type, self.autocast, cache_enabled=False) if self.autocast else nullcontext()
-
     def __call__(self, /, **tensors: Tensor) -> Any:
+        if self.may_change_inputs:
+            tensors = {name: writable(leaf) for name, leaf in tensors.items()}
         args, kwargs = self.arguments(tensors)
-        with self.precision():
-            result = self.fn(*args, **kwargs)
+        result = self.fn(*args, **kwargs)
         return tensors[self.target] if self.target else result

@@ -10,8 +10,8 @@ from torch import Tensor
 
 from gradlint.audit.capture.invocation import Invocation
 from gradlint.call.replay import Named
+from gradlint.call.tensors import strided_copy
 from gradlint.op_rules.slicing import SliceAxis, hidden_elements, loss_weight, slice_axes
-from gradlint.oracle.run import strided_copy
 
 # The oracle holds this much at its peak, for each element that goes into or comes out of a call.
 BYTES_TO_JUDGE = 128

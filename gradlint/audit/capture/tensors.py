@@ -40,10 +40,6 @@ def local_shard(tensor: Tensor) -> Tensor:
     return tensor.detach().to_local() if hasattr(tensor, "to_local") else tensor  # type: ignore[attr-defined]
 
 
-def storage_address(tensor: Tensor) -> int:
-    return tensor.untyped_storage().data_ptr()
-
-
 def is_capturing_graph(device: torch.device) -> bool:
     """Returns whether a CUDA graph is being captured, during which no value can be read."""
     return device.type == "cuda" and torch.cuda.is_current_stream_capturing()

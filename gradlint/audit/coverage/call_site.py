@@ -11,7 +11,7 @@ from torch import Tensor
 
 from gradlint.call.source_location import Location
 from gradlint.errors import first_line
-from gradlint.oracle import limits
+from gradlint.oracle import constants
 from gradlint.results import FINDINGS, Result, Status, worst
 
 # In each round, a call whose gradient keeps being unusable is tried this often.
@@ -51,7 +51,7 @@ class CallSite:
     @classmethod
     def of_call(cls, op: str, inputs: Iterable[Tensor], outputs: Iterable[Tensor], location: Location) -> CallSite:
         inputs = [tensor for tensor in inputs if not tensor.is_nested]
-        dtype = str(limits.coarsest(tensor.dtype for tensor in (*inputs, *outputs))).removeprefix("torch.")
+        dtype = str(constants.coarsest(tensor.dtype for tensor in (*inputs, *outputs))).removeprefix("torch.")
         shapes = ["x".join(map(str, tensor.shape)) or "scalar" for tensor in inputs[:4]]
         if len(inputs) > 4:
             shapes.append("...")

@@ -70,7 +70,7 @@ class UnseenNodes:
         self.queue = queue
         # These are the sequence numbers at the start of this step and of the latest backward pass.
         self._step_start = self._pass_start = next_sequence_number()
-        self._passes = 0
+        self._passes = self._own_nodes = 0
         self._known: set[Link] = set()
         self._unseen: dict[Link, _Sighting] = {}
         self._requested_steps: set[int] = set()
@@ -94,10 +94,14 @@ class UnseenNodes:
             self.queue.list_unchecked(node.name(), _OUT_OF_SIGHT, has_backward=True)
         return made_in_this_step
 
-    def read_graph(self, roots: list[Tensor], recording: bool) -> None:
-        """Looks for unseen nodes in the backward pass that is about to start from these tensors."""
+    def read_graph(self, roots: list[Tensor], recording: bool, own_nodes: int) -> None:
+        """Looks for unseen nodes in the backward pass that is about to start from these tensors.
+
+        `own_nodes` counts the nodes that checks have made so far, which are no part of the size of a pass.
+        """
         previous_start, self._pass_start = self._pass_start, next_sequence_number()
-        size, self._passes = self._pass_start - previous_start, self._passes + 1
+        size = self._pass_start - previous_start - (own_nodes - self._own_nodes)
+        self._passes, self._own_nodes = self._passes + 1, own_nodes
         trusted = size in self._familiar_sizes and size not in self._suspect_sizes
         if not recording and trusted and self._passes % READ_EVERY:
             return

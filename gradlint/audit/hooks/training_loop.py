@@ -85,7 +85,8 @@ class TrainingLoopHooks:
         # The compiler takes gradients too, but of fake tensors, and never accumulates them.
         if not (accumulates or mode.in_backward or (not mode.enabled and all(map(is_plain, roots)))):
             return
-        self.recorder.unseen_nodes.read_graph(roots, recording=mode.enabled and not self.recorder.over_limit)
+        recording = mode.enabled and not self.recorder.over_limit
+        self.recorder.unseen_nodes.read_graph(roots, recording, self.recorder.context.own_nodes)
         if accumulates:
             self.schedule.nan_monitor.before_backward(roots)
 

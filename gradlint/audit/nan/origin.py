@@ -5,15 +5,15 @@ from __future__ import annotations
 from dataclasses import dataclass
 from typing import Any
 
-from gradlint.audit.advice import advice
 from gradlint.audit.capture.copies import Capture
 from gradlint.audit.capture.tensors import NonFinite, nonfinite_kind
 from gradlint.audit.coverage.call_site import CallSite
-from gradlint.audit.judging import verdict_on
-from gradlint.audit.references import reference_of
+from gradlint.audit.judge import advice, call_of, verdict_on
 from gradlint.audit.settings import Settings
-from gradlint.call.isolation import apart
+from gradlint.call.isolation import isolated
 from gradlint.call.source_location import Location
+from gradlint.oracle.judge import OUT_OF_RANGE
+from gradlint.oracle.reference.runs import reference_for
 from gradlint.results import Cause, Status
 
 
@@ -39,9 +39,11 @@ class Origin:
         if any(tensor.nan or tensor.inf for tensor in (*verdict.gradients, *verdict.outputs)):
             message = f"{verdict.message}, so the kernel is at fault"
             return verdict.fields() | {"message": message} | advice(self.capture, settings.save_tensors)
+        if verdict.message == OUT_OF_RANGE:
+            return {"cause": Cause.OUT_OF_RANGE, "message": f"{OUT_OF_RANGE}, so the kernel is not at fault"}
         if not verdict.route:
             return {"cause": Cause.NON_FINITE_VALUE, "message": f"{unknown}, since {verdict.message}"}
-        exact = reference_of(self.capture, whole).exact
+        exact = reference_for(*call_of(self.capture, whole)).exact
         tensors = (exact.gradients if whole.gradients else exact.outputs).values()
         if any(map(nonfinite_kind, tensors)):
             message = "the exact result is not finite either, so it comes from the model's maths, not from the kernel"
@@ -57,7 +59,7 @@ class Origin:
         if self.given == NonFinite.NAN:
             message = f"on step {self.step} it is the first op to be given a NaN, which came with the data or weights"
             return {"status": status, "cause": Cause.NON_FINITE_INPUT, "message": message}
-        with apart(self.capture.call.device if self.capture else None):
+        with isolated(self.capture.call.device if self.capture else None):
             fields = self._blame(settings)
         made = f"{'NaN' if self.made == NonFinite.NAN else 'Inf'} in {self.tensor}"
         made += " from inputs that hold Inf" if self.given else " from finite inputs"

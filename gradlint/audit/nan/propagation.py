@@ -11,12 +11,14 @@ from torch import Tensor
 from gradlint.audit.capture.copies import Capture, MemoryLimit, NoRoom
 from gradlint.audit.capture.gradient_hooks import Edge, GradientHooks
 from gradlint.audit.capture.invocation import Invocation
-from gradlint.audit.capture.tensors import NonFinite, nonfinite_kind, storage_address
+from gradlint.audit.capture.tensors import NonFinite, nonfinite_kind
 from gradlint.audit.coverage.call_site import CallSite
 from gradlint.audit.nan.findings import NanFindings, NonFiniteLoss
 from gradlint.audit.nan.origin import Origin
 from gradlint.call.replay import Named
 from gradlint.call.source_location import Location
+from gradlint.call.tensors import address
+from gradlint.device.generators import GeneratorStates
 from gradlint.errors import Unsupported
 from gradlint.torch_private import tree_flatten, version
 
@@ -51,7 +53,9 @@ class CallPropagation:
     site: CallSite
     location: Location
 
-    def __init__(self, tracker: NanTracker, call: Invocation, tensors: Named, generators: list[Tensor] | None) -> None:
+    def __init__(
+        self, tracker: NanTracker, call: Invocation, tensors: Named, generators: GeneratorStates | None
+    ) -> None:
         self.tracker, self.call, self._generators = tracker, call, generators
         target = tensors[call.target] if call.target and not call.obstacle else None
         self._target_before = nonfinite_kind(target)
@@ -93,7 +97,7 @@ class CallPropagation:
         """Returns an input's origin, or else this call. A mask has none, since it is built from an Inf on purpose."""
         kinds = {n: self._target_before if n == self.call.target else nonfinite_kind(t) for n, t in tensors.items()}
         for name, kind in kinds.items():
-            if kind and (inherited := self.tracker.values.get(storage_address(tensors[name]))):
+            if kind and (inherited := self.tracker.values.get(address(tensors[name]))):
                 return inherited
         literals = [x for x in tree_flatten(self.call.given)[0] if type(x) is float and not math.isfinite(x)]
         given = max([*kinds.values(), *(NonFinite.NAN if math.isnan(x) else NonFinite.INF for x in literals)])
@@ -106,11 +110,11 @@ class CallPropagation:
         return origin
 
     def follow_values(self, tensors: Named, outputs: Named, differentiable: bool) -> None:
-        input_addresses = set(map(storage_address, tensors.values()))
-        written = [t for t in outputs.values() if self.call.target or storage_address(t) not in input_addresses]
+        input_addresses = set(map(address, tensors.values()))
+        written = [t for t in outputs.values() if self.call.target or address(t) not in input_addresses]
         if made := max(map(nonfinite_kind, written), default=NonFinite.NONE):
             self._result_origin = self._origin_of_result(tensors, outputs, made)
-            self.tracker.values |= dict.fromkeys(map(storage_address, written), self._result_origin)
+            self.tracker.values |= dict.fromkeys(map(address, written), self._result_origin)
         if written and differentiable:
             self.tracker.last_value = self._result_origin
             # Any single number that requires a gradient is taken for a loss.

@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 from collections import defaultdict
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from functools import partial
 from typing import Any
 
@@ -15,11 +15,13 @@ from gradlint.audit.capture.tensors import is_plain, local_shard, nonfinite_kind
 from gradlint.audit.coverage.call_site import CallSite, Job
 from gradlint.audit.optimizer.lost_updates import LostUpdates, UpdateSize
 from gradlint.audit.step.context import AuditContext
-from gradlint.call.isolation import apart
+from gradlint.call.call import Call, Run
+from gradlint.call.isolation import isolated
 from gradlint.call.replay import Named
 from gradlint.call.source_location import Location
 from gradlint.op_rules.optimizers import StepReference, step_reference
-from gradlint.oracle import Reference, Run, judge
+from gradlint.oracle.judge import judge
+from gradlint.oracle.reference.runs import Reference
 from gradlint.torch_private import has_step_hooks, scaler_state
 
 SAMPLE_ELEMENTS = 2048
@@ -34,7 +36,7 @@ def _as_numbers(option: Any) -> Any:
 
 
 def _sample(tensor: Tensor) -> Tensor:
-    """Copies an even spread of elements, and the last ones, which vectorised kernels treat apart."""
+    """Copies an even spread of elements, and the last ones, which vectorised kernels treat isolated."""
     flat = local_shard(tensor).detach().reshape(-1)
     return torch.cat([flat[: -64 : len(flat) // SAMPLE_ELEMENTS + 1], flat[-64:]]).cpu()
 
@@ -65,19 +67,15 @@ class _Update:
         return {"update": new.pop("param") - tensors["param"], **new}
 
     def check(self) -> dict[str, Any]:
-        with apart(None):
-            reference = Reference(self.formula, self.before, {}, independent=True)
+        """Judges the step, and says so if its reference was only the optimizer's own code."""
+        call = Call(self.formula, self.before, formula=self.formula, may_rerun=False, forward_outputs=(), is_step=True)
+        with isolated(None):
+            reference = Reference(call, {})
             # This is exact, as the difference of two nearby numbers of a coarser dtype.
             update = self.after["param"].double() - self.before["param"].double()
-            got = {name: self.after[name] for name in reference.exact.outputs if name in self.after}
-            return judge(Run({"update": update.float(), **got}, {}), reference, step=True, forward=()).fields()
-
-    def result_fields(self) -> dict[str, Any]:
-        """Runs the check, and says so if its reference was only the optimizer's own code."""
-        fields = self.check()
-        if self.independent or not fields["route"]:
-            return fields
-        return fields | {"route": "float64", "note": "; ".join(filter(None, (fields["note"], _OWN_STEP)))}
+            state = {name: self.after[name] for name in reference.exact.outputs if name in self.after}
+            verdict = judge(call, Run({"update": update.float(), **state}, {}), reference)
+        return (verdict if self.independent else replace(verdict.noting(_OWN_STEP), route="float64")).fields()
 
     def size(self) -> UpdateSize:
         exact = self.formula(**{name: tensor.double() for name, tensor in self.before.items()})["update"].abs()
@@ -133,11 +131,11 @@ class RecordedStep:
                 update.site.give_up("its inputs were not finite")
                 continue
             update.after = {"param": _sample(param), **_sample_state(self.optimizer.state.get(param, {}), param)[0]}
-            queue.add(Job(update.site, update.location, queue.step, update.result_fields, update.use))
+            queue.add(Job(update.site, update.location, queue.step, update.check, update.use))
             by_dtype[update.site.dtype].append(update)
         for dtype, updates in by_dtype.items():
             site = queue.sites.setdefault((self.op, dtype), CallSite(self.op, dtype, "", Location(None, self.source)))
-            with apart(None):
+            with isolated(None):
                 lost_updates.measure(site, [update.size() for update in updates], queue.step)
 
 

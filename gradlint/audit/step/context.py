@@ -13,7 +13,7 @@ from gradlint.audit.nan.findings import NanFindings
 from gradlint.audit.nan.propagation import NanTracker
 from gradlint.audit.settings import Settings
 from gradlint.call.source_location import Locator
-from gradlint.torch_private import unobserved
+from gradlint.torch_private import next_sequence_number, unobserved
 
 T = TypeVar("T")
 
@@ -28,6 +28,8 @@ class AuditContext:
         self.training_began: float | None = None
         # This is the time that gradlint's own code has taken in this step.
         self.own_seconds = 0.0
+        # This counts the autograd nodes that it has made since the run began.
+        self.own_nodes = 0
         self._guard_depth = 0
 
     def note_training(self) -> None:
@@ -41,7 +43,7 @@ class AuditContext:
         """Wraps gradlint's own code, so that the program's modes do not see it and its failure is only a `skip`."""
 
         def guard(*args: Any) -> T | None:
-            started = time.perf_counter()
+            started, first_node = time.perf_counter(), next_sequence_number()
             self._guard_depth += 1
             try:
                 with unobserved():
@@ -52,5 +54,7 @@ class AuditContext:
             finally:
                 self._guard_depth -= 1
                 self.own_seconds += time.perf_counter() - started
+                if not self._guard_depth:
+                    self.own_nodes += next_sequence_number() - first_node
 
         return guard

@@ -11,15 +11,16 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from gradlint.audit.capture.copies import Capture, NoRoom, chosen_indices, generator_states
+from gradlint.audit.capture.copies import Capture, NoRoom
 from gradlint.audit.capture.gradient_hooks import GradientHooks
 from gradlint.audit.capture.invocation import Invocation
 from gradlint.audit.capture.tensors import is_plain
-from gradlint.audit.checks import check, skip_reason
 from gradlint.audit.coverage.call_site import CallSite, Job
+from gradlint.audit.judge import check, skip_reason
 from gradlint.audit.nan.propagation import CallPropagation
 from gradlint.audit.step.context import AuditContext
 from gradlint.call.replay import Named, named_tensors
+from gradlint.device.generators import GeneratorStates
 from gradlint.errors import Unsupported
 from gradlint.torch_private import tree_flatten
 
@@ -38,7 +39,7 @@ class RecordedCall:
         # This says why the call cannot be checked, and is empty if it can.
         self._obstacle = call.obstacle
         self._wanted = not call.obstacle and context.queue.wants(call.key)
-        self._generators = generator_states(call.device) if self._wanted else None
+        self._generators = GeneratorStates.now(call.device) if self._wanted else None
         self._propagation = CallPropagation(context.nan_tracker, call, tensors, self._generators)
         self._grad_outputs: Named = {}
         # These count the terms that have arrived of each input's gradient, and name the inputs where one was None.
@@ -108,7 +109,6 @@ class RecordedCall:
             self.site.give_up(self._obstacle)
         if self.capture:
             self.capture.add_outputs(outputs)
-            self.capture.chosen_indices = chosen_indices(result)
         self._propagation.follow_values(tensors, outputs, differentiable)
         return True
 

@@ -11,7 +11,6 @@ import torch
 from gradlint.audit.capture.invocation import Invocation
 from gradlint.audit.capture.tensors import is_capturing_graph
 from gradlint.audit.coverage.unseen_nodes import UnseenNodes, grad_fns, mark_recorded
-from gradlint.audit.latitude import ambiguity
 from gradlint.audit.step.context import AuditContext
 from gradlint.audit.step.recorded_call import RecordedCall
 from gradlint.call.replay import Named
@@ -68,7 +67,6 @@ class Recorder:
             return None
         if call.device.type not in ("cpu", "meta"):
             self.device = call.device
-        call.obstacle = call.obstacle or ambiguity(call)
         if call.name in self.context.settings.ignore:
             call.obstacle = "it was ignored on request"
         return RecordedCall(self.context, call, tensors), tensors

@@ -1,0 +1,124 @@
+"""The Call that a probe's case, `check` and the audit each build, and that the oracle judges."""
+
+from __future__ import annotations
+
+from collections.abc import Callable, Collection, Mapping
+from contextlib import AbstractContextManager, nullcontext, suppress
+from dataclasses import dataclass, field
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from gradlint.call.layouts import dirty_memory
+from gradlint.call.replay import GradOutput, Named, replay
+from gradlint.call.tensors import strided_copy
+from gradlint.device.generators import GeneratorStates
+from gradlint.device.memory import NAN_BYTE, new_memory_holds
+from gradlint.torch_private import reset_compiler
+
+
+@dataclass(frozen=True)
+class Run:
+    """What one forward and backward pass gave."""
+
+    outputs: Named
+    gradients: Named
+    # An output that is missing here took no part in the backward pass.
+    grad_outputs: Named = field(default_factory=dict)
+
+    def equals(self, other: Run) -> bool:
+        """Returns whether `other` has the same values for all of this run's tensors. NaN equals NaN."""
+        pairs = [(tensor, other.outputs[name]) for name, tensor in self.outputs.items()]
+        pairs += [(tensor, other.gradients[name]) for name, tensor in self.gradients.items()]
+        return all(torch.equal(a.cpu().nan_to_num(), b.to("cpu", a.dtype).nan_to_num()) for a, b in pairs)
+
+
+@dataclass(frozen=True, eq=False)
+class Call:
+    """`fn(**inputs)` and its backward pass, with all that it takes to run them again.
+
+    Each input that requires a gradient is differentiated. `fn` is given fresh leaves with the inputs' strides, so no
+    run changes the inputs. To change one thing about a call, use `dataclasses.replace` or `gradlint.call.variations`.
+    """
+
+    fn: Callable[..., Any]
+    inputs: Named
+    # It must give the same values on every run.
+    grad_output: GradOutput = lambda name, output: None
+    device: torch.device = field(default_factory=lambda: torch.device("cpu"))
+
+    # How it runs. An input that is missing from `placement` runs on the device where it is.
+    placement: Mapping[str, torch.device] = field(default_factory=dict)
+    autocast: torch.dtype | None = None
+    compile: bool = False
+    # `fn` is the user's, and may use `torch.compile` by itself.
+    may_be_compiled: bool = False
+    generators: GeneratorStates | None = None
+    # This call runs first, and the memory that it frees is filled with NaN.
+    earlier: Call | None = None
+    context: Callable[[], AbstractContextManager[Any]] = nullcontext
+    new_memory: int = NAN_BYTE
+    # False where a run that is not needed could do harm: it would wait for other ranks, or change the user's state.
+    may_rerun: bool = True
+    # The observed run was of compiled code, for which `fn` is the eager graph.
+    stands_for_compiled: bool = False
+
+    # What it should give. `formula` has the signature of `fn` and shares no code with it.
+    formula: Callable[..., Any] | None = None
+    # The formula is a single kernel that works in float32, however many ops it takes to call it.
+    formula_is_kernel: bool = False
+    # `fn` is known to cast, capture and draw nothing, so it runs in float64 unaided, which is faster.
+    follows_input_dtype: bool = False
+    # False where the gradient is by design not the derivative.
+    derivative: bool = True
+    # A `detach` or a `no_grad` block inside `fn` is meant.
+    allows_cuts: bool = False
+
+    # A call with no backward pass returns gradients as outputs, unless they are named here as forward results.
+    forward_outputs: Collection[str] | None = None
+    # Those gradients are in fact what an optimizer's or a scaler's step changed.
+    is_step: bool = False
+
+    @property
+    def autocast_region(self) -> tuple[str, torch.dtype] | None:
+        return (self.device.type, self.autocast) if self.autocast else None
+
+    def run(self) -> Run:
+        """Runs the call on its device. It leaves the generators where the call left them."""
+        with self.context(), new_memory_holds(self.new_memory):
+            return self._run()
+
+    def _run(self) -> Run:
+        if self.earlier is not None:
+            with suppress(Exception):  # that shape is another case's business
+                self.earlier._run()
+        leaves = {
+            name: strided_copy(tensor, device=self.placement.get(name)).requires_grad_(tensor.requires_grad)
+            for name, tensor in self.inputs.items()
+        }
+        grad_outputs: Named = {}
+
+        def copied_grad_output(name: str, output: Tensor) -> Tensor | None:
+            given = self.grad_output(name, output)
+            if given is None:
+                return None
+            grad_outputs[name] = given
+            # A custom backward may write into its grad_output.
+            copy = strided_copy(given.to(output.dtype), given, output.device)
+            self._dirty_freed_memory(output, *leaves.values())
+            return copy
+
+        fn = self.fn
+        if self.compile:
+            reset_compiler()
+            fn = torch.compile(fn, dynamic=False)
+        if self.generators:
+            self.generators.restore()
+        self._dirty_freed_memory(*leaves.values())
+        return Run(*replay(fn, leaves, copied_grad_output, self.autocast_region), grad_outputs)
+
+    def _dirty_freed_memory(self, *tensors: Tensor) -> None:
+        if self.earlier is not None:
+            sizes = {tensor.numel() * width for tensor in tensors for width in (tensor.element_size(), 4)}
+            dirty_memory(sorted(sizes), self.device)

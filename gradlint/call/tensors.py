@@ -1,0 +1,95 @@
+"""Copies and draws of tensors, for running a call again."""
+
+from __future__ import annotations
+
+import zlib
+from collections.abc import Callable
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from gradlint.call.layouts import with_strides
+from gradlint.call.replay import Named
+
+
+def widen(tensor: Tensor, *, copy: bool = False) -> Tensor:
+    """Moves a tensor to the host, and then casts floats to float64, which some devices do not have."""
+    dtype = torch.float64 if tensor.is_floating_point() else torch.complex128 if tensor.is_complex() else tensor.dtype
+    return tensor.cpu().to(dtype, copy=copy)
+
+
+def wide_copies(tensors: Named) -> Named:
+    return {name: widen(tensor, copy=True) for name, tensor in tensors.items()}
+
+
+def at_least_single(tensor: Tensor) -> Tensor:
+    return tensor if tensor.itemsize >= 4 else tensor.float()
+
+
+def overlaps(tensor: Tensor) -> bool:
+    return any(stride == 0 and size > 1 for size, stride in zip(tensor.shape, tensor.stride(), strict=True))
+
+
+def address(tensor: Tensor) -> int:
+    """Returns where a tensor's storage starts, which its views share. Autograd's zero tensors have none, and give 0."""
+    try:
+        return tensor.untyped_storage().data_ptr()
+    except RuntimeError:
+        return 0
+
+
+def strided_copy(values: Tensor, like: Tensor | None = None, device: torch.device | None = None) -> Tensor:
+    """Returns a copy with the strides and the alignment of `like`, which by default is `values` itself."""
+    like, device = values if like is None else like, device or values.device
+    if like.is_contiguous() and not like.storage_offset() and values.stride() == like.stride():
+        return values.detach().to(device, copy=True)
+    return with_strides(values, like.stride(), device, int(like.storage_offset()) % 64)
+
+
+class _Writable(torch.autograd.Function):
+    @staticmethod
+    def forward(ctx: Any, leaf: Tensor, like: Tensor | None) -> Tensor:
+        ctx.set_materialize_grads(False)
+        return leaf.detach() if like is None else strided_copy(leaf, like)
+
+    @staticmethod
+    def backward(ctx: Any, gradient: Tensor) -> tuple[Tensor, None]:
+        return gradient, None
+
+
+def writable(leaf: Tensor, like: Tensor | None = None) -> Tensor:
+    """Returns a tensor that autograd lets a function change in place, and whose gradient reaches `leaf` untouched.
+
+    It shares the leaf's memory, unless it is to have the strides of `like`.
+    """
+    return _Writable.apply(leaf, like) if leaf.requires_grad or like is not None else leaf
+
+
+def generator_for(purpose: str) -> torch.Generator:
+    """Returns a repeatable generator that is unrelated to other purposes and to the small seeds that users choose."""
+    return torch.Generator().manual_seed(zlib.crc32(purpose.encode()))
+
+
+def tiled_random(shape: torch.Size, generator: torch.Generator, change: Callable[[Tensor], Tensor]) -> Tensor:
+    """Returns `change` of uniform numbers. They repeat after a prime count, since a large draw is slow."""
+    count = shape.numel()
+    block = change(torch.rand(min(count, 65_521), generator=generator, device="cpu"))
+    return (block if len(block) == count else block.repeat(count // len(block) + 1)[:count]).view(shape)
+
+
+def random_signs(shape: torch.Size, generator: torch.Generator) -> Tensor:
+    return tiled_random(shape, generator, lambda uniform: (uniform < 0.5).float() * 2 - 1)
+
+
+def drawn_grad_output(name: str, output: Tensor) -> Tensor:
+    """Draws a grad_output with sizes from 0.25 to 0.75, of which three in four are positive.
+
+    It stays away from 0 so that every output counts, and from 1 so that a backward which ignores it is far off. The
+    positive mean makes long sums one-signed, which shows any that stall.
+    """
+
+    def spread(uniform: Tensor) -> Tensor:
+        return torch.where(uniform < 0.25, -0.25 - 2 * uniform, 0.25 + (uniform - 0.25) * 2 / 3).to(output.dtype)
+
+    return tiled_random(output.shape, generator_for(f"grad_{name}"), spread).to(output.device)

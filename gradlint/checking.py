@@ -1,0 +1,186 @@
+"""`check` and `assert_gradients`: the oracle, for a function or module of the user's own."""
+
+from __future__ import annotations
+
+import time
+from collections.abc import Callable
+from dataclasses import replace
+from functools import partial
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from gradlint.call import variations
+from gradlint.call.binding import BoundFunction
+from gradlint.call.call import Call
+from gradlint.call.replay import Named, graph_nodes, named_tensors
+from gradlint.call.tensors import drawn_grad_output
+from gradlint.device.environment import describe
+from gradlint.device.generators import generators_preserved
+from gradlint.errors import InputError, Unsupported, first_line
+from gradlint.oracle.constants import coarsest
+from gradlint.oracle.judge import Verdict, judge
+from gradlint.oracle.reference.runs import reference_for
+from gradlint.report.display import Report
+from gradlint.results import FINDINGS, STATUSES, Cause, Result
+
+
+class _GradOutputs:
+    """The grad_output of each output: the user's, or else drawn once."""
+
+    def __init__(self, given: Any) -> None:
+        self.is_single = isinstance(given, Tensor)
+        self.given = None if given is None else named_tensors(given)
+        self._chosen: Named = {}
+
+    def __call__(self, name: str, output: Tensor) -> Tensor | None:
+        if name not in self._chosen and output.requires_grad:
+            found = drawn_grad_output(name, output) if self.given is None else self._pick(self.given, name, output)
+            if found is not None:
+                self._chosen[name] = found
+        return self._chosen.get(name)
+
+    def _pick(self, given: Named, name: str, output: Tensor) -> Tensor | None:
+        # A single tensor is for the first output, whatever its name.
+        found = given.get("output") if self.is_single and not self._chosen else given.get(name)
+        if found is not None and found.shape != output.shape:
+            raise InputError(f"grad_output has shape {tuple(found.shape)}, but {name} has {tuple(output.shape)}")
+        return None if found is None else found.detach().to(output.device, output.dtype)
+
+
+class _GraphReader:
+    """Wraps a function, and notes on its first call which trainable tensors its outputs depend on."""
+
+    def __init__(self, fn: Callable[..., Any]) -> None:
+        self.fn = fn
+        # The name of each, or None for one that the function captured.
+        self.reached: list[str | None] | None = None
+
+    def __call__(self, /, **leaves: Tensor) -> Any:
+        result = self.fn(**leaves)
+        if self.reached is None:
+            names = {id(leaf): name for name, leaf in leaves.items()}
+            nodes = graph_nodes(list(named_tensors(result).values()))
+            self.reached = [names.get(id(node.variable)) for node in nodes if hasattr(node, "variable")]
+        return result
+
+
+def _judged(call: Call, grad_outputs: _GradOutputs) -> Verdict:
+    """An exception from the real run reaches the user as it is."""
+    observed = call.run()
+    if not any(tensor.numel() for tensor in observed.gradients.values()):
+        raise Unsupported("every tensor that requires a gradient is empty")
+    if not grad_outputs.is_single and (unknown := (grad_outputs.given or {}).keys() - observed.outputs.keys()):
+        raise InputError(f"grad_output names {sorted(unknown)}, but the outputs are {list(observed.outputs)}")
+    if not observed.grad_outputs:
+        raise Unsupported("no output depends on a tensor that requires a gradient")
+    try:
+        reference = reference_for(call, observed)
+    except Unsupported as error:
+        raise Unsupported(f"{error}{'' if call.formula else '; pass a plain-torch formula as reference='}") from error
+    if isinstance(call.formula, _GraphReader) and not reference.keeps_strides:
+        missing = [name for name in observed.gradients if name not in (call.formula.reached or ())]
+        if unused := [n for n in missing if observed.gradients[n].any() and not reference.exact.gradients[n].any()]:
+            raise Unsupported(f"the reference's result does not depend on {', '.join(unused)} through torch ops")
+    verdict = judge(call, observed, reference)
+    if verdict.cause in (Cause.CUT_GRAPH, Cause.STRAIGHT_THROUGH):
+        return replace(verdict, message=f"{verdict.message}; if that is meant, pass derivative=False")
+    return verdict
+
+
+def _constant_weights(bound: BoundFunction) -> list[str]:
+    """Names the weights that hold one value, as a new module's do. A single number counts if it is 0 or 1."""
+    names = []
+    for name, tensor in bound.originals.items():
+        is_weight = tensor.requires_grad or isinstance(tensor, torch.nn.Parameter)
+        if is_weight and tensor.is_floating_point() and tensor.numel():
+            low, high = map(float, torch.aminmax(tensor.detach()))
+            if low == high and (tensor.numel() > 1 or low in (0, 1)):
+                names.append(name)
+    return names
+
+
+def _with_other_values(verdict: Verdict, call: Call, grad_outputs: _GradOutputs, names: list[str]) -> Verdict:
+    """A backward that leaves out a factor of 1, or whose error is multiplied by 0, is right for these values only."""
+    listed = ", ".join(names[:3]) + (f" and {len(names) - 3} more" if len(names) > 3 else "")
+    try:
+        other = _judged(variations.with_other_values(call, names), grad_outputs)
+    except Exception as error:
+        other = Verdict("skip", message=first_line(error))
+    if other.status == "skip":
+        return verdict.noting(f"{listed} held a constant, which can hide a fault, and other values were not judged")
+    if other.status in FINDINGS and STATUSES.index(other.status) < STATUSES.index(verdict.status):
+        return replace(other, message=f"with other values in {listed}, which held a constant, {other.message}")
+    return verdict
+
+
+def _verdict(bound: BoundFunction, call: Call, grad_outputs: _GradOutputs, real: _GraphReader) -> Verdict:
+    if bound.trains_sparse:
+        raise Unsupported("a sparse or nested input requires a gradient; pass a dense one, and convert it in fn")
+    if not any(tensor.requires_grad for tensor in call.inputs.values()):
+        raise Unsupported("no input or parameter requires a gradient")
+    verdict = _judged(call, grad_outputs)
+    if verdict.status != "fail" and (names := _constant_weights(bound)):
+        verdict = _with_other_values(verdict, call, grad_outputs, names)
+    if captured := (real.reached or []).count(None):
+        note = f"fn captures {captured} more trainable tensors, which were not judged; pass them, or their module"
+        return verdict.noting(note)
+    return verdict
+
+
+def check(
+    fn: Callable[..., Any],
+    *inputs: Any,
+    grad_output: Any = None,
+    reference: Callable[..., Any] | None = None,
+    derivative: bool = True,
+) -> Report:
+    """Judge the gradients of `fn(*inputs)`: those of each tensor, and each module parameter, that requires one.
+
+    Tensors are taken as given, in dtype, strides and device, and neither they nor any generator's state is changed.
+    `grad_output` has the form of the result, with None for an output to leave out; by default it is drawn.
+    `reference` takes the same arguments and runs in float64 on the host. It is needed where `fn` itself cannot.
+    `derivative=False` is for a gradient that is by design not the derivative, such as a straight-through one.
+    """
+    started = time.perf_counter()
+    for name, given in (("fn", fn), ("reference", reference or fn)):
+        if not callable(given):
+            raise InputError(f"{name} must be a function or a module, not {type(given).__name__}")
+    with torch.inference_mode(False), BoundFunction(fn, inputs, reference) as bound:
+        tensors = bound.inputs
+        device = next((tensor.device for tensor in tensors.values() if not tensor.is_cpu), torch.device("cpu"))
+        real, grad_outputs = _GraphReader(partial(bound.call, fn)), _GradOutputs(grad_output)
+        formula = None if reference is None else _GraphReader(partial(bound.call, reference))
+        with generators_preserved(device) as generators:
+            call = Call(real, tensors, grad_outputs, device, may_be_compiled=True, generators=generators)
+            call = replace(call, formula=formula, derivative=derivative)
+            try:
+                verdict = _verdict(bound, call, grad_outputs, real)
+            except Unsupported as error:
+                verdict = Verdict("skip", message=str(error))
+    dtype = str(coarsest(t.dtype for t in tensors.values() if t.requires_grad)).removeprefix("torch.")
+    result = Result(
+        id=f"check/{bound.name}/{dtype}",
+        probe="check",
+        target=bound.name,
+        dtype=dtype,
+        seconds=time.perf_counter() - started,
+        **verdict.fields(),
+    )
+    return Report(environment=describe(device), results=(result,))
+
+
+def assert_gradients(
+    fn: Callable[..., Any],
+    *inputs: Any,
+    grad_output: Any = None,
+    reference: Callable[..., Any] | None = None,
+    derivative: bool = True,
+) -> Report:
+    """`check`, but it raises AssertionError with the table unless the report is `ok`."""
+    __tracebackhide__ = True
+    report = check(fn, *inputs, grad_output=grad_output, reference=reference, derivative=derivative)
+    if not report.ok:
+        raise AssertionError(f"{report.results[0].message}\n\n{report}")
+    return report

@@ -1,0 +1,101 @@
+"""The ops that choose between results which are equally sound: a side of a kink, one of several ties, or a sign.
+
+Among millions of activations, a few lie within a rounding of a ReLU's kink. The two sides differ by enough to look like
+a fault or to hide one, so the float64 run takes the real run's choice wherever only roundoff parts the two. It takes
+the choice alone and never a value, so no error of the real run reaches the reference.
+"""
+
+from __future__ import annotations
+
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass
+from typing import Any
+
+import torch
+from torch import Tensor
+
+Given = dict[str, Any]
+# Takes a float64 tensor and another like it, and says in which elements they differ by no more than roundoff.
+IsNear = Callable[[Tensor, Tensor], Tensor]
+
+
+@dataclass(frozen=True)
+class Branch:
+    # Takes the real run's arguments and result, and returns the tensors that show what it chose.
+    choice: Callable[[Given, Any], Sequence[Tensor]]
+    # Takes the op, its float64 arguments and those tensors, and returns its result with the same choice.
+    follow: Callable[[Any, Given, Sequence[Tensor], IsNear], Any]
+
+
+def _floats(given: Given, names: Sequence[str]) -> list[str]:
+    tensors = {name: given[name] for name in names if isinstance(given.get(name), Tensor)}
+    return [name for name, tensor in tensors.items() if tensor.is_floating_point() and tensor.layout == torch.strided]
+
+
+def _by_operands(*names: str, is_comparison: bool = False) -> Branch:
+    """The rule for an op that chooses for each element, by the values of these arguments."""
+
+    def follow(op: Any, given: Given, real: Sequence[Tensor], is_near: IsNear) -> Any:
+        moved, all_near = dict(given), torch.tensor(True, device="cpu")
+        for name, values in zip(_floats(given, names), real, strict=True):
+            near = is_near(given[name], values)
+            moved[name], all_near = torch.where(near, values, given[name]), all_near & near
+        if is_comparison:
+            return torch.where(all_near, op(*moved.values()), op(*given.values()))
+        return op(*moved.values())
+
+    return Branch(lambda given, result: [given[name] for name in _floats(given, names)], follow)
+
+
+def _by_indices(pooled_dims: int = 0) -> Branch:
+    """The rule for an op that returns values and their indices, along a `dim` or over its last `pooled_dims`."""
+
+    def follow(op: Any, given: Given, real: Sequence[Tensor], is_near: IsNear) -> Any:
+        result, input = op(**given), given["self"]
+        if not (real and input.dim() and input.is_floating_point()):
+            return result
+        (values, own), dim = result, given.get("dim", -1)
+        if pooled_dims:
+            chosen = input.flatten(-pooled_dims).gather(-1, real[0].flatten(-pooled_dims))
+        else:
+            chosen = input.gather(dim, real[0] if real[0].dim() == input.dim() else real[0].unsqueeze(dim))
+        return values, torch.where(is_near(values, chosen.view_as(values)), real[0], own)
+
+    return Branch(lambda given, result: result[1:] if isinstance(result, tuple) else [], follow)
+
+
+def _by_signs(columns: int, rows: int | None = None) -> Branch:
+    """The rule for a decomposition with these results, whose columns and matching rows are defined up to a sign."""
+
+    def follow(op: Any, given: Given, real: Sequence[Tensor], is_near: IsNear) -> Any:
+        results = list(op(**given))
+        if results[columns].numel():
+            signs = (results[columns].conj() * real[0]).sum(-2).sgn()
+            signs = signs.where(signs != 0, 1)
+            results[columns].mul_(signs[..., None, :])
+            if rows is not None:
+                count = min(signs.shape[-1], results[rows].shape[-2])
+                results[rows][..., :count, :].mul_(signs[..., :count, None].conj())
+        return tuple(results)
+
+    return Branch(lambda given, result: [result[columns]], follow)
+
+
+BRANCHES: dict[str, Branch] = {
+    # The backward passes of abs, clamp, maximum and amax are made of these.
+    **dict.fromkeys(("ge", "gt", "le", "lt", "eq", "ne"), _by_operands("self", "other", is_comparison=True)),
+    **dict.fromkeys(("sgn", "sign"), _by_operands("self", is_comparison=True)),
+    **dict.fromkeys(
+        (f"{name}_backward" for name in ("threshold", "leaky_relu", "hardtanh", "hardsigmoid", "hardswish")),
+        _by_operands("self"),
+    ),
+    "_prelu_kernel_backward": _by_operands("self"),
+    "elu_backward": _by_operands("self_or_result"),
+    **dict.fromkeys(("max", "min", "median", "kthvalue", "topk", "sort", "cummax", "cummin"), _by_indices()),
+    **dict.fromkeys(("max_pool2d_with_indices", "adaptive_max_pool2d"), _by_indices(pooled_dims=2)),
+    **dict.fromkeys(("max_pool3d_with_indices", "adaptive_max_pool3d"), _by_indices(pooled_dims=3)),
+    "_linalg_eigh": _by_signs(columns=1),
+    "linalg_eig": _by_signs(columns=1),
+    "_linalg_svd": _by_signs(columns=0, rows=2),
+    "linalg_qr": _by_signs(columns=0, rows=1),
+}

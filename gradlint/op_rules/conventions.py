@@ -1,0 +1,133 @@
+"""Where torch's gradient is by design not the plain derivative of its forward.
+
+Each convention is a formula that has the op's value at the point under test, and whose derivative there is the gradient
+that torch documents. Differences are taken of that formula, so the op is still examined, and so is all around it.
+"""
+
+from __future__ import annotations
+
+from collections.abc import Callable
+from typing import Any
+
+import torch
+from torch import Tensor
+
+Given = dict[str, Any]
+# Returns the value that a tensor had at the point under test, before the inputs were moved. It acts like `detach`.
+Fixed = Callable[[Tensor], Tensor]
+# Takes a function that runs the op on named arguments, those arguments, and `fixed`. It returns the op's result.
+Convention = Callable[[Callable[[Given], Any], Given, Fixed], Any]
+
+aten = torch.ops.aten
+
+
+def _symmetric(run: Callable[[Given], Any], given: Given, fixed: Fixed) -> Any:
+    """The op reads one triangle of its input, and its gradient is for changes that keep the matrix symmetric."""
+    name, matrix = next(iter(given.items()))
+    start = fixed(matrix)
+    change = matrix - start
+    return run(given | {name: start + (change + change.mH) / 2})
+
+
+def _pinv(run: Callable[[Given], Any], given: Given, fixed: Fixed) -> Any:
+    """With `hermitian` the op reads one triangle, and its gradient is still for a change of the whole matrix."""
+    if not given.get("hermitian"):
+        return run(given)
+    start = fixed(given["self"])
+    return run(given | {"self": start.tril() + start.tril(-1).mH + (given["self"] - start), "hermitian": False})
+
+
+def _factor(run: Callable[[Given], Any], given: Given, fixed: Fixed) -> Any:
+    """The op reads one triangle of a Cholesky factor, and its gradient is for the product of the whole matrix."""
+    name = "input2" if "input2" in given else "self"
+    upper, start = given.get("upper", False), fixed(given[name])
+    factor = (start.triu() if upper else start.tril()) + (given[name] - start)
+    inverse = torch.linalg.inv(factor.mH @ factor if upper else factor @ factor.mH)
+    value = inverse @ given["self"] if "input2" in given else inverse
+    return fixed(run(given)) + (value - fixed(value))
+
+
+def _ctc_loss(run: Callable[[Given], Any], given: Given, fixed: Fixed) -> Any:
+    """The gradient includes that of the sum of the probabilities, which the log_softmax before it takes out again."""
+    loss, *rest = run(given)
+    probabilities = given["log_probs"].exp()
+    live = torch.arange(len(probabilities), device="cpu")[:, None] < torch.as_tensor(given["input_lengths"]).cpu()
+    total = probabilities.sum(-1).where(live, 0.0).sum(0)
+    return loss + (total - fixed(total)), *rest
+
+
+def _table_rows(run: Callable[[Given], Any], given: Given, fixed: Fixed) -> Any:
+    """The padding row gets no gradient, and `scale_grad_by_freq` divides each row's by how often it is looked up."""
+    table, padding = given["weight"], given.get("padding_idx", -1)
+    if padding < 0 and not given.get("scale_grad_by_freq"):
+        return run(given)
+    shares = table.new_ones(len(table), 1)
+    if given.get("scale_grad_by_freq"):
+        shares /= given["indices"].flatten().bincount(minlength=len(table)).clamp(min=1)[:, None]
+    if padding >= 0:
+        shares[padding] = 0
+    start = fixed(table)
+    return run(given | {"weight": start + (table - start) * shares})
+
+
+def _max_norm(run: Callable[[Given], Any], given: Given, fixed: Fixed) -> Any:
+    """`max_norm` rescales rows in place, and the gradient is with respect to the rescaled table."""
+    table = given["self"]
+    change = table - fixed(table)
+    return table.copy_(fixed(run(given)) + change)
+
+
+def _gamma(run: Callable[[Given], Any], given: Given, fixed: Fixed) -> Any:
+    """A sample's gradient comes from its distribution, by implicit reparameterisation."""
+    sample, start = run(given), fixed(given["self"])
+    return sample + aten._standard_gamma_grad(start, sample) * (given["self"] - start)
+
+
+def _dirichlet(run: Callable[[Given], Any], given: Given, fixed: Fixed) -> Any:
+    """As for a gamma sample, and the parts of a sample keep their sum of 1."""
+    sample, start = run(given), fixed(given["self"])
+    total = start.sum(-1, keepdim=True).expand_as(start)
+    change = aten._dirichlet_grad(sample, start, total) * (given["self"] - start)
+    return sample + change - sample * change.sum(-1, keepdim=True)
+
+
+def _unpool(run: Callable[[Given], Any], given: Given, fixed: Fixed) -> Any:
+    """Values with the same index, as overlapping windows give, overwrite each other and yet each gets the gradient."""
+    result, dims = fixed(run(given)).contiguous(), len(given["output_size"])
+    change = given["self"] - fixed(given["self"])
+    return result.flatten(-dims).scatter_add(-1, given["indices"].flatten(-dims), change.flatten(-dims)).view_as(result)
+
+
+def _fake_quantize(run: Callable[[Given], Any], given: Given, fixed: Fixed) -> Any:
+    """The gradient goes straight through the rounding, for the elements that the op's mask says are in range."""
+    result, in_range = map(fixed, run(given))
+    return result + (given["self"] - fixed(given["self"])) * in_range, in_range
+
+
+CONVENTIONS: dict[str, Convention] = {
+    **dict.fromkeys(("cholesky", "linalg_cholesky_ex", "_linalg_eigh", "linalg_matrix_sqrth"), _symmetric),
+    "linalg_pinv": _pinv,
+    **dict.fromkeys(("cholesky_solve", "cholesky_inverse"), _factor),
+    "_ctc_loss": _ctc_loss,
+    **dict.fromkeys(("embedding", "_embedding_bag"), _table_rows),
+    "embedding_renorm_": _max_norm,
+    "_standard_gamma": _gamma,
+    "_sample_dirichlet": _dirichlet,
+    **dict.fromkeys(("max_unpool2d", "max_unpool3d"), _unpool),
+    "fake_quantize_per_tensor_affine_cachemask": _fake_quantize,
+    "fake_quantize_per_channel_affine_cachemask": _fake_quantize,
+    "_fake_quantize_per_tensor_affine_cachemask_tensor_qparams": _fake_quantize,
+    "_fused_moving_avg_obs_fq_helper": _fake_quantize,
+}
+
+# torch's own Python functions that hide part of their forward from autograd on purpose: a hard Gumbel sample, and the
+# power iteration of both forms of spectral norm.
+CUTS_BY_DESIGN = {"gumbel_softmax", "compute_weight", "_power_method"}
+
+# These are flat between jumps, so a gradient through one is a surrogate, such as going straight through it.
+ROUNDINGS = {name + suffix for name in ("round", "floor", "ceil", "trunc", "sign", "sgn") for suffix in ("", "_")}
+STEPS = ROUNDINGS | {"ge", "gt", "le", "lt", "ge_", "gt_", "le_", "lt_", "heaviside", "argmax", "argmin", "bucketize"}
+STEPS |= {"bernoulli", "floor_divide"}
+
+# A finite mask can absorb a whole row of scores, even in float64. The forward is then flat and the gradient is not.
+SOFTMAXES = {"_softmax", "_safe_softmax"}

@@ -1,0 +1,1 @@
+"""Holds one tensor of the real run against the reference."""

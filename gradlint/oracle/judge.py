@@ -1,0 +1,220 @@
+"""From a call and what was observed of it to a status, a cause and one sentence."""
+
+from __future__ import annotations
+
+import math
+from dataclasses import dataclass, replace
+from typing import Any
+
+import torch
+
+from gradlint.call.call import Call, Run
+from gradlint.errors import Unsupported
+from gradlint.oracle import constants
+from gradlint.oracle.causes import cause_of
+from gradlint.oracle.chunks import joint_norm
+from gradlint.oracle.compare.budget import Budget
+from gradlint.oracle.compare.grading import Grade, grade, status_of, worst_test
+from gradlint.oracle.compare.measure import Measure, Part
+from gradlint.oracle.derivative import Disagreement, Outcome, against_differences
+from gradlint.oracle.reference.runs import Reference, following_real_run, reference_for
+from gradlint.results import FINDINGS, STATUSES, Cause, Comparison, Route, Status
+
+OUT_OF_RANGE = "the squares of its inputs are past the range of float32, in which kernels work"
+
+
+@dataclass(frozen=True)
+class Verdict:
+    """The fields of a Result that the oracle decides."""
+
+    status: Status
+    cause: Cause | None = None
+    message: str = ""
+    note: str = ""
+    route: Route | None = None
+    gradients: tuple[Comparison, ...] = ()
+    outputs: tuple[Comparison, ...] = ()
+
+    def fields(self) -> dict[str, Any]:
+        return dict(vars(self))
+
+    def noting(self, note: str | None) -> Verdict:
+        return replace(self, note="; ".join(filter(None, (self.note, note))))
+
+
+@dataclass(frozen=True)
+class _Graded:
+    budget: Budget
+    grade: Grade
+    is_forward: bool
+    disagreement: Disagreement | None = None
+    reads_unwritten: bool = False
+    # The relative error down to which differences cleared the float64 gradient, where that is coarser than usual.
+    confirmed_to: float = 0.0
+
+    @property
+    def rank(self) -> tuple[int, bool, bool, float]:
+        """Sorts the worst first. One surrogate gradient explains the others, and a NaN comes before any figure."""
+        is_surrogate = self.disagreement is not None and self.disagreement.cause == Cause.STRAIGHT_THROUGH
+        is_plain = self.disagreement is not None and not is_surrogate
+        return STATUSES.index(self.grade.status), self.is_forward, is_plain, -(self.grade.excess or math.inf)
+
+    def comparison(self) -> Comparison:
+        budget, measure, found = self.budget, self.budget.measure, self.disagreement
+        is_zero = budget.is_zero or self.grade.is_zero
+        ratio, error = (found.ratio, found.error) if found else (measure.ratio, measure.relative_error)
+        if measure.nan or measure.inf or measure.undefined or (is_zero and measure.error.norm and not found):
+            ratio = error = None
+        ratio, error, excess = (x if x is None or math.isfinite(x) else None for x in (ratio, error, self.grade.excess))
+        resolution, passed = None, self.grade.status == "pass"
+        if passed and not is_zero:
+            held_to = constants.PASS * budget.allowed.norm / measure.size.norm
+            resolution = max(min(held_to, constants.largest_passing_error(budget.unit)), self.confirmed_to)
+        return Comparison(
+            name=measure.name,
+            status=self.grade.status,
+            ratio=ratio,
+            error=error,
+            excess=excess,
+            nan=measure.nan,
+            inf=measure.inf,
+            test=self.grade.test,
+            limit=self.grade.limit,
+            resolution=resolution,
+            examined=measure.examined if passed else None,
+        )
+
+    def name(self, call: Call) -> str:
+        name = self.budget.measure.name
+        return name if call.is_step or self.is_forward else f"the gradient of {name}"
+
+    def sentence(self, call: Call) -> str:
+        found, what, disagreement = self.comparison(), self.name(call), self.disagreement
+        if self.reads_unwritten:
+            return f"{what} depends on memory that a custom Function allocates and never writes"
+        if found.nan or found.inf:
+            counts = [f"{count:,} {kind}" for count, kind in ((found.nan, "NaN"), (found.inf, "Inf")) if count]
+            return f"{what} has {' and '.join(counts)} where the exact result is finite"
+        if disagreement and disagreement.cause == Cause.STRAIGHT_THROUGH:
+            return f"{what} is a surrogate for that of a step function at {disagreement.source}"
+        truth = "the derivative of the forward" if disagreement else "the exact result"
+        if found.ratio is None or found.error is None:
+            text = f"{what} should be zero, and is not"
+        elif not 0.5 < found.ratio < 2:
+            text = f"{what} is {found.ratio:.3g} times the size of {truth}"
+        elif found.error < constants.FAIL_ERROR and found.test in ("peak", "row", "zero"):
+            places = "has zeros that it should not" if found.test == "zero" else "further off in places"
+            text = f"{what} is {100 * found.error:.2g}% off {truth} overall, and {places}"
+        else:
+            text = f"{what} is {100 * found.error:.3g}% off {truth}"
+        if disagreement and disagreement.source:
+            return f"{text}, because the graph is cut at {disagreement.source}"
+        return text
+
+
+def _require_comparable(observed: Run, exact: Run) -> None:
+    if not (observed.outputs or observed.gradients):
+        raise Unsupported("it returns no floating-point tensor")
+    if observed.outputs and observed.outputs.keys() != exact.outputs.keys():
+        raise Unsupported(f"it returns {list(observed.outputs)}, but its reference returns {list(exact.outputs)}")
+    for name, output in observed.outputs.items():
+        if output.shape != exact.outputs[name].shape:
+            shapes = f"{tuple(output.shape)}, and {tuple(exact.outputs[name].shape)}"
+            raise Unsupported(f"{name} has shape {shapes} in the reference")
+
+
+def _floors(observed: Run, reference: Reference) -> list[Budget]:
+    parts: tuple[Part, ...] = ("gradients", "outputs")
+    tensors = ((name, part, got) for part in parts for name, got in getattr(observed, part).items())
+    return [Budget(Measure(name, part, got, reference), reference) for name, part, got in tensors]
+
+
+def _with_differences(graded: _Graded, outcome: Outcome) -> _Graded:
+    """A gradient that matches the float64 one is only as right as that one is."""
+    if isinstance(outcome, str) and graded.grade.status == "pass":
+        return replace(graded, grade=Grade("skip", graded.grade.excess, reason=outcome))
+    if isinstance(outcome, float):
+        return replace(graded, confirmed_to=outcome)
+    if not isinstance(outcome, Disagreement):
+        return graded
+    if graded.grade.status == "fail":
+        ours, theirs = graded.budget.measure.ratio, outcome.ratio
+        if ours and theirs and abs(ours * theirs - 1) < abs(theirs - 1) / 4:
+            reason = "the float64 reference disagrees with its own forward, by as much as this differs from it"
+            return replace(graded, grade=Grade("skip", None, reason=reason))
+        return graded
+    # Both sides of this comparison are float64, so a wrong formula gets no allowance for the real run's dtype.
+    error = math.inf if outcome.error is None else outcome.error
+    status = status_of(excess := error / constants.ACCUMULATION, error)
+    return graded if status == "pass" else replace(graded, grade=Grade(status, excess), disagreement=outcome)
+
+
+def _reads_unwritten(measure: Measure, reference: Reference) -> bool:
+    poisoned = reference.with_nan_in_unwritten
+    return poisoned is not None and bool((measure.in_run(poisoned).isnan() & ~measure.reference.isnan()).any())
+
+
+def _is_out_of_range(reference: Reference) -> bool:
+    """On a step that has diverged, a sum of squares overflows in any kernel, though its mean or its root would fit."""
+    floats = [tensor for tensor in reference.inputs.values() if tensor.is_floating_point() and tensor.numel()]
+    # A mask has only huge negative values, and a tensor that has diverged has huge positive ones too.
+    return joint_norm(tensor.clamp(min=0) for tensor in floats) ** 2 > torch.finfo(torch.float32).max / 16
+
+
+def _graded_tensors(call: Call, observed: Run, reference: Reference) -> list[_Graded]:
+    budgets = _floors(observed, reference)
+    if any(worst_test(budget).status != "pass" for budget in budgets):
+        informed = following_real_run(reference, call, observed)
+        budgets = budgets if informed is reference else _floors(observed, informed)
+    found = []
+    for budget in budgets:
+        measure, forward = budget.measure, call.forward_outputs
+        is_forward = measure.part == "outputs" and (
+            forward is None or bool(observed.gradients) or measure.name in forward
+        )
+        if _reads_unwritten(measure, reference):
+            found.append(_Graded(budget, Grade("fail", None), is_forward, reads_unwritten=True))
+        elif measure.part == "gradients":
+            outcome = against_differences(reference).get(measure.name)
+            found.append(_with_differences(_Graded(budget, grade(budget), is_forward), outcome))
+        else:
+            found.append(_Graded(budget, grade(budget), is_forward))
+    return found
+
+
+def judge(call: Call, observed: Run, reference: Reference | None = None, *, explain: bool = True) -> Verdict:
+    """Judges one run of a call. Raises Unsupported, with the reason, if there is no reference to hold it against.
+
+    Calls with the same values may share a `reference`. Without `explain`, no experiment is run to find a cause.
+    """
+    reference = reference or reference_for(call, observed)
+    _require_comparable(observed, reference.exact)
+    everything = _graded_tensors(call, observed, reference)
+    gradients = [graded for graded in everything if not graded.is_forward]
+    verdict = Verdict(
+        "pass",
+        route="reference" if call.formula else "float64",
+        gradients=tuple(graded.comparison() for graded in gradients),
+        outputs=tuple(graded.comparison() for graded in everything if graded.is_forward),
+    )
+
+    if findings := [graded for graded in everything if graded.grade.status in FINDINGS]:
+        worst = min(findings, key=lambda graded: graded.rank)
+        if reference.dtype != torch.float64 and not worst.disagreement and _is_out_of_range(reference):
+            raise Unsupported(OUT_OF_RANGE)
+        verdict = replace(verdict, status=worst.grade.status, message=worst.sentence(call))
+        if worst.disagreement:
+            return replace(verdict, route="differences", cause=worst.disagreement.cause)
+        if worst.reads_unwritten:
+            return replace(verdict, cause=Cause.GARBAGE_VALUES)
+        cause = cause_of(worst.budget, worst.grade, call, observed, is_forward=worst.is_forward) if explain else None
+        return replace(verdict, cause=cause)
+
+    if unjudged := [graded for graded in everything if graded.grade.status == "skip"]:
+        others = f" (nor {len(unjudged) - 1} more)" if len(unjudged) > 1 else ""
+        reason = f"{unjudged[0].name(call)} could not be judged{others}: {unjudged[0].grade.reason}"
+        # A forward result that is swamped, such as a sum that cancels, says nothing against gradients that were judged.
+        if gradients and all(graded.is_forward for graded in unjudged):
+            return replace(verdict, note=reason)
+        return replace(verdict, status="skip", message=reason)
+    return verdict

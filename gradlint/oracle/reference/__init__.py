@@ -1,0 +1,1 @@
+"""The float64 runs that a call is held against."""

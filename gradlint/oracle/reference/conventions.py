@@ -1,0 +1,85 @@
+"""The float64 forward that differences are taken of, with torch's conventions and any chosen cuts in the graph."""
+
+from __future__ import annotations
+
+from collections.abc import Collection, Iterator
+from dataclasses import dataclass, field
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from gradlint.call.source_location import calling_code
+from gradlint.op_rules.conventions import CONVENTIONS, CUTS_BY_DESIGN, ROUNDINGS, SOFTMAXES, STEPS
+from gradlint.oracle import constants
+from gradlint.oracle.reference.float64 import Float64
+from gradlint.torch_private import by_name, in_function_forward, op_name, tree_map, written_arguments
+
+_LEAVE_THE_GRAPH = ("detach", "_local_scalar_dense")
+
+
+@dataclass
+class BaseRun:
+    """What the forward met at the point under test, before any input was moved."""
+
+    values: list[Tensor] = field(default_factory=list)
+    # The user's lines at which a value left the graph, and those that ran a step function, in order.
+    cuts: dict[str, None] = field(default_factory=dict)
+    steps: dict[str, None] = field(default_factory=dict)
+    has_masked_row: bool = False
+
+
+class WithConventions(Float64):
+    """The first run on a BaseRun fills it in, and later runs, at moved inputs, read their fixed values from it.
+
+    Values that leave the graph at the lines in `frozen` stay as they were in the base run, which is what autograd
+    assumes. With `straight_through`, a rounding passes each change of its input on.
+    """
+
+    def __init__(
+        self, *args: Any, base: BaseRun, is_base: bool, frozen: Collection[str] = (), straight_through: bool = False
+    ) -> None:
+        super().__init__(*args)
+        self.base, self.frozen, self.straight_through = base, frozen, straight_through
+        self._values: Iterator[Tensor] | None = None if is_base else iter(base.values)
+
+    def _fixed(self, tensor: Tensor) -> Tensor:
+        if self._values is None:
+            self.base.values.append(tensor.clone())
+            return tensor.clone()
+        return next(self._values).clone()
+
+    def dispatch(self, op: Any, args: Any, kwargs: Any) -> Any:
+        name = op_name(op)
+        is_untracked = name in _LEAVE_THE_GRAPH or not torch.is_grad_enabled()
+        if is_untracked and not (in_function_forward() or self.has_returned):
+            args = self._cut(op, args)
+        args, kwargs = self.promote(args), self.promote(kwargs)
+        if name in CONVENTIONS:
+            return CONVENTIONS[name](lambda given: self.compute(op, (), given), by_name(op, args, kwargs), self._fixed)
+        if name in SOFTMAXES and args[0].numel():
+            top = args[0].amax(args[1])
+            self.base.has_masked_row |= bool(((top <= constants.MASK) & top.isfinite()).any())
+        if name in STEPS and isinstance(args[0], Tensor) and args[0].is_floating_point():
+            self.base.steps[calling_code().source] = None
+            if name in ROUNDINGS:
+                change = args[0] - self._fixed(args[0])
+                result = self.compute(op, args, kwargs)
+                rounded = self._fixed(result)
+                return result.copy_(rounded + change) if self.straight_through else result
+        return self.compute(op, args, kwargs)
+
+    def _cut(self, op: Any, args: Any) -> Any:
+        """Takes the arguments of an op whose result autograd treats as a constant."""
+        written = [by_name(op, args, {}).get(name) for name in written_arguments(op)]
+
+        def frozen(value: Any) -> Any:
+            if not (isinstance(value, Tensor) and value.requires_grad) or any(value is other for other in written):
+                return value
+            code = calling_code()
+            if not (by_design := not CUTS_BY_DESIGN.isdisjoint(code.torch_functions)):
+                self.base.cuts[code.source] = None
+            fixed = self._fixed(self.promote(value))
+            return fixed if self._values is not None and (by_design or code.source in self.frozen) else value
+
+        return tree_map(frozen, args)

@@ -1,0 +1,204 @@
+"""Runs any function in float64 on the host, whatever dtypes and devices it names inside."""
+
+from __future__ import annotations
+
+from collections.abc import Hashable, Iterator
+from contextlib import contextmanager, nullcontext, suppress
+from typing import Any
+
+import torch
+from torch import Tensor
+from torch.nn.attention import SDPBackend, sdpa_kernel
+from torch.overrides import TorchFunctionMode
+
+from gradlint.call.call import Call
+from gradlint.call.replay import MOST_NODES
+from gradlint.call.tensors import widen
+from gradlint.device.environment import autocast_dtype, tf32_enabled
+from gradlint.errors import Unsupported
+from gradlint.op_rules import random_ops
+from gradlint.op_rules.arithmetic import ALLOCATORS, DEFAULT_EPS, PRODUCTS, READ_STRIDES, RECURRENT
+from gradlint.op_rules.branches import BRANCHES
+from gradlint.oracle import constants
+from gradlint.oracle.reference.recording import Recording, declared_cast, transparent
+from gradlint.torch_private import (
+    EagerDispatchMode,
+    by_name,
+    current_node,
+    eagerly,
+    in_backward,
+    in_function_forward,
+    op_name,
+    written_arguments,
+)
+
+_HOST = torch.device("cpu")
+_NARROW = {torch.float32, torch.float16, torch.bfloat16, torch.complex64, torch.complex32}
+
+
+class Float64(EagerDispatchMode):
+    """One run in which every op gets float64 host tensors: casts, factories and captured tensors are promoted too.
+
+    `dtype` is the call's coarsest. With `near`, the run takes each recorded choice within that share of its own.
+    """
+
+    # What `torch.empty` and its kin return.
+    unwritten = 0.0
+
+    def __init__(self, call: Call, dtype: torch.dtype, recording: Recording | None, near: float = 0.0) -> None:
+        super().__init__()
+        self.call, self.dtype, self.recording, self.near = call, dtype, recording, near
+        self._draws = iter(recording.draws or ()) if recording else None
+        self._choices = {name: iter(each) for name, each in recording.choices.items()} if recording and near else {}
+        # Each tensor from outside, and the one copy that stands for it, so that what is written to it is read back.
+        self._captured: dict[int, tuple[Tensor, Tensor]] = {}
+        self._op_count = 0
+        self.autocast: torch.dtype | None = None
+        self.in_rnn = self.has_returned = False
+
+        # What the run met.
+        self.ops: set[str] = set()
+        self.declared_unit = 0.0
+        self.needs_recording = self.reads_strides = self.allocates = False
+
+    @contextmanager
+    def active(self) -> Iterator[None]:
+        """Enters this mode, with eager code, and attention as the formula that fused kernels are meant to equal."""
+        if self.call.generators:
+            self.call.generators.restore()
+        try:
+            mode = nullcontext() if self.call.follows_input_dtype and type(self) is Float64 else self
+            with sdpa_kernel(SDPBackend.MATH), eagerly(), transparent(self._finfo_dtype), _FunctionWatcher(self), mode:
+                yield
+        finally:
+            torch.clear_autocast_cache()  # it would keep the float64 copy of a captured weight for the real run
+
+    def _finfo_dtype(self, place: Hashable, asked: torch.dtype) -> torch.dtype:
+        """`torch.finfo(x.dtype)` must give the limits that the real run used, and only that run knows what `x` was."""
+        if asked != torch.float64:
+            return asked
+        if self.recording is None:
+            self.needs_recording = True
+            return self.dtype
+        real = self.recording.finfo_dtypes
+        return real.get(place) or next(iter(real.values()), self.dtype)
+
+    def in_custom_function(self) -> bool:
+        if not in_backward():
+            return in_function_forward()
+        return self._op_count < MOST_NODES and isinstance(current_node(), torch.autograd.function.FunctionCtx)
+
+    def operand_unit(self, name: str) -> float:
+        """Returns the unit roundoff to which autocast or TF32 shortens this op's float32 operands, or else 0."""
+        if name not in PRODUCTS:
+            return 0.0
+        if self.autocast:
+            return constants.roundoff(self.autocast)
+        # A formula may write as a matrix product what the real function runs as a convolution.
+        as_recorded = self.call.formula and self.recording and self.recording.uses_tf32
+        is_tf32 = as_recorded or tf32_enabled(self.call.device, "rnn" if self.in_rnn else PRODUCTS[name])
+        return constants.TF32_ROUNDOFF if is_tf32 else 0.0
+
+    def promote(self, value: Any) -> Any:
+        if isinstance(value, Tensor):
+            if value.dtype not in _NARROW and (value.is_cpu or value.is_meta):
+                return value
+            if id(value) not in self._captured:
+                self._captured[id(value)] = value, widen(value)
+            return self._captured[id(value)][1]
+        kind = type(value)
+        if kind is list or kind is tuple:
+            return kind(map(self.promote, value))
+        if kind is dict:
+            return {name: self.promote(part) for name, part in value.items()}
+        if kind is torch.dtype and value in _NARROW:
+            return torch.complex128 if value.is_complex else torch.float64
+        return _HOST if kind is torch.device and value.type != "meta" else value
+
+    def __torch_dispatch__(self, op: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
+        name, kwargs = op_name(op), kwargs or {}
+        self.ops.add(name)
+        self._op_count += not self.has_returned
+        cast = declared_cast(op, args, kwargs)
+        self.declared_unit = max(self.declared_unit, constants.roundoff(cast) if cast else self.operand_unit(name))
+        return self.dispatch(op, args, kwargs)
+
+    def dispatch(self, op: Any, args: Any, kwargs: Any) -> Any:
+        """Takes an op with the arguments that the function gave it."""
+        return self.compute(op, self.promote(args), self.promote(kwargs))
+
+    def compute(self, op: Any, args: Any, kwargs: Any) -> Any:
+        """Takes an op with float64 arguments. Factories, and ops on integers, give the default dtype, so it widens."""
+        result = self._result(op, args, kwargs)
+        return widen(result) if isinstance(result, Tensor) and result.dtype in _NARROW else result
+
+    def _result(self, op: Any, args: Any, kwargs: Any) -> Any:
+        name = op_name(op)
+        self.reads_strides |= name in READ_STRIDES and not in_backward()
+        if name in self._choices and not written_arguments(op) and (real := next(self._choices[name], None)):
+            with suppress(RuntimeError, ValueError, IndexError):  # the real run took another path to this op
+                return BRANCHES[name].follow(op, by_name(op, args, kwargs), real, self._is_near)
+        if random_ops.may_draw(op) and random_ops.draws(op, given := by_name(op, args, kwargs)):
+            if self._draws is not None:
+                return random_ops.replayed(op, given, next(self._draws, None))
+            # This run is void, but it goes on: an exception would leave a checkpoint's hooks installed.
+            self.needs_recording = True
+            if "generator" in kwargs:  # the user's own generator must keep its state
+                kwargs = kwargs | {"generator": None}
+        if op is torch.ops.aten.view.dtype and args[1] != args[0].dtype:
+            raise Unsupported("it reinterprets the bits of a tensor, which has no float64 equivalent")
+        result = op(*args, **kwargs)
+        if name in ALLOCATORS and result.is_floating_point() and result.layout == torch.strided:
+            self.allocates |= self.in_custom_function()
+            result.fill_(self.unwritten)
+        return result
+
+    def _is_near(self, own: Tensor, other: Tensor) -> Tensor:
+        if own.shape != other.shape:
+            raise ValueError("the shapes differ")
+        sizes = own.abs()
+        typical = float(sizes.where((own > constants.MASK) & own.isfinite(), 0.0).mean())
+        return (other - own).abs() <= sizes.clamp(min=typical) * self.near
+
+
+class _FunctionWatcher(TorchFunctionMode):
+    """Does for a Float64 run what needs the public torch function, and not the ops that it is made of."""
+
+    def __init__(self, run: Float64) -> None:
+        super().__init__()
+        self.run = run
+        declared = run.recording.declared_dtypes if run.call.formula and run.recording else ()
+        # A formula's products stand for those of the real function, which may be narrower than its inputs.
+        self.throughout = constants.coarsest(declared) if declared else None
+        self.seen: torch.dtype | None = None
+
+    def __torch_function__(self, fn: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
+        run, name, kwargs = self.run, getattr(fn, "__name__", ""), kwargs or {}
+        run.autocast = autocast_dtype(run.call.device.type) or autocast_dtype("cpu") or self.throughout
+        self.seen = run.autocast or self.seen
+        if fn in (torch.autograd.grad, torch.autograd.backward):
+            run.autocast = self.seen  # the backward of a narrowed product is narrow too
+        run.in_rnn |= name in RECURRENT
+        if name in DEFAULT_EPS and run.dtype != torch.float64:
+            place = DEFAULT_EPS[name]
+            if (args[place] if len(args) > place else kwargs.get("eps")) is None:
+                args, kwargs = args[:place], kwargs | {"eps": 2 * constants.FLOAT32_ROUNDOFF}
+        return fn(*args, **kwargs)
+
+
+class NanInUnwritten(Float64):
+    """A run in which memory that a function allocates holds NaN until it is written."""
+
+    unwritten = torch.nan
+
+
+class NanFinder(Float64):
+    """A run that notes whether the first NaN appears in the backward of a custom Function."""
+
+    in_custom_backward: bool | None = None
+
+    def dispatch(self, op: Any, args: Any, kwargs: Any) -> Any:
+        result = super().dispatch(op, args, kwargs)
+        if self.in_custom_backward is None and isinstance(result, Tensor) and result.isnan().any():
+            self.in_custom_backward = in_backward() and self.in_custom_function()
+        return result

@@ -1,0 +1,128 @@
+"""Repeats the real run, to learn what a float64 run cannot work out alone."""
+
+from __future__ import annotations
+
+import sys
+import threading
+from collections import defaultdict
+from collections.abc import Callable, Hashable, Iterator
+from contextlib import contextmanager
+from dataclasses import dataclass, field, replace
+from typing import Any
+from unittest.mock import patch
+
+import torch
+from torch import Tensor
+from torch.overrides import TorchFunctionMode
+from torch.utils.checkpoint import CheckpointFunction
+
+from gradlint.call.call import Call, Run
+from gradlint.call.tensors import widen
+from gradlint.device.environment import autocast_dtype, tf32_enabled
+from gradlint.op_rules import random_ops
+from gradlint.op_rules.arithmetic import PRODUCTS
+from gradlint.op_rules.branches import BRANCHES
+from gradlint.oracle import constants
+from gradlint.oracle.chunks import joint_norm
+from gradlint.torch_private import EagerDispatchMode, by_name, eagerly, op_name, written_arguments
+
+# Two runs on the same draws differ by roundoff at most, which is far less than this.
+_SAME_DRAWS = 0.02
+
+
+@dataclass
+class Recording:
+    # What each random op drew, in order. None if the draws did not come out as they did in the observed run.
+    draws: list[Tensor] | None = field(default_factory=list)
+    # For each name in BRANCHES, what each call of that op chose.
+    choices: dict[str, list[list[Tensor]]] = field(default_factory=lambda: defaultdict(list))
+    # The dtype that each place in the code gave to `torch.finfo`.
+    finfo_dtypes: dict[Hashable, torch.dtype] = field(default_factory=dict)
+    # The half-precision dtypes that the forward declared, by autocast or by a cast outside any custom Function.
+    declared_dtypes: set[torch.dtype] = field(default_factory=set)
+    # The device's flags let one of its products work in TF32.
+    uses_tf32: bool = False
+
+
+def declared_cast(op: Any, args: Any, kwargs: Any) -> torch.dtype | None:
+    """Returns the half-precision dtype of a cast that autograd sees, which it never does inside a Function."""
+    casts = op is torch.ops.aten._to_copy.default and kwargs.get("dtype") in constants.HALF
+    return kwargs["dtype"] if casts and args[0].requires_grad and torch.is_grad_enabled() else None
+
+
+@contextmanager
+def transparent(choose_finfo: Callable[[Hashable, torch.dtype], torch.dtype]) -> Iterator[None]:
+    """Opens up the two things that a dispatch mode cannot see into, on this thread.
+
+    A reentrant checkpoint runs its block as plain code, and not as one custom Function. `torch.finfo` describes the
+    dtype that `choose_finfo` returns for the place of the call and the dtype that was asked for.
+    """
+    thread, real_finfo, real_checkpoint = threading.get_ident(), torch.finfo, CheckpointFunction.apply
+
+    def finfo(type: torch.dtype | None = None) -> Any:
+        caller, dtype = sys._getframe(1), type or torch.get_default_dtype()
+        is_ours = caller.f_globals.get("__name__", "").startswith("gradlint.oracle.")
+        if is_ours or threading.get_ident() != thread:
+            return real_finfo(dtype)
+        return real_finfo(choose_finfo((caller.f_code, caller.f_lasti), dtype))
+
+    def checkpoint(block: Any, preserve_rng_state: bool, *args: Any) -> Any:
+        return block(*args) if threading.get_ident() == thread else real_checkpoint(block, preserve_rng_state, *args)
+
+    with patch.object(torch, "finfo", finfo), patch.object(CheckpointFunction, "apply", checkpoint):
+        yield
+
+
+class _Recorder(EagerDispatchMode):
+    def __init__(self, recording: Recording, device: torch.device) -> None:
+        super().__init__()
+        self.recording, self.device, self.draws = recording, device, list[Tensor]()
+
+    def __torch_dispatch__(self, op: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
+        name, kwargs, recording = op_name(op), kwargs or {}, self.recording
+        result = op(*args, **kwargs)
+        if random_ops.may_draw(op) and random_ops.draws(op, given := by_name(op, args, kwargs)):
+            if isinstance(drawn := random_ops.drawn(op, given, result), Tensor):
+                self.draws.append(drawn.detach().to("cpu", copy=True))
+        elif name in BRANCHES and not written_arguments(op):
+            choice = BRANCHES[name].choice(by_name(op, args, kwargs), result)
+            recording.choices[name].append([tensor.detach().to("cpu", copy=True) for tensor in choice])
+        elif name in PRODUCTS:
+            recording.uses_tf32 |= tf32_enabled(self.device, PRODUCTS[name])
+        elif dtype := declared_cast(op, args, kwargs):
+            recording.declared_dtypes.add(dtype)
+        return result
+
+
+class _AutocastRecorder(TorchFunctionMode):
+    """Autocast is switched off by the time that a dispatch mode sees an op, so it takes a function mode to see it."""
+
+    def __init__(self, recording: Recording, device: torch.device) -> None:
+        super().__init__()
+        self.recording, self.device = recording, device
+
+    def __torch_function__(self, fn: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
+        if dtype := autocast_dtype(self.device.type):
+            self.recording.declared_dtypes.add(dtype)
+        return fn(*args, **(kwargs or {}))
+
+
+def record(call: Call, observed: Run) -> Recording:
+    """Runs the call again on its device, eagerly and from the same generator states."""
+    recording = Recording()
+    alone = replace(call, compile=False, earlier=None)
+
+    def note_finfo(place: Hashable, dtype: torch.dtype) -> torch.dtype:
+        recording.finfo_dtypes[place] = dtype
+        return dtype
+
+    recorder = _Recorder(recording, call.device)
+    with eagerly(), transparent(note_finfo), recorder, _AutocastRecorder(recording, call.device):
+        again = alone.run()
+    pairs = [(output, again.outputs[name]) for name, output in observed.outputs.items()]
+    same_draws = all(
+        first.shape == second.shape and joint_norm([widen(first) - widen(second)]) <= _SAME_DRAWS * joint_norm([first])
+        for first, second in pairs
+    )
+    recording.draws = recorder.draws if same_draws else None
+    return recording

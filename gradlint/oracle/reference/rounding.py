@@ -1,0 +1,137 @@
+"""A rounded run: float64 arithmetic, with each kernel's results rounded at random to the dtype that they really have.
+
+A kernel is one aten op, or the whole forward or backward of a custom Function. Inside a kernel, arithmetic is held to
+float32 whatever it casts to, so the code under test cannot widen its own budget. How far such runs land from the exact
+one shows how much roundoff a sound implementation may have. The method is known as Monte Carlo arithmetic.
+"""
+
+from __future__ import annotations
+
+from collections.abc import Iterable, Iterator
+from typing import Any
+
+import numpy
+import torch
+from torch import Tensor
+
+from gradlint.call.call import Call
+from gradlint.call.tensors import address, overlaps
+from gradlint.op_rules.arithmetic import LARGER_INTERMEDIATES, is_pointwise, saves_statistics, summed_length
+from gradlint.oracle import constants
+from gradlint.oracle.reference.float64 import Float64
+from gradlint.oracle.reference.recording import Recording
+from gradlint.torch_private import by_name, in_backward, op_name, written_arguments
+
+_MANTISSA, _EXPONENT = 2**52 - 1, (2**11 - 1) << 52
+# Multiplying by this odd number, modulo 2⁶⁴, spreads any set of mantissas evenly.
+_SPREAD = 6364136223846793005
+
+
+def _floats(values: Iterable[Any]) -> Iterator[Tensor]:
+    for value in values:
+        if isinstance(value, Tensor):
+            if value.layout == torch.strided and (value.is_floating_point() or value.is_complex()):
+                yield value
+        elif isinstance(value, list | tuple):
+            yield from _floats(value)
+
+
+def _half_ulp(values: Tensor, unit: float) -> Tensor:
+    return (values.view(torch.int64) & _EXPONENT).view(torch.float64).mul_(unit)
+
+
+def _shortened(value: Any, unit: float) -> Any:
+    """Rounds a float64 tensor to the digits of this unit roundoff, as autocast and TF32 do to a product's operands."""
+    if not (isinstance(value, Tensor) and value.dtype == torch.float64 and value.layout == torch.strided):
+        return value
+    mantissas, exponents = torch.frexp(value)
+    return (mantissas / unit).round_().mul_(unit).mul_(exponents.double().exp2_())
+
+
+class Rounded(Float64):
+    """The `index`th rounded run. It tracks the real dtype of each storage: a cast's, or else the coarsest operand's."""
+
+    def __init__(self, call: Call, dtype: torch.dtype, recording: Recording | None, near: float, index: int) -> None:
+        super().__init__(call, dtype, recording, near)
+        # Rounding at random has no bias, so the first run rounds to the nearest value, as a sum that stalls does.
+        self._to_nearest = index == 0
+        # The others shift each value's noise by equal steps, so that together they push it both ways.
+        self._shift = (2 * index - 1) % (2 * constants.ROUNDED_RUNS - 2) * 2**63 // (constants.ROUNDED_RUNS - 1) - 2**63
+        self._dtypes: dict[int, torch.dtype | None] = {}
+        # The storages that a custom Function wrote, which are rounded once they leave it.
+        self._unrounded: set[int] = set()
+
+    def _noise(self, values: Tensor) -> Tensor:
+        """Returns numbers from -1 to 1 that are a function of the values, so that what was tied stays tied."""
+        return (values.view(torch.int64) & _MANTISSA).mul_(_SPREAD).add_(self._shift).double().mul_(2.0**-63)
+
+    def admit(self, tensor: Tensor, dtype: torch.dtype, is_exact: Tensor | None = None) -> None:
+        """Notes an input's real dtype. Unless `is_exact`, float32 arithmetic may act as if it were slightly off."""
+        self._dtypes[address(tensor)] = dtype
+        if is_exact is not None and dtype != torch.float64 and not self._to_nearest:
+            tensor.copy_(tensor.where(is_exact, tensor * (1 + constants.FLOAT32_NOISE * self._noise(tensor))).float())
+
+    def dispatch(self, op: Any, args: Any, kwargs: Any) -> Any:
+        name, in_function = op_name(op), self.in_custom_function()
+        originals = list(_floats((*args, *kwargs.values())))
+        for tensor in originals:
+            if address(tensor) in self._unrounded and (tensor.grad_fn is not None or not in_function):
+                self._unrounded.remove(address(tensor))
+                self._round(tensor.data, self._dtypes[address(tensor)], 1)  # autograd may have saved it
+        dtype = self._real_dtype(originals, kwargs.get("dtype"), in_function)
+
+        args, kwargs = self.promote(args), self.promote(kwargs)
+        given = by_name(op, args, kwargs)
+        if (unit := self.operand_unit(name)) and (self.autocast or dtype == torch.float32):
+            dtype, args = self.autocast or dtype, tuple(_shortened(value, unit) for value in args)
+        elif is_pointwise(op) and dtype not in (None, torch.float64):
+            args = tuple(float(numpy.float32(v)) if type(v) is float and 1e-38 < abs(v) < 1e38 else v for v in args)
+        result = self.compute(op, args, kwargs)
+        if torch.Tag.inplace_view in op.tags:
+            return result
+
+        read = set(map(address, _floats(given.values())))
+        fresh = [tensor for tensor in _floats([result]) if address(tensor) not in read]
+        if name in LARGER_INTERMEDIATES and dtype != torch.float64 and fresh and fresh[0].numel():
+            for tensor, size in zip(fresh, LARGER_INTERMEDIATES[name](given, fresh), strict=False):
+                # Part of this error is common to all elements, as that of a rounded mean is, and so adds up in a sum.
+                noise = self._noise(tensor).add_(self._shift * 2.0**-63)
+                tensor.addcmul_(size.nan_to_num(0.0, 0.0, 0.0), noise, value=2 * constants.FLOAT32_ROUNDOFF)
+        statistics = set(map(address, fresh[1:])) if isinstance(result, tuple) and saves_statistics(op) else set()
+        for at in map(address, fresh):
+            self._dtypes[at] = torch.float32 if at in statistics and dtype in constants.HALF else dtype
+        for tensor in (*fresh, *_floats(given.get(argument) for argument in written_arguments(op))):
+            own = self._dtypes[address(tensor)] = self._dtypes.get(address(tensor)) or dtype
+            if in_function and own in constants.HALF:
+                self._unrounded.add(address(tensor))
+                own = torch.float32
+            else:
+                self._unrounded.discard(address(tensor))
+            self._round(tensor, own, 1 if address(tensor) in statistics else summed_length(op, given, tensor))
+        return result
+
+    def _real_dtype(self, operands: list[Tensor], asked: torch.dtype | None, in_function: bool) -> torch.dtype | None:
+        """Returns the dtype that an op's result has in the real run, or None where nothing shows it."""
+        # Autograd is on in a backward pass only while a checkpoint repeats its forward.
+        may_cast = not in_function and (torch.is_grad_enabled() or not in_backward())
+        if may_cast and asked in (torch.float32, *constants.HALF):
+            return asked
+        own = (tensor.dtype.to_real() for tensor in operands)
+        known = [self._dtypes.get(address(t)) if d == torch.float64 else d for t, d in zip(operands, own, strict=True)]
+        return max(filter(None, known), key=constants.roundoff, default=None)
+
+    def _round(self, tensor: Tensor, dtype: torch.dtype | None, terms: int) -> None:
+        if dtype in (None, torch.float64) or not (tensor.numel() and address(tensor)) or overlaps(tensor):
+            return
+        assert dtype is not None
+        if tensor.is_complex():
+            tensor = torch.view_as_real(tensor.conj() if tensor.is_conj() else tensor)
+        if self._to_nearest:
+            tensor.copy_(tensor.to(dtype))
+            return
+        # A value that the op only passed on stays as it is, since a backward may look for it by equality.
+        sizes, lost = tensor.abs(), (tensor.to(dtype) - tensor).abs_()
+        passed_on = lost == 0 if dtype == torch.float32 else lost <= 2 * constants.FLOAT32_NOISE * sizes
+        share = max(constants.FLOAT32_NOISE, min(terms * constants.DRIFT_PER_TERM, constants.DRIFT_CAP))
+        reach = torch.maximum(_half_ulp(tensor, constants.roundoff(dtype)), sizes.mul_(share)).copysign_(tensor)
+        tensor.copy_(tensor.where(passed_on | ~tensor.isfinite(), tensor.addcmul(reach, self._noise(tensor)).to(dtype)))

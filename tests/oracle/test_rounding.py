@@ -1,0 +1,90 @@
+"""What earns an allowance in a rounded run, and what does not."""
+
+import pytest
+import torch
+from torch.utils.checkpoint import checkpoint
+
+from gradlint.oracle.reference.runs import reference_for
+from tests.oracle.planting import custom, leaf, observed, result, spoiled
+
+
+def movements(fn, x):
+    reference = reference_for(*observed(fn, x=x))
+    exact = reference.exact.outputs["output"]
+    return [float((run.outputs["output"] - exact).norm() / exact.norm()) for run in reference.rounded_runs()]
+
+
+def test_the_first_run_is_what_correctly_rounded_kernels_give():
+    call, run = observed(lambda x: (x * 3 + 1) * x, x=leaf(200, dtype=torch.bfloat16))
+    assert torch.equal(next(reference_for(call, run).rounded_runs()).outputs["output"], run.outputs["output"].double())
+
+
+def test_movement_follows_the_dtype_and_the_conditioning():
+    assert all(1e-3 < moved < 4e-3 for moved in movements(torch.exp, leaf(500, dtype=torch.bfloat16)))
+    assert all(moved < 5e-6 for moved in movements(torch.exp, leaf(500)))
+    assert all(moved > 1e-5 for moved in movements(lambda x: x + 1000 - 1000, leaf(500)))
+
+
+def coarsely(t):
+    return t.bfloat16().to(t.dtype)
+
+
+def under_autocast(t):
+    with torch.autocast("cpu", torch.bfloat16):
+        return (t @ torch.eye(t.shape[-1], dtype=t.dtype)).to(t.dtype)
+
+
+def hooked(x):
+    y = x * 1
+    y.register_hook(coarsely)
+    return y
+
+
+LOSSY = {
+    "backward": custom(torch.clone, lambda g, x: coarsely(g)),
+    "backward, uncast": custom(torch.clone, lambda g, x: g.bfloat16()),
+    "backward, under autocast": custom(torch.clone, lambda g, x: under_autocast(g)),
+    "forward": custom(coarsely, lambda g, x: g),
+    "saved tensor": custom(torch.square, lambda g, x: 2 * g * coarsely(x)),
+    "hook": hooked,
+}
+
+
+@pytest.mark.parametrize("name", LOSSY)
+def test_code_under_test_cannot_set_its_own_tolerance(name):
+    assert result(lambda x: LOSSY[name](x).sin(), leaf(64, 64)).is_finding
+    formula = torch.square if name == "saved tensor" else torch.clone
+    assert result(LOSSY[name], leaf(64, 64), reference=formula).is_finding
+
+
+def test_a_function_may_work_from_its_rounded_output():
+    class Sigmoid(torch.autograd.Function):
+        @staticmethod
+        def forward(ctx, x):
+            ctx.save_for_backward(y := x.sigmoid())
+            return y
+
+        @staticmethod
+        def backward(ctx, g):
+            return g * ctx.saved_tensors[0] * (1 - ctx.saved_tensors[0])
+
+    assert result(Sigmoid.apply, (leaf(500).detach() / 4 + 3).bfloat16().requires_grad_()).status == "pass"
+
+
+def test_a_reentrant_checkpoint_is_as_many_kernels_as_its_block():
+    def block(x):
+        return ((x.bfloat16() + 4).square() - 16).float()
+
+    assert result(lambda x: checkpoint(block, x, use_reentrant=True), leaf(300)).status == "pass"
+
+
+@pytest.mark.parametrize("fn", [torch.sin, lambda x: x.softmax(1), lambda x: x @ torch.eye(8, dtype=x.dtype)])
+def test_a_long_dimension_that_is_not_summed_earns_nothing(fn):
+    wrong = spoiled(lambda g: g * 1.0002, in_float64=False)
+    assert result(lambda x: fn(wrong(x)), leaf(20_000, 8)).is_finding
+
+
+def test_a_long_float32_sum_of_equal_terms_may_drift():
+    indices, given = torch.zeros(20_000, dtype=torch.int64), torch.full((20_000, 4), 0.1)
+    found = result(lambda x: x.index_select(0, indices), leaf(2, 4), grad_output=given)
+    assert found.status == "pass" and found.gradients[0].error > 2**-15
