@@ -24,7 +24,7 @@ app = typer.Typer(
     pretty_exceptions_enable=False,
     context_settings={"help_option_names": ["-h", "--help"]},
     epilog="Exit status: 0 ok, 1 a case failed, 2 bad input or nothing judged, 3 cases that a baseline judged now "
-    "skip, 130 interrupted.",
+    "skip or a reproducer is unconfirmed, 130 interrupted.",
 )
 app.command()(scan.scan)
 app.add_typer(probe.app, name="probe")

@@ -11,6 +11,7 @@ from typer import Argument, Option
 
 from gradlint.cli import output
 from gradlint.cli.exits import ExitStatus
+from gradlint.cli.formats import refuse_to_overwrite
 from gradlint.errors import InputError
 from gradlint.report import store, summary
 from gradlint.report.display import Report
@@ -102,6 +103,7 @@ def repro(
     with values.at("--run-timeout"):
         run_seconds = values.seconds(run_timeout)
     path = None if str(path) == "-" else path
+    refuse_to_overwrite(path, report)
     result, found = _find(result_id, report)
     ranks = {member.rank: member.environment for member in found.fleet}
     environment = ranks.get(result.rank or 0) or found.environment

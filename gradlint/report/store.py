@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import json
+import math
 import os
 import time
 from contextlib import suppress
@@ -40,11 +41,16 @@ def parse(content: bytes, name: str) -> Report:
     if version > VERSION:
         raise InputError(f"{name}: its schema_version is {version}, newer than {VERSION}; upgrade gradlint to read it")
     try:
-        return Report.model_validate(data)
+        report = Report.model_validate(data)
     except ValidationError as error:
         first = error.errors(include_input=False)[0]
         field = ".".join(str(part)[:_LONGEST_KEY] for part in first["loc"])
         raise InputError(f"{name}: not a gradlint report: {field}: {first['msg']}") from None
+    # JSON can still spell these, as 1e999 or "NaN". A NaN in a baseline would compare as no worse than anything.
+    figures = (value for result in report.results for tensor in result.tensors for value in vars(tensor).values())
+    if not all(math.isfinite(figure) for figure in figures if isinstance(figure, float)):
+        raise InputError(f"{name}: not a gradlint report: a tensor has a figure that is not finite")
+    return report
 
 
 def load(path: Path) -> Report:

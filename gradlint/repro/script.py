@@ -188,6 +188,10 @@ class _Writer:
             else:
                 tensors = f"actual[{key!r}], exact[{key!r}]"
                 against_float64.append(f"wrong |= {is_wrong}({key!r}, {tensors}, {self._test_and_limit(comparison)})")
+                # These two tests see only what is at least half wrong, and on other values the fault may be milder.
+                if comparison.test in ("row", "zero") and (comparison.error or 0) > GROSS:
+                    relative = self.source(harness.relative)
+                    against_float64.append(f"wrong |= {is_wrong}({key!r}, {tensors}, {relative}, {GROSS / 2})")
         if against_float64:
             return ["exact = expected(values)", *against_float64, *by_differences]
         if not by_differences:

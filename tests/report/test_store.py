@@ -1,9 +1,11 @@
+import json
 import os
 import subprocess
 from concurrent.futures import ThreadPoolExecutor
 
 import pytest
 
+from gradlint.errors import InputError
 from gradlint.report import store
 
 
@@ -45,3 +47,13 @@ def test_the_folder_ignores_itself(mixed):
     subprocess.run(["git", "init", "-q"], check=True)
     store.save(mixed)
     assert subprocess.check_output(["git", "status", "--porcelain"]) == b""
+
+
+@pytest.mark.parametrize("figure", ["1e999", '"NaN"', '"-inf"'])
+def test_a_figure_that_is_not_finite_is_refused(figure):
+    tensor = {"name": "input", "ratio": 1, "error": 12345, "excess": 1}
+    result = {"id": "x", "probe": "x", "dtype": "float32", "status": "fail", "gradients": [tensor]}
+    text = json.dumps({"schema_version": 1, "environment": {"torch": "2", "device": "cpu"}, "results": [result]})
+    assert store.parse(text.encode(), "edited.json").findings
+    with pytest.raises(InputError, match=r"edited\.json: .* not finite"):
+        store.parse(text.replace("12345", figure).encode(), "edited.json")

@@ -187,3 +187,10 @@ def test_a_link_out_of_the_folder_is_refused(repro, tmp_path):
 def test_tensors_of_another_machine_give_a_warning_and_stand_ins(repro):
     status, said = repro(call={"saved": f"C:\\project\\.gradlint\\{TENSORS}"})
     assert (status, "draws stand-ins" in said) == (0, True)
+
+
+def test_the_script_never_replaces_the_report_that_it_is_made_from(repro, capfd):
+    repro()
+    before = Path("report.json").read_bytes()
+    assert main(["repro", "x", "--report", "report.json", "-o", "report.json", "--no-shrink"]) == 2
+    assert "would overwrite" in capfd.readouterr().err and Path("report.json").read_bytes() == before

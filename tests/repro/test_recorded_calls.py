@@ -25,10 +25,10 @@ def finding(save_to=None):
     return Result.model_validate_json(result.model_copy(update={"op": "embedding", "call": call}).model_dump_json())
 
 
-def script_of(function, inputs, args, output_shape, limit=1e-4, autocast=None, **keywords):
+def script_of(function, inputs, args, output_shape, limit=1e-4, autocast=None, test="norm", **keywords):
     """Returns the script of a finding in the gradient of the first input, which was held to this limit."""
     call = describe(function, args, keywords, inputs, {"output": torch.randn(output_shape)}, autocast=autocast)
-    wrong = Comparison(name=next(iter(inputs)), status="fail", ratio=1, error=1, excess=99, test="norm", limit=limit)
+    wrong = Comparison(name=next(iter(inputs)), status="fail", ratio=1, error=1, excess=99, test=test, limit=limit)
     result = Result(id="run/x", probe="run", op="x", dtype="float32", status="fail", gradients=(wrong,), call=call)
     return code(Result.model_validate_json(result.model_dump_json()), HERE)
 
@@ -142,3 +142,12 @@ def test_stand_in_labels_are_in_range_or_ignored(exit_status):
 )
 def test_ordinary_values_are_not_a_mask(tensor):
     assert tensor_stats(tensor).mask is None
+
+
+@pytest.mark.parametrize("test", ["row", "zero"])
+def test_a_fault_that_is_milder_on_stand_ins_still_shows(test, exit_status, spoil):
+    x = torch.randn(6, 8, requires_grad=True)
+    script = script_of("torch.nn.functional.silu", {"input": x}, (x,), x.shape, test=test)
+    assert exit_status(script) == 0
+    spoil("silu", lambda grad: grad if grad.dtype == torch.float64 else grad * 0.7)
+    assert exit_status(script) == 1

@@ -36,7 +36,7 @@ def _as_numbers(option: Any) -> Any:
 
 
 def _sample(tensor: Tensor) -> Tensor:
-    """Copies an even spread of elements, and the last ones, which vectorised kernels treat isolated."""
+    """Copies an even spread of elements, and the last ones, which vectorised kernels treat separately."""
     flat = local_shard(tensor).detach().reshape(-1)
     return torch.cat([flat[: -64 : len(flat) // SAMPLE_ELEMENTS + 1], flat[-64:]]).cpu()
 
