@@ -74,7 +74,7 @@ FAULTS = (
 
 
 def find(probe_name: str, fault_name: str) -> Fault:
-    """The probe's fault of that name, in any letter case, with hyphens or underscores."""
+    """Returns the probe's fault of that name, in any letter case, with hyphens or underscores."""
     faults = {fault.name: fault for fault in FAULTS if fault.probe == probe_name}
     if not faults:
         probes = ", ".join(dict.fromkeys(fault.probe for fault in FAULTS))
@@ -87,7 +87,7 @@ def find(probe_name: str, fault_name: str) -> Fault:
 
 
 def simulated(case: Case, workload: Workload) -> Workload:
-    """`workload`, with the case's fault running in place of its target."""
+    """Returns `workload` with the case's fault running in place of its target."""
     fault = find(case.probe, case.fault or NONE)
     if fault.name == NONE:
         assert workload.fixed is not None

@@ -3,32 +3,29 @@
 from __future__ import annotations
 
 from functools import partial
-from typing import TYPE_CHECKING, Any, Literal
+from typing import Any, Literal
 
 from pydantic import Field, model_validator
 
-from gradlint.probes import Input, Workload, draws, kinks
+from gradlint.probes import Input, Workload, kinks
+from gradlint.probes.functional import functional
 from gradlint.probes.shapes import Rows
 
-if TYPE_CHECKING:
-    from torch import Tensor
+
+class Smooth(Rows):
+    """The params are the options of the function, which has the probe's name unless they include `function`."""
+
+    def workload(self) -> Workload:
+        options = {"function": self.name} | self.model_dump(exclude={"rows", "columns"})
+        return Workload(functional, {"input": Input(self.shape)}, options)
 
 
-def activation(input: Tensor, function: str, **options: Any) -> Tensor:
-    import torch.nn.functional as F
-
-    # A leaf cannot be changed in place.
-    return getattr(F, function)(input.clone() if options.get("inplace") else input, **options)
+def _piecewise(shape: tuple[int, ...], **options: Any) -> Workload:
+    # The values are spread widely enough to reach the kinks at ±3 and 6.
+    return Workload(functional, {"input": Input(shape, partial(kinks.off_integers, std=4.0))}, options)
 
 
-class Activation(Rows):
-    def activate(self, function: str, kinked: bool = False, **options: Any) -> Workload:
-        # Wide enough to reach the kinks at ±3 and 6.
-        draw = partial(kinks.off_integers, std=4.0) if kinked else draws.normal
-        return Workload(activation, {"input": Input(self.shape, draw)}, {"function": function, **options})
-
-
-class Relu(Activation):
+class Relu(Rows):
     """ReLU and the other activations that are made of pieces."""
 
     name = "relu"
@@ -44,7 +41,7 @@ class Relu(Activation):
 
     def workload(self) -> Workload:
         slope = {"negative_slope": 0.2} if self.function == "leaky_relu" else {}
-        return self.activate(self.function, kinked=True, inplace=self.inplace, **slope)
+        return _piecewise(self.shape, function=self.function, inplace=self.inplace, **slope)
 
 
 class Prelu(Rows):
@@ -58,10 +55,10 @@ class Prelu(Rows):
     def workload(self) -> Workload:
         weight = Input((1 if self.shared else self.columns,), weight=True)
         inputs = {"input": Input(self.shape, kinks.off_integers), "weight": weight}
-        return Workload(activation, inputs, {"function": "prelu"})
+        return Workload(functional, inputs, {"function": "prelu"})
 
 
-class Elu(Activation):
+class Elu(Rows):
     """ELU, CELU and SELU. In place, the backward works from the output, by another formula."""
 
     name = "elu"
@@ -84,10 +81,10 @@ class Elu(Activation):
 
     def workload(self) -> Workload:
         alpha = {} if self.function == "selu" else {"alpha": self.alpha}
-        return self.activate(self.function, kinked=True, inplace=self.inplace, **alpha)
+        return _piecewise(self.shape, function=self.function, inplace=self.inplace, **alpha)
 
 
-class Gelu(Activation):
+class Gelu(Smooth):
     """GELU, exact and with the tanh approximation."""
 
     name = "gelu"
@@ -95,11 +92,8 @@ class Gelu(Activation):
 
     approximate: Literal["none", "tanh"] = Field("none", description="The approximation to use.")
 
-    def workload(self) -> Workload:
-        return self.activate("gelu", approximate=self.approximate)
 
-
-class Silu(Activation):
+class Silu(Smooth):
     """SiLU and Mish."""
 
     name = "silu"
@@ -107,11 +101,8 @@ class Silu(Activation):
 
     function: Literal["silu", "mish"] = Field("silu", description="The activation.")
 
-    def workload(self) -> Workload:
-        return self.activate(self.function)
 
-
-class Sigmoid(Activation):
+class Sigmoid(Smooth):
     """The logistic function, and its log."""
 
     name = "sigmoid"
@@ -119,29 +110,20 @@ class Sigmoid(Activation):
 
     function: Literal["sigmoid", "logsigmoid"] = Field("sigmoid", description="The activation.")
 
-    def workload(self) -> Workload:
-        return self.activate(self.function)
 
-
-class Tanh(Activation):
+class Tanh(Smooth):
     """The hyperbolic tangent."""
 
     name = "tanh"
 
-    def workload(self) -> Workload:
-        return self.activate("tanh")
 
-
-class Softplus(Activation):
+class Softplus(Smooth):
     """Softplus, which becomes the identity past a threshold."""
 
     name = "softplus"
     variants = ({"beta": 3.0},)
 
     beta: float = Field(1.0, gt=0, description="Sharpness.")
-
-    def workload(self) -> Workload:
-        return self.activate("softplus", beta=self.beta)
 
 
 class Glu(Rows):
@@ -154,4 +136,4 @@ class Glu(Rows):
 
     def workload(self) -> Workload:
         shape = (self.rows, 2 * self.columns) if self.dim else (2 * self.rows, self.columns)
-        return Workload(activation, {"input": Input(shape)}, {"function": "glu", "dim": self.dim})
+        return Workload(functional, {"input": Input(shape)}, {"function": "glu", "dim": self.dim})

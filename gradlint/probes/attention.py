@@ -45,7 +45,7 @@ def formula(query: Tensor, key: Tensor, value: Tensor, attn_mask: Tensor | None 
 
 
 def mask_of(shape: Shape, generator: Generator, pattern: str, fill: str | None) -> Tensor:
-    """True where a query may attend; or, with a `fill`, zero there and `fill` elsewhere."""
+    """Draws a mask that is True where a query may attend. With a `fill`, it is zero there and `fill` elsewhere."""
     import torch
 
     queries, keys = shape[-2:]

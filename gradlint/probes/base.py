@@ -11,7 +11,7 @@ from gradlint.dtypes import DTYPES
 
 
 def size(default: int, description: str, *, least: int = 1, most: int | None = None) -> Any:
-    """A param that is the length of a dimension. The size axes move it between `least` and `most`."""
+    """Declares a param that is the length of a dimension. The size axes move it between `least` and `most`."""
     return Field(default, ge=least, le=most, description=description, json_schema_extra={"size": True})
 
 
@@ -37,7 +37,7 @@ class Probe(BaseModel):
     dtype: str = Field("float32", exclude=True)
 
     def workload(self) -> Workload:
-        """The declarations for these params. This is called while planning too, so it must not import torch."""
+        """Declares what to run at these params. This is called while planning too, so it must not import torch."""
         raise NotImplementedError
 
     @property
@@ -46,7 +46,7 @@ class Probe(BaseModel):
         return 1
 
     def at_ranks(self, count: int) -> Probe:
-        """This probe spread over `count` ranks, to run on a whole fleet. By default it keeps its own."""
+        """Returns this probe spread over `count` ranks, to run on a whole fleet. By default it keeps its own count."""
         return self
 
     @classmethod

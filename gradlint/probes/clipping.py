@@ -8,7 +8,7 @@ from typing import TYPE_CHECKING, Literal
 from pydantic import Field
 
 from gradlint.probes import Input, Workload
-from gradlint.probes.refusals import path_present
+from gradlint.probes.availability import path_present
 from gradlint.probes.shapes import Rows
 
 if TYPE_CHECKING:

@@ -3,21 +3,13 @@
 from __future__ import annotations
 
 from math import prod
-from typing import TYPE_CHECKING, Any, ClassVar
+from typing import Any, ClassVar
 
 from pydantic import Field, model_validator
 
 from gradlint.probes import Input, Workload, size
+from gradlint.probes.functional import functional
 from gradlint.probes.shapes import AnyRank, Images, Signals, Volumes, Windows
-
-if TYPE_CHECKING:
-    from torch import Tensor
-
-
-def convolve(input: Tensor, weight: Tensor, bias: Tensor | None = None, *, function: str, **options: Any) -> Tensor:
-    import torch.nn.functional as F
-
-    return getattr(F, function)(input, weight, bias, **options)
 
 
 class Convolution(Windows):
@@ -46,7 +38,7 @@ class Convolution(Windows):
         return self
 
     def convolution(self, filters: int, groups: int = 1, transposed: bool = False, **options: Any) -> Workload:
-        """`self.channels` and `filters` count the channels of one group."""
+        """Returns the workload. `self.channels` and `filters` count the channels of one group."""
         dims = len(self.spatial)
         kernel, stride, padding = self.window
         mixing = (groups * self.channels, filters) if transposed else (groups * filters, self.channels)
@@ -59,7 +51,7 @@ class Convolution(Windows):
         function = f"conv_transpose{dims}d" if transposed else f"conv{dims}d"
         options |= {"stride": stride, "padding": padding, "dilation": self.dilation, "groups": groups}
         scratch = self.batch * groups * filters * prod(self.output)
-        return Workload(convolve, inputs, {"function": function, **options}, scratch=scratch)
+        return Workload(functional, inputs, {"function": function, **options}, scratch=scratch)
 
 
 class Dense(Convolution):

@@ -9,8 +9,8 @@ from typing import TYPE_CHECKING, Any
 from pydantic import Field, model_validator
 
 from gradlint.probes import Input, Workload, draws, kinks, size
+from gradlint.probes.availability import torchvision_present
 from gradlint.probes.shapes import Images
-from gradlint.probes.vision import torchvision_present
 
 if TYPE_CHECKING:
     from torch import Generator, Tensor
@@ -25,7 +25,7 @@ def pool_regions(input: Tensor, boxes: Tensor, function: str, **options: Any) ->
 
 
 def regions(shape: Shape, generator: Generator, batch: int, height: int, width: int, scale: float) -> Tensor:
-    """Rows of (sample, x1, y1, x2, y2), with corners on whole pixels of the feature map."""
+    """Draws rows of (sample, x1, y1, x2, y2), with corners on whole pixels of the feature map."""
     import torch
 
     sample = torch.randint(batch, (shape[0], 1), generator=generator)

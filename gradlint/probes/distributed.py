@@ -31,7 +31,7 @@ def my_rows(batch: Tensor, shares: tuple[int, ...]) -> Tensor:
 
 
 def on_every_rank(local: Tensor) -> Tensor:
-    """[ranks, ...]: each rank's own copy, so that one that differs shows."""
+    """Returns every rank's copy of a tensor, stacked, so that a rank that differs shows."""
     import torch
     import torch.distributed as dist
 
@@ -43,7 +43,7 @@ def on_every_rank(local: Tensor) -> Tensor:
 def single_process(
     input: Tensor, grad_output: Tensor, first: Tensor, bias: Tensor, second: Tensor, shares: tuple[int, ...], **_: Any
 ) -> dict[str, Tensor]:
-    """The gradients of `network` on the whole batch, over the number of ranks, since data parallelism averages."""
+    """Returns the gradients of `network` on the whole batch, divided by the number of ranks, as DDP and FSDP do."""
     hidden = (input @ first.mT + bias).tanh()
     grad_hidden = (grad_output @ second) * (1 - hidden.square())
     sums = {"first": grad_hidden.mT @ input, "bias": grad_hidden.sum(0), "second": grad_output.mT @ hidden}
@@ -51,7 +51,7 @@ def single_process(
 
 
 def sharder(like: Tensor) -> Callable[..., Any]:
-    """FSDP2's `fully_shard`, over every rank."""
+    """Returns FSDP2's `fully_shard`, bound to a mesh of all ranks."""
     import torch.distributed as dist
     from torch.distributed import fsdp
     from torch.distributed.device_mesh import DeviceMesh

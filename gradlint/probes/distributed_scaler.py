@@ -17,7 +17,7 @@ OVERFLOWING_STEP = 1
 
 
 def steps_with_one_overflow(gradients: Tensor, wrapper: str) -> dict[str, Tensor]:
-    """SGD from zero, with `gradients` as [steps, ranks, elements]. Returns every rank's parameters and scales."""
+    """Runs SGD from zero on `gradients` of [steps, ranks, elements]. Returns every rank's parameters and scales."""
     import torch
     import torch.distributed as dist
     from torch.distributed.fsdp.sharded_grad_scaler import ShardedGradScaler

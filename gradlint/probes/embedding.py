@@ -12,12 +12,12 @@ from gradlint.probes import Input, Probe, Workload, draws, size
 if TYPE_CHECKING:
     from torch import Generator, Tensor
 
-# Eight binades of 128 values each, in both signs: exact in float16 and in bfloat16.
+# This many values are exact in float16 and in bfloat16: 128 mantissas, 8 exponents and 2 signs.
 DISTINCT = 2048
 
 
 def zipf(shape: tuple[int, ...], generator: Generator, vocabulary: int, used: int) -> Tensor:
-    """Indices into the last `used` rows. The last row is the most frequent, and the nth from it 1/n as frequent."""
+    """Draws indices into the last `used` rows. The nth row from the end is 1/n as frequent as the last."""
     import torch
 
     cumulative = torch.arange(1, used + 1, dtype=torch.float64).reciprocal().cumsum(0)
@@ -26,7 +26,7 @@ def zipf(shape: tuple[int, ...], generator: Generator, vocabulary: int, used: in
 
 
 def cancelling(shape: tuple[int, ...], generator: Generator) -> Tensor:
-    """Ten rows near +8,192, then ten near -8,192, and so on: ten of them overflow float16, and the total fits."""
+    """Draws ten rows near +8,192, then ten near -8,192, and so on. A sum of ten overflows float16; the total fits."""
     import torch
 
     row = torch.arange(shape[0])[:, None]
@@ -35,7 +35,7 @@ def cancelling(shape: tuple[int, ...], generator: Generator) -> Tensor:
 
 
 def untied(shape: tuple[int, ...], generator: Generator) -> Tensor:
-    """A table in which no two of any 2,048 consecutive rows tie, since kernels may break a tie either way."""
+    """Draws a table in which no two of any 2,048 consecutive rows tie, since kernels may break a tie either way."""
     import torch
 
     codes = torch.rand(min(shape[0], DISTINCT), shape[1], generator=generator).argsort(0)
@@ -44,7 +44,7 @@ def untied(shape: tuple[int, ...], generator: Generator) -> Tensor:
 
 
 def bag_starts(shape: tuple[int, ...], generator: Generator, indices: int) -> Tensor:
-    """Offsets of uneven bags, some of them empty."""
+    """Draws the offsets of uneven bags, some of which are empty."""
     import torch
 
     starts = torch.randint(indices + 1, shape, generator=generator).sort().values
@@ -65,7 +65,7 @@ def looked_up(weight: Tensor, input: Tensor, padding_idx: int | None, scale_grad
         share = share / input.bincount(minlength=len(weight)).clamp(min=1)[:, None]
     if padding_idx is not None:
         share[padding_idx] = 0
-    # The values of the table, with each row's gradient multiplied by its share.
+    # This keeps the table's values, and multiplies each row's gradient by its share.
     return (weight.detach() + (weight - weight.detach()) * share)[input]
 
 
@@ -105,7 +105,7 @@ def fixed_bag(weight: Tensor, input: Tensor, offsets: Tensor, **options: Any) ->
 
 
 class Lookup(Probe):
-    """The params that both probes have."""
+    """Holds the params that both probes have."""
 
     indices: int = size(96, "Indices that are looked up.")
     vocabulary: int = size(200, "Rows of the table.")
@@ -122,7 +122,7 @@ class Lookup(Probe):
         return Input((self.indices,), draw, "int64")
 
     def shared(self, **options: Any) -> dict[str, Any]:
-        """The declarations that both workloads have."""
+        """Returns the declarations that both workloads have."""
         ones = partial(draws.normal, mean=1.0, std=0.0)
         draw: dict[str, Any] = {"normal": draws.normal, "ones": ones, "cancelling": cancelling}
         padding_idx = max(self.vocabulary - 2, 0) if self.padding else None

@@ -11,6 +11,7 @@ from typing import TYPE_CHECKING, Any, Literal
 from pydantic import Field, field_validator
 
 from gradlint.dtypes import LARGEST
+from gradlint.op_rules.optimizers import adam_step, sgd_step
 from gradlint.probes import Input, Probe, Workload, draws, size, unscale
 
 if TYPE_CHECKING:
@@ -19,14 +20,14 @@ if TYPE_CHECKING:
 STEPS = 7
 GROWTH_INTERVAL = 2
 # Dampening makes a momentum buffer that was never set differ from one that holds zeros.
-SGD = {"lr": 0.5, "momentum": 0.875, "dampening": 0.5}
-ADAM: dict[str, Any] = {"lr": 0.5, "betas": (0.75, 0.875), "eps": 2.0**-10}
+SGD: dict[str, Any] = {"lr": 0.5, "momentum": 0.875, "dampening": 0.5, "nesterov": False}
+ADAM: dict[str, Any] = {"lr": 0.5, "betas": (0.75, 0.875), "eps": 2.0**-10, "amsgrad": False}
 STATE = {"sgd": ("momentum_buffer",), "adam": ("exp_avg", "exp_avg_sq", "step")}
 STEPPED = ("plain", "foreach", "fused")
 
 
 def planted(gradients: Tensor, skip_first: bool) -> Tensor:
-    """[steps, elements], with Inf or NaN in the steps that must be skipped."""
+    """Returns a copy of [steps, elements] gradients, with Inf or NaN in the steps that must be skipped."""
     import torch
 
     gradients = gradients.clone()
@@ -37,7 +38,7 @@ def planted(gradients: Tensor, skip_first: bool) -> Tensor:
 
 
 def train(vector: Tensor, matrix: Tensor, gradients: Tensor, **settings: Any) -> dict[str, Tensor]:
-    """Steps of float32 parameters, whose loss is computed in the dtype of `gradients`."""
+    """Trains float32 parameters, whose loss is computed in the dtype of `gradients`."""
     import torch
 
     parameters = [vector.clone().requires_grad_(), matrix.mT.clone().requires_grad_()]
@@ -89,11 +90,13 @@ def by_hand(
     skips: Callable[[Tensor], bool] = bool,
     **settings: Any,
 ) -> dict[str, Tensor]:
-    """The same steps, with the scaler and the optimizers written out."""
+    """Takes the same steps as `train`, with formulas in place of the scaler and the optimizer."""
     import torch
 
     parameters = torch.cat([vector, matrix.mT.flatten()])
-    first, second, taken, scales = torch.zeros_like(parameters), torch.zeros_like(parameters), 0, []
+    formula, options = (adam_step, ADAM) if settings["optimizer"] == "adam" else (sgd_step, SGD)
+    options = options | {"weight_decay": 0.0, "maximize": False}
+    state, taken, scales = {"param": parameters}, 0, []
     scale = torch.full((), settings["scale"], device=vector.device)
     tracker = torch.zeros((), dtype=torch.int32, device=vector.device)
     for gradient in planted(gradients, settings["skip_first"]):
@@ -102,19 +105,13 @@ def by_hand(
         scaled = scaled.masked_fill((scaled.abs() > settings["largest"]) | (scale > settings["largest"]), torch.inf)
         unscale_([scaled], found_inf, scale.reciprocal())
         if not skips(found_inf):
+            state = formula(options, {"step": taken}, state | {"grad": scaled})
             taken += 1
-            if settings["optimizer"] == "sgd":
-                first = scaled if taken == 1 else SGD["momentum"] * first + (1 - SGD["dampening"]) * scaled
-                parameters = parameters - SGD["lr"] * first
-            else:
-                beta1, beta2 = ADAM["betas"]
-                first, second = first.lerp(scaled, 1 - beta1), second.lerp(scaled.square(), 1 - beta2)
-                size = (second / (1 - beta2**taken)).sqrt() + ADAM["eps"]
-                parameters = parameters - ADAM["lr"] * first / (1 - beta1**taken) / size
         update_scale_(scale, tracker, found_inf, settings["growth"], 0.5, GROWTH_INTERVAL)
         scales.append(scale.item())
-    state = zip(STATE[settings["optimizer"]], (first, second, torch.full_like(first, taken)), strict=False)
-    return {"parameters": parameters, **dict(state), "scale": vector.new_tensor(scales)}
+    state["step"] = torch.full_like(parameters, taken)
+    kept = {name: state.get(name, torch.zeros_like(parameters)) for name in STATE[settings["optimizer"]]}
+    return {"parameters": state["param"], **kept, "scale": vector.new_tensor(scales)}
 
 
 def fixed(**arguments: Any) -> dict[str, Tensor]:

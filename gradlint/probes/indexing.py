@@ -42,7 +42,7 @@ def scatter(input: Tensor, index: Tensor, src: Tensor, function: str, dim: int, 
 
 
 def unrepeated(shape: Shape, generator: Generator, high: int, dim: int) -> Tensor:
-    """Indices below `high` that differ along `dim`."""
+    """Draws indices below `high` that differ along `dim`."""
     import torch
 
     keys = torch.rand((*shape[:dim], high, *shape[dim + 1 :]), generator=generator)

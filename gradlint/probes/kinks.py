@@ -13,20 +13,20 @@ if TYPE_CHECKING:
     from gradlint.call.draws import Shape
 
 
-# How far apart, along any one dimension, `distinct` repeats a value, by the number of spatial dimensions. Primes,
-# so that an index which wraps at a power of two reads another value.
+# `distinct` repeats a value this far apart along any one dimension, by the number of spatial dimensions. They are
+# primes, so that an index which wraps at a power of two reads another value.
 PERIODS = {1: 4093, 2: 61, 3: 13}
 
 
 def off_integers(shape: Shape, generator: Generator, std: float = 1.0, shift: float = 1 / 16) -> Tensor:
-    """Roughly normal values, each `shift` above a multiple of 1/8."""
+    """Draws roughly normal values, each `shift` above a multiple of 1/8."""
     import torch
 
     return (torch.randn(shape, generator=generator) * std * 8).floor().clamp(-63, 62) / 8 + shift
 
 
 def distinct(shape: Shape, generator: Generator, period: int) -> Tensor:
-    """Feature maps in which no window of up to `period` a side holds a value twice."""
+    """Draws feature maps in which no window of up to `period` a side holds a value twice."""
     import torch
 
     tile = torch.Size(min(extent, period) for extent in shape[2:])
@@ -41,7 +41,7 @@ def distinct(shape: Shape, generator: Generator, period: int) -> Tensor:
 
 
 def peaks(shape: Shape, generator: Generator, count: int = 1) -> Tensor:
-    """Normal values, below `count` different peaks in each row."""
+    """Draws normal values, and puts `count` larger ones that differ from each other in each row."""
     import torch
 
     where = torch.rand(shape, generator=generator).topk(count).indices

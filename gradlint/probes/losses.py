@@ -8,6 +8,7 @@ from typing import TYPE_CHECKING, Any, Literal
 from pydantic import Field, model_validator
 
 from gradlint.probes import Input, Probe, Workload, draws, kinks, size
+from gradlint.probes.functional import functional
 
 if TYPE_CHECKING:
     from torch import Generator, Tensor
@@ -15,14 +16,8 @@ if TYPE_CHECKING:
     from gradlint.call.draws import Shape
 
 
-def loss(input: Tensor, target: Tensor, function: str, **options: Any) -> Tensor:
-    import torch.nn.functional as F
-
-    return getattr(F, function)(input, target, **options)
-
-
 def labels(shape: Shape, generator: Generator, classes: int, ignore_index: int | None) -> Tensor:
-    """With an `ignore_index`, every third sample has it, but not the first."""
+    """Draws class labels. With an `ignore_index`, every third sample has that label, starting from the second."""
     import torch
 
     drawn = torch.randint(classes, shape, generator=generator)
@@ -68,7 +63,7 @@ class Classification(Loss):
             inputs["weight"] = Input((self.classes,), _POSITIVE, grad=False)
         if ignore_index is not None:
             options["ignore_index"] = ignore_index
-        return Workload(loss, inputs, {"function": self.name, "reduction": self.reduction, **options})
+        return Workload(functional, inputs, {"function": self.name, "reduction": self.reduction, **options})
 
 
 class NllLoss(Classification):
@@ -128,7 +123,7 @@ class BinaryCrossEntropy(Loss):
         if self.weighted:
             inputs |= dict.fromkeys(("weight", "pos_weight") if self.logits else ("weight",), weight)
         function = "binary_cross_entropy_with_logits" if self.logits else "binary_cross_entropy"
-        return Workload(loss, inputs, {"function": function, "reduction": self.reduction})
+        return Workload(functional, inputs, {"function": function, "reduction": self.reduction})
 
 
 class RegressionLoss(Loss):
@@ -149,7 +144,7 @@ class RegressionLoss(Loss):
             lattice = partial(kinks.off_integers, shift=0.0)
             inputs = {"input": Input(shape, kinks.off_integers), "target": Input(shape, lattice)}
         knee = {"smooth_l1_loss": {"beta": 0.5}, "huber_loss": {"delta": 0.75}}.get(self.function, {})
-        return Workload(loss, inputs, {"function": self.function, "reduction": self.reduction, **knee})
+        return Workload(functional, inputs, {"function": self.function, "reduction": self.reduction, **knee})
 
 
 class KlDiv(Probe):
@@ -166,4 +161,5 @@ class KlDiv(Probe):
         shape = (self.rows, self.classes)
         low, high = (-4.0, 0.0) if self.log_target else (0.02, 1.0)
         inputs = {"input": Input(shape), "target": Input(shape, partial(draws.uniform, low=low, high=high))}
-        return Workload(loss, inputs, {"function": "kl_div", "reduction": "batchmean", "log_target": self.log_target})
+        options = {"function": "kl_div", "reduction": "batchmean", "log_target": self.log_target}
+        return Workload(functional, inputs, options)

@@ -9,7 +9,7 @@ from pydantic import Field, model_validator
 
 from gradlint.op_rules.optimizers import Formula, adam_step, sgd_step
 from gradlint.probes import Input, Workload, draws
-from gradlint.probes.refusals import path_present
+from gradlint.probes.availability import path_present
 from gradlint.probes.shapes import Rows
 
 if TYPE_CHECKING:

@@ -4,21 +4,13 @@ from __future__ import annotations
 
 from functools import partial
 from math import prod
-from typing import TYPE_CHECKING, Any
+from typing import Any
 
 from pydantic import Field, model_validator
 
 from gradlint.probes import Input, Workload, draws, kinks
+from gradlint.probes.functional import functional
 from gradlint.probes.shapes import AnyRank, Windows
-
-if TYPE_CHECKING:
-    from torch import Tensor
-
-
-def pool(input: Tensor, function: str, **options: Any) -> Tensor:
-    import torch.nn.functional as F
-
-    return getattr(F, function)(input, **options)
 
 
 class Pool(AnyRank, Windows):
@@ -27,7 +19,7 @@ class Pool(AnyRank, Windows):
         if "max" in self.name:
             draw = partial(kinks.distinct, period=kinks.PERIODS[self.dims])
         options["function"] = f"{self.name}{self.dims}d"
-        return Workload(pool, {"input": Input(self.shape, draw)}, options, scratch=scratch)
+        return Workload(functional, {"input": Input(self.shape, draw)}, options, scratch=scratch)
 
     def refuse_ties(self, window: int) -> None:
         if window > kinks.PERIODS[self.dims]:

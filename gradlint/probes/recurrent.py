@@ -25,7 +25,7 @@ def recurrent(
     batch_first: bool,
     **weights: Tensor,
 ) -> dict[str, Tensor]:
-    """What nn.LSTM and nn.GRU call. The weights come in the order in which the modules hold them."""
+    """Calls the op behind nn.LSTM or nn.GRU. The weights come in the order in which those modules hold them."""
     import torch
 
     settings = (list(weights.values()), "bias_ih_l0" in weights, layers, 0.0, True, bidirectional, batch_first)

@@ -38,23 +38,20 @@ class Reduction(Rows):
         dim = {"rows": 1, "columns": 0, "all": None}[self.over]
         return Workload(reduce, {"input": Input(self.shape)}, {"function": function, "dim": dim, **options})
 
+    def workload(self) -> Workload:
+        return self.reduction(self.name)
+
 
 class Sum(Reduction):
     """Sums. The backward gives a tensor with a stride of 0."""
 
     name = "sum"
 
-    def workload(self) -> Workload:
-        return self.reduction("sum")
-
 
 class Mean(Reduction):
     """Means. The count can be past the range of float16."""
 
     name = "mean"
-
-    def workload(self) -> Workload:
-        return self.reduction("mean")
 
 
 class Variance(Reduction):

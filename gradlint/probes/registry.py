@@ -18,7 +18,7 @@ class Registry:
     broken: Mapping[str, str]
 
     def find(self, name: str) -> type[Probe]:
-        """The probe called `name`, in any letter case, with hyphens or underscores."""
+        """Returns the probe called `name`, in any letter case, with hyphens or underscores."""
         plain = name.strip().lower().replace("-", "_")
         if plain in self.probes:
             return self.probes[plain]

@@ -24,7 +24,7 @@ def interpolate(input: Tensor, **options: Any) -> Tensor:
 
 
 def read_what_forward_reads(input: Tensor, **options: Any) -> Tensor:
-    """Nearest interpolation as a lookup: pixel numbers go through the forward, to show where each output is from."""
+    """Does nearest interpolation as a lookup. It interpolates pixel numbers to learn where each output is from."""
     import torch
 
     numbers = torch.arange(input.numel(), dtype=torch.float64).view(input.shape)
@@ -38,7 +38,7 @@ def grid_sample(input: Tensor, grid: Tensor, **options: Any) -> Tensor:
 
 
 def between_pixels(shape: Shape, generator: Generator, spans: tuple[int, ...]) -> Tensor:
-    """Grid points, some outside the input, whose pixel coordinates are exact in float32 and far from whole or half."""
+    """Draws grid points, some outside the input, at pixel coordinates exact in float32 and far from whole or half."""
     import torch
 
     span = torch.tensor(spans, dtype=torch.float64).clamp(min=1)

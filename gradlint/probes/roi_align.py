@@ -8,7 +8,7 @@ from typing import TYPE_CHECKING
 from pydantic import Field
 
 from gradlint.probes import Input, Probe, Workload, draws, size
-from gradlint.probes.vision import torchvision_present
+from gradlint.probes.availability import torchvision_present
 
 if TYPE_CHECKING:
     from torch import Generator, Tensor
@@ -19,7 +19,7 @@ SPATIAL_SCALE = 0.25
 def boxes(
     shape: tuple[int, ...], generator: Generator, features: tuple[int, ...], bins: int, sampling_ratio: int
 ) -> Tensor:
-    """RoIs whose samples fall on eighths of a pixel, where float16 is exact. Some overhang the feature map."""
+    """Draws RoIs whose samples fall on eighths of a pixel, where float16 is exact. Some overhang the feature map."""
     import torch
 
     count, (images, _, height, width) = shape[0], features
@@ -38,7 +38,7 @@ def kernel(input: Tensor, rois: Tensor, output_size: int, sampling_ratio: int, a
 
 
 def bilinear_weights(edges: Tensor, pixels: int, bins: int, sampling_ratio: int, aligned: bool) -> Tensor:
-    """[RoIs, bins, pixels]: the share of each pixel along one axis in each bin's average."""
+    """Returns the share of each pixel along one axis in each bin's average, as [RoIs, bins, pixels]."""
     import torch
 
     def counting(stop: int) -> Tensor:

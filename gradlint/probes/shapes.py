@@ -21,7 +21,7 @@ class Rows(Probe):
 
 
 class Maps(Probe):
-    """Feature maps: (batch, channels, *spatial)."""
+    """The input is a batch of feature maps, of shape (batch, channels, *spatial)."""
 
     batch: int = size(2, "Samples in the batch.")
     channels: int = size(3, "Channels of the input.")
@@ -36,12 +36,12 @@ class Maps(Probe):
 
 
 class Windows(Maps):
-    """For an op whose options have a value for each spatial dimension, which a kernel may mix up."""
+    """The op's options have a value for each spatial dimension, which a kernel may mix up."""
 
     uneven: bool = Field(False, description="Give the last dimension a larger window, stride or output than the rest.")
 
     def each(self, value: T, extra: T) -> tuple[T, ...]:
-        """An option for each dimension, where `uneven` adds `extra` to the last."""
+        """Returns `value` for each dimension. With `uneven`, it adds `extra` to the last."""
         last = len(self.spatial) - 1
         return tuple(value + extra if self.uneven and dim == last else value for dim in range(last + 1))
 
@@ -72,7 +72,7 @@ class Volumes(Images):
 
 
 class AnyRank(Images):
-    """For an op that has 1-d, 2-d and 3-d forms."""
+    """The op has 1-d, 2-d and 3-d forms."""
 
     dims: int = Field(2, ge=1, le=3, description="Spatial dimensions: 1 is the width alone, and 3 adds the depth.")
     depth: int = Field(5, ge=1, description="Depth of the input, where dims is 3.")

@@ -26,7 +26,7 @@ def softmax(input: Tensor, function: str, dim: int, mask: Tensor | None = None) 
 
 
 def some_masked(shape: Shape, generator: Generator) -> Tensor:
-    """About a third of the elements, and never the first of a row or column."""
+    """Masks about a third of the elements, and never the first of a row or column."""
     import torch
 
     mask = torch.rand(shape, generator=generator) < 0.3

@@ -19,7 +19,7 @@ EPS, MOMENTUM = 1e-5, 0.25
 
 
 def opposed(shape: tuple[int, ...], generator: Generator, batches: tuple[int, ...]) -> Tensor:
-    """A mean of +1 on even ranks and -1 on odd ones, so that it matters how the ranks are weighted."""
+    """Draws values with a mean of +1 on even ranks and -1 on odd ones, so that the ranks' weighting matters."""
     import torch
 
     means = torch.tensor([(-1.0) ** rank for rank, batch in enumerate(batches) for _ in range(batch)])
@@ -27,7 +27,7 @@ def opposed(shape: tuple[int, ...], generator: Generator, batches: tuple[int, ..
 
 
 def on_this_rank(input: Tensor, grad_output: Tensor, batches: tuple[int, ...], **state: Tensor) -> dict[str, Tensor]:
-    """Forward and backward on this rank's share of the batch. Returns the results of all ranks together."""
+    """Runs forward and backward on this rank's share of the batch, and returns the results of all ranks together."""
     import torch
     import torch.distributed as dist
     from torch.nn.modules.batchnorm import sync_batch_norm
@@ -83,7 +83,7 @@ def full_batch(input: Tensor, grad_output: Tensor, batches: tuple[int, ...], **s
 
 
 def all_reduce(sums: Tensor, counts: Tensor) -> Tensor:
-    """From each rank's sums, [ranks, channels], to those of the whole batch."""
+    """Returns the whole batch's sums, given each rank's as [ranks, channels]."""
     return sums.sum(0)
 
 
@@ -94,7 +94,7 @@ def fixed(
     reduce: Callable[[Tensor, Tensor], Tensor] = all_reduce,
     **state: Tensor,
 ) -> dict[str, Tensor]:
-    """The five fixed kernels, on one rank's share after another."""
+    """Runs the five fixed kernels on one rank's share after another."""
     import torch
 
     from gradlint.native import batch_norm as kernels
@@ -122,7 +122,7 @@ def fixed(
 
 @contextmanager
 def kernels_present(where: device | str) -> Iterator[str | None]:
-    """Lends the fixed kernels to a device that has none of its own, and says so."""
+    """Patches in the fixed kernels on a device that has none of its own, and yields a note that says so."""
     import torch
 
     import gradlint

@@ -19,7 +19,7 @@ def unscale_formula(gradients: list[Tensor], found_inf: Tensor, inv_scale: Tenso
 
 
 def searched(unscale: Unscale, scale: float, vector: Tensor, matrix: Tensor, single: Tensor) -> dict[str, Tensor]:
-    """The unscaled gradients, and whether each planted Inf or NaN was found."""
+    """Returns the unscaled gradients, and whether each planted Inf or NaN was found."""
     import torch
 
     def lists() -> list[list[Tensor]]:

@@ -1,10 +1,13 @@
+import re
 import subprocess
 import sys
 from os import environ, pathsep
+from pathlib import Path
 
 import pytest
 
 from gradlint.errors import InputError
+from gradlint.probes import catalogue
 from gradlint.probes.registry import installed
 
 GOOD = """
@@ -41,3 +44,10 @@ def test_a_broken_package_is_reported_and_the_others_load(probe_package, tmp_pat
     assert printed.startswith("True")
     for reason in ("ZeroDivisionError", "expected a subclass", "already a probe called 'linear'"):
         assert reason in printed
+
+
+def test_the_catalogue_has_every_probe_of_the_package_once():
+    folder = Path(catalogue.__file__).parent
+    sources = "".join(path.read_text(encoding="utf-8") for path in folder.glob("*.py"))
+    declared = re.findall(r'^    name = "(\w+)"$', sources, re.MULTILINE)
+    assert sorted(probe.name for probe in catalogue.PROBES) == sorted(declared) != []

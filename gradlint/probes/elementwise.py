@@ -1,4 +1,4 @@
-"""The small ops between layers."""
+"""Elementwise functions, ops that only move values, and a custom autograd.Function."""
 
 from __future__ import annotations
 
@@ -57,7 +57,7 @@ def custom_function(input: Tensor, other: Tensor | None = None) -> Tensor:
 
 
 def call(function: Any, left: Tensor, right: Tensor) -> Tensor:
-    """A frame of its own, which torch.compile traces even where it gives up on one that defines a class."""
+    """Gives the call a frame of its own, since torch.compile may give up on a frame that defines a class."""
     return function.apply(left, right)
 
 
