@@ -1,7 +1,11 @@
-"""Every use of torch's private API. tests/test_torch_private.py holds each one to what is assumed of it."""
+"""Wraps the private parts of torch's Python API that gradlint uses. tests/test_torch_private.py tests each wrapper.
+
+Aten ops whose names start with an underscore are not here: the rules and the fixes name them where they use them.
+"""
 
 from __future__ import annotations
 
+import re
 import sys
 from collections.abc import Iterator
 from contextlib import AbstractContextManager, contextmanager, nullcontext
@@ -11,19 +15,19 @@ from typing import Any
 
 import torch
 from torch.utils._python_dispatch import TorchDispatchMode, _disable_current_modes
-from torch.utils._pytree import tree_flatten, tree_map, tree_map_only, tree_map_with_path, tree_unflatten
+from torch.utils._pytree import tree_flatten, tree_map, tree_map_only, tree_map_with_path
 
-__all__ = ["TorchDispatchMode", "tree_flatten", "tree_map", "tree_map_only", "tree_map_with_path", "tree_unflatten"]
+__all__ = ["TorchDispatchMode", "tree_flatten", "tree_map", "tree_map_only", "tree_map_with_path"]
 
 
 def current_node() -> Any:
-    """The autograd node whose backward is running on this thread, or None."""
+    """Returns the autograd node whose backward is running on this thread, or None."""
     return torch._C._current_autograd_node()
 
 
 @cache
 def op_name(op: Any) -> str:
-    """`add_` for `aten.add_.Tensor`."""
+    """Returns `add_` for `aten.add_.Tensor`."""
     return str(op._schema.name.partition("::")[2])
 
 
@@ -34,24 +38,24 @@ def argument_names(op: Any) -> tuple[str, ...]:
 
 @cache
 def written_arguments(op: Any) -> tuple[str, ...]:
-    """The names of the arguments that an aten op declares that it changes."""
+    """Returns the names of the arguments that an aten op's schema says it changes."""
     return tuple(a.name for a in op._schema.arguments if a.alias_info is not None and a.alias_info.is_write)
 
 
 def tensor_slots(module: torch.nn.Module) -> tuple[dict[str, Any], dict[str, Any]]:
-    """The dicts that hold a module's own parameters and buffers. Any tensor can be put in them."""
+    """Returns the dicts that hold a module's own parameters and buffers. Any tensor can be put in them."""
     return module._parameters, module._buffers
 
 
 def uncompiled(fn: Any) -> Any:
-    """What `torch.compile` was given to make `fn`, or `fn` itself."""
+    """Returns what `torch.compile` was given to make `fn`, or `fn` itself."""
     if isinstance(fn, torch.nn.Module):
         return getattr(fn, "_orig_mod", fn)
     return getattr(fn, "_torchdynamo_orig_callable", fn)
 
 
 def eagerly() -> AbstractContextManager[Any]:
-    """Compiled functions run as they were written, and are still compiled afterwards."""
+    """Inside this block, compiled functions run as they were written, and are still compiled afterwards."""
     if "torch._dynamo" not in sys.modules:  # nothing is compiled, and the import takes most of a second
         return nullcontext()
     if hasattr(torch.compiler, "set_stance"):
@@ -64,7 +68,7 @@ def eagerly() -> AbstractContextManager[Any]:
 
 
 class EagerDispatchMode(TorchDispatchMode):
-    """For use inside `eagerly()`. Any other mode imports the compiler, to hide each of its calls from it."""
+    """Use this inside `eagerly()`. Any other mode imports the compiler, in order to hide its own calls from it."""
 
     @classmethod
     def _should_skip_dynamo(cls) -> bool:
@@ -89,12 +93,12 @@ def torchs_autograd_kernel(op: Any, *arguments: Any) -> Any:
 
 
 def is_forward_mode() -> bool:
-    """Whether a tensor may carry a tangent."""
+    """Returns whether forward-mode AD is on, so that a tensor may carry a tangent."""
     return torch.autograd.forward_ad._current_level >= 0
 
 
 def function_modes() -> list[Any]:
-    """This thread's torch function modes, the outermost first."""
+    """Returns this thread's torch function modes, the outermost first."""
     return list(torch.overrides._get_current_function_mode_stack())
 
 
@@ -106,7 +110,7 @@ def set_function_modes(modes: list[Any]) -> None:
 
 
 def is_default_device_mode(mode: Any) -> bool:
-    """The mode behind `torch.set_default_device`, which insists on being the outermost."""
+    """Returns whether this is the mode behind `torch.set_default_device`, which must stay the outermost."""
     return mode is getattr(torch._GLOBAL_DEVICE_CONTEXT, "device_context", None)
 
 
@@ -125,7 +129,7 @@ def unobserved() -> Iterator[None]:
 
 
 def optimizer_step_depth() -> int:
-    """How many calls of an optimizer's `step` this thread is inside."""
+    """Returns how many calls of an optimizer's `step` this thread is inside."""
     depth, frame = 0, sys._getframe().f_back
     while frame is not None:
         depth += frame.f_code.co_name == "wrapper" and frame.f_code.co_filename == _OPTIMIZER_FILE
@@ -137,7 +141,7 @@ _OPTIMIZER_FILE = torch.optim.Optimizer.__init__.__code__.co_filename
 
 
 def has_step_hooks(optimizer: torch.optim.Optimizer) -> bool:
-    """Of its own. They run after the global hooks before a step, and before the global hooks after it."""
+    """Returns whether the optimizer has step hooks of its own. They run between the global hooks and the step."""
     return bool(optimizer._optimizer_step_pre_hooks or optimizer._optimizer_step_post_hooks)
 
 
@@ -146,12 +150,12 @@ BACKWARD_ENTRY: tuple[Any, str] = (torch.autograd, "_engine_run_backward")
 
 
 def is_transforming() -> bool:
-    """Under vmap, torch.func.grad or a JIT trace, where a tensor stands for something else."""
+    """Returns whether vmap, torch.func.grad or a JIT trace is running, where tensors are not plain values."""
     return bool(torch._C._are_functorch_transforms_active() or torch._C._is_tracing())
 
 
 def next_sequence_number() -> int:
-    """The number that the next autograd node made on this thread will have."""
+    """Returns the number that the next autograd node made on this thread will have."""
     return int(torch._C._autograd._get_sequence_nr())
 
 
@@ -164,7 +168,7 @@ def view_base(tensor: torch.Tensor) -> torch.Tensor | None:
 
 
 def version(tensor: torch.Tensor) -> int:
-    """Rises with each change in place."""
+    """Returns a counter that rises with each change in place."""
     return 0 if tensor.is_inference() else tensor._version
 
 
@@ -172,18 +176,11 @@ def version(tensor: torch.Tensor) -> int:
 MODULE_CALL = torch.nn.Module._call_impl.__code__
 
 
-def compiler_classes() -> tuple[Any, Any]:
-    """The class whose `enter_exit_hooks` run around each compiled call, and that whose `call_user_compiler` is
-    given each graph."""
-    from torch._dynamo.eval_frame import OptimizeContext
-    from torch._dynamo.output_graph import OutputGraph
-
-    return OptimizeContext, OutputGraph
-
-
 def fp32_precision(kind: str) -> str:
-    """The CUDA setting for "matmul", "conv" or "rnn", from torch 2.9. Before 2.11, the first nn.LSTM on a GPU
-    imports a module that hides `torch.backends.cudnn.rnn.fp32_precision`."""
+    """Returns the CUDA setting for "matmul", "conv" or "rnn", which exists from torch 2.9.
+
+    Before 2.11, the first nn.LSTM on a GPU imports a module that hides `torch.backends.cudnn.rnn.fp32_precision`.
+    """
     return str(torch._C._get_fp32_precision_getter("cuda", kind))
 
 
@@ -211,6 +208,8 @@ def around_compiled_calls(enter: Any) -> AbstractContextManager[Any]:
     """Inside this block, each compiled function calls `enter()` as it starts, and calls the result as it ends."""
     from unittest.mock import patch
 
+    from torch._dynamo.eval_frame import OptimizeContext
+
     class Hooks(list[Any]):
         """Iterates over one more hook, while the hooks that Dynamo appends still go to its own list."""
 
@@ -222,7 +221,7 @@ def around_compiled_calls(enter: Any) -> AbstractContextManager[Any]:
             self.own.append(hook)
 
     hooks = property(Hooks, lambda context, own: vars(context).update(enter_exit_hooks=own))
-    return patch.object(compiler_classes()[0], "enter_exit_hooks", hooks, create=True)
+    return patch.object(OptimizeContext, "enter_exit_hooks", hooks, create=True)
 
 
 def around_graph_compiles(compile_graph: Any) -> AbstractContextManager[Any]:
@@ -232,7 +231,9 @@ def around_graph_compiles(compile_graph: Any) -> AbstractContextManager[Any]:
     """
     from unittest.mock import patch
 
-    original = compiler_classes()[1].call_user_compiler
+    from torch._dynamo.output_graph import OutputGraph
+
+    original = OutputGraph.call_user_compiler
 
     def call_user_compiler(output: Any, graph: Any, *rest: Any) -> Any:
         def backend() -> Any:
@@ -240,7 +241,7 @@ def around_graph_compiles(compile_graph: Any) -> AbstractContextManager[Any]:
 
         return backend() if output.export else compile_graph(graph, backend)
 
-    return patch.object(compiler_classes()[1], "call_user_compiler", call_user_compiler)
+    return patch.object(OutputGraph, "call_user_compiler", call_user_compiler)
 
 
 def copy_backend_attributes(compiled: Any, wrapper: Any) -> None:
@@ -253,8 +254,6 @@ def copy_backend_attributes(compiled: Any, wrapper: Any) -> None:
 
 def placeholder_label(placeholder: str) -> str:
     """Returns `fc.weight` for the graph input that Dynamo names `l_self_modules_fc_parameters_weight_`."""
-    import re
-
     plain = re.sub(r"^[lg]_+(self|fn)?_*", "", placeholder, flags=re.IGNORECASE)
     return re.sub(r"(^|_+)(modules|parameters|buffers)_", ".", plain).strip("._") or placeholder
 

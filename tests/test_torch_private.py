@@ -61,9 +61,8 @@ def test_a_dispatch_mode_sees_backward_ops_and_their_node():
     assert (seen["tanh"], seen["tanh_backward"]) == (None, "TanhBackward0")
 
 
-def test_trees_come_apart_and_back_together():
-    leaves, spec = torch_private.tree_flatten({"a": [1, (2,)]})
-    assert torch_private.tree_unflatten([-leaf for leaf in leaves], spec) == {"a": [-1, (-2,)]}
+def test_a_tree_gives_its_leaves_in_order():
+    assert torch_private.tree_flatten({"a": [1, (2,)], "b": 3})[0] == [1, 2, 3]
 
 
 def test_a_module_runs_on_what_is_put_in_its_slots():
@@ -146,11 +145,13 @@ def test_transforms_steps_and_module_calls_can_be_told_from_inside():
     assert module() == [module]
 
 
-def test_the_compiler_has_entry_hooks_and_one_door_to_its_backend():
-    context, graph = torch_private.compiler_classes()
+def test_the_compiler_has_entry_hooks_and_one_call_of_its_backend():
+    from torch._dynamo.eval_frame import OptimizeContext
+    from torch._dynamo.output_graph import OutputGraph
+
     dynamo = torch.compile(torch.nn.Identity(), backend="eager").dynamo_ctx
-    assert isinstance(dynamo, context) and isinstance(vars(dynamo)["enter_exit_hooks"], list)
-    assert callable(vars(graph)["call_user_compiler"])
+    assert isinstance(dynamo, OptimizeContext) and isinstance(vars(dynamo)["enter_exit_hooks"], list)
+    assert callable(vars(OutputGraph)["call_user_compiler"])
 
 
 @pytest.mark.skipif(not hasattr(torch.backends, "fp32_precision"), reason="this torch has only allow_tf32")
@@ -237,3 +238,48 @@ def test_compiles_and_compiled_calls_can_be_hooked():
         compiled(torch.ones(1))
     compiled(torch.ones(1))
     assert events == ["enter", True, "graph", "exit", "graph"]
+
+
+def test_arguments_are_named_by_the_schema_and_defaults_are_left_out():
+    add = torch.ops.aten.add.Tensor
+    assert torch_private.by_name(add, (1, 2), {}) == {"self": 1, "other": 2}
+    assert torch_private.by_name(add, (1, 2), {"alpha": 3}) == {"self": 1, "other": 2, "alpha": 3}
+
+
+def test_a_functions_forward_and_its_backward_can_be_told_from_other_code():
+    def where():
+        return torch_private.in_function_forward(), torch_private.in_backward()
+
+    seen = []
+
+    class Noting(torch.autograd.Function):
+        @staticmethod
+        def forward(ctx, x):
+            seen.append(where())
+            return x.clone()
+
+        @staticmethod
+        def backward(ctx, grad_output):
+            seen.append(where())
+            return grad_output
+
+    Noting.apply(torch.ones((), requires_grad=True)).backward()
+    assert seen == [(True, False), (False, True)]
+    for mode in (torch.enable_grad, torch.no_grad, torch.inference_mode):
+        with mode():
+            assert where() == (False, False)
+
+
+def test_setting_the_function_modes_replaces_them_in_order():
+    modes = [torch.overrides.BaseTorchFunctionMode(), torch.overrides.BaseTorchFunctionMode()]
+    torch_private.set_function_modes(modes)
+    found = torch_private.function_modes()
+    torch_private.set_function_modes([])
+    assert (found, torch_private.function_modes()) == (modes, [])
+
+
+def test_trees_are_mapped_by_leaf_by_type_and_with_paths():
+    tree = {"a": [1, "b"]}
+    assert torch_private.tree_map(str, tree) == torch_private.tree_map_only(int, str, tree) == {"a": ["1", "b"]}
+    paths = torch_private.tree_map_with_path(lambda path, leaf: "".join(map(str, path)), tree)
+    assert paths == {"a": ["['a'][0]", "['a'][1]"]}
