@@ -4,10 +4,8 @@ from __future__ import annotations
 
 import math
 import os
-import time
 from collections.abc import Iterable
 from contextlib import ExitStack, suppress
-from datetime import datetime, timezone
 
 from gradlint.audit.hooks.call_hooks import CallHooks
 from gradlint.audit.hooks.dynamo import recording_graphs
@@ -22,6 +20,7 @@ from gradlint.errors import InputError
 from gradlint.report import store
 from gradlint.report.display import Report
 from gradlint.scan.findings import with_known_issues
+from gradlint.scan.runner.runner import stamping
 
 _watching: list[Watcher] = []
 
@@ -61,7 +60,7 @@ class Watcher:
         self.call_hooks = CallHooks(self._recorder)
         self._schedule = Schedule(self._recorder, self.call_hooks.set_recording)
         self._loop_hooks = TrainingLoopHooks(self._schedule, self.call_hooks)
-        self._created, self._began = datetime.now(timezone.utc), time.perf_counter()
+        self._stamp = stamping(None)
         with ExitStack() as stack:
             stack.callback(self.call_hooks.close)
             stack.enter_context(recording_graphs(_current_mode))
@@ -86,11 +85,9 @@ class Watcher:
                 environment=describe(self._recorder.device),
                 results=self.queue.results(),
                 coverage=self.queue.coverage(self._schedule.checked_steps),
-                created=self._created.isoformat(timespec="seconds"),
-                seconds=time.perf_counter() - self._began,
                 partial=interrupted,
             )
-            self._report = with_known_issues(report)
+            self._report = with_known_issues(self._stamp(report))
             if self._save:
                 with suppress(InputError):  # The report is still on the watcher.
                     store.save(self._report)

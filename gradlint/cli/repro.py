@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import shutil
 from difflib import get_close_matches
+from operator import attrgetter
 from pathlib import Path
 from typing import Annotated
 
@@ -45,18 +46,14 @@ def _find(result_id: str, file: Path | None) -> tuple[Result, Report]:
 
 def _shrunk(result: Result, environment: Environment, seconds: float) -> Result:
     """Returns the smallest case that still fails clearly on this machine."""
-    from gradlint.scan.runner import DEFAULT_TIMEOUT, Runner
+    from gradlint.scan.runner import Runner
 
     asked = {"tf32": "tf32_matmul", "deterministic": "deterministic", "cudnn_benchmark": "cudnn_benchmark"}
     flags = Flags(**{name: True for name, key in asked.items() if environment.flags.get(key) is True})
     try:
-        with Runner(environment.device, DEFAULT_TIMEOUT, flags) as runner:
-            here = runner.environment
-            if (here.torch, here.device_name, here.threads) != (
-                environment.torch,
-                environment.device_name,
-                environment.threads,
-            ):
+        with Runner(environment.device, flags=flags) as runner:
+            setup = attrgetter("torch", "device_name", "threads")
+            if setup(runner.environment) != setup(environment):
                 raise InputError("it was measured with another torch, device or thread count")
             (search,) = onset.shrink([result], runner.run, seconds, every_size=True)
     except InputError as error:

@@ -3,13 +3,12 @@
 from __future__ import annotations
 
 import os
-import shlex
 import signal
 import sys
 from contextlib import ExitStack, suppress
 from functools import partial
 from pathlib import Path
-from typing import TYPE_CHECKING, Annotated, Any
+from typing import TYPE_CHECKING, Annotated
 
 import typer
 from typer import Argument, Option
@@ -122,9 +121,9 @@ def run(
         output.say("nothing was judged: the script did not import torch")
         raise typer.Exit(status or ExitStatus.BAD_INPUT)
 
-    update: dict[str, Any] = {"command": wording.printable(shlex.join(["gradlint", *context.obj]))}
     # A rank that failed must not wait for the others, which may be waiting for it.
-    report = gather(own.model_copy(update=update | {"partial": own.partial or bool(status and World.current())}))
+    cut_short = own.partial or bool(status and World.current())
+    report = gather(own.model_copy(update={"command": wording.shell(*context.obj), "partial": cut_short}))
     if report is None:
         raise typer.Exit(status)
     output.save(report)

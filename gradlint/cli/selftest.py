@@ -2,8 +2,6 @@
 
 from __future__ import annotations
 
-import shlex
-
 import typer
 
 from gradlint.cli import options, output, printing
@@ -39,7 +37,7 @@ def judged(fault: Fault, faulty: Result | None, correct: Result | None) -> tuple
 
 def _command(fault: Fault) -> str:
     flags = [part for name, value in fault.trigger.items() for part in (options.flag(name), str(value))]
-    return shlex.join(["gradlint", "probe", fault.probe, "--fault", fault.name, *flags])
+    return wording.shell("probe", fault.probe, "--fault", fault.name, *flags)
 
 
 def selftest(
@@ -54,12 +52,12 @@ def selftest(
     Each fault is simulated on top of a correct kernel. It must fail with the right cause, and the correct kernel must
     pass the same case. This says nothing about torch's own kernels, and is not saved.
     """
-    from gradlint.scan.runner import DEFAULT_TIMEOUT, Runner
+    from gradlint.scan.runner import Runner
 
     config = Config({}, **options.settings(device=device, seed=seed, timeout=timeout))
     pairs = [(_case(fault, fault.name, config.seed), _case(fault, NONE, config.seed)) for fault in FAULTS]
     cases = [case for pair in pairs for case in pair]
-    with Runner(config.device, config.timeout or DEFAULT_TIMEOUT) as runner, output.progress(len(cases)) as advance:
+    with Runner(config.device, config.timeout) as runner, output.progress(len(cases)) as advance:
         report = runner.report(cases, on_result=advance, command="gradlint selftest")
 
     results = {(result.id, result.fault): result for result in report.results}

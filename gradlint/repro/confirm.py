@@ -17,6 +17,7 @@ from gradlint import files
 from gradlint.errors import Unsupported
 from gradlint.repro.script import ALL_RIGHT, SOME_WRONG
 from gradlint.results import Cause, Environment, Result
+from gradlint.scan.runner.launcher import kill_tree
 
 # Any machine runs this many ranks. A report may ask for thousands.
 _MOST_RANKS = 8
@@ -39,22 +40,18 @@ def _run(arguments: list[str], folder: Path, seconds: float) -> Ending:
     deadline, most_memory = time.monotonic() + seconds, 0.8 * psutil.virtual_memory().available
     with TemporaryFile(dir=folder) as stdout, TemporaryFile(dir=folder) as stderr:
         command = [sys.executable, *arguments]
-        process = psutil.Popen(command, cwd=folder, stdin=subprocess.DEVNULL, stdout=stdout, stderr=stderr)
-        family: list[psutil.Process] = [process]
+        process = subprocess.Popen(command, cwd=folder, stdin=subprocess.DEVNULL, stdout=stdout, stderr=stderr)
         try:
             while process.poll() is None:
                 with suppress(psutil.Error):  # a process may end at any moment
-                    family = [process, *process.children(recursive=True)]
-                    if sum(member.memory_info().rss for member in family) > most_memory:
+                    root = psutil.Process(process.pid)
+                    if sum(each.memory_info().rss for each in (root, *root.children(recursive=True))) > most_memory:
                         raise Unsupported("it needs more memory than this machine has free")
                 if time.monotonic() > deadline:
                     raise Unsupported(f"it did not end within {seconds:g} s; --run-timeout gives it longer")
                 time.sleep(0.05)
         except BaseException:
-            for member in family:
-                with suppress(psutil.Error):
-                    member.kill()
-            process.wait()
+            kill_tree(process)
             raise
         stdout.seek(0)
         stderr.seek(0)

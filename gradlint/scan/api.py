@@ -11,7 +11,7 @@ from gradlint.scan.config.model import Config
 from gradlint.scan.findings import with_known_issues, with_onsets
 from gradlint.scan.fleet import runner_for
 from gradlint.scan.recheck import with_rechecks
-from gradlint.scan.runner import DEFAULT_TIMEOUT, Runner
+from gradlint.scan.runner import Runner
 
 # Takes the number of cases. The context that it returns gives the function to call with each result.
 Progress = Callable[[int], AbstractContextManager[Callable[[Result], object]]]
@@ -25,7 +25,7 @@ def scan(
     With a `baseline`, a case that looks worse is run again on the baseline's seed and thread count.
     """
     # The workers import torch while the cases are planned.
-    with runner_for(config.device, config.timeout or DEFAULT_TIMEOUT, config.flags) as runner:
+    with runner_for(config.device, config.timeout, config.flags) as runner:
         cases, unplanned = config.planned()
         with progress(len(cases)) if progress else nullcontext() as on_result:
             report = runner.report(cases, on_result=on_result, command=command)

@@ -59,7 +59,7 @@ def plan(
     seeds: Sequence[int] = (0,),
     fault: str | None = None,
 ) -> list[Case]:
-    """The cases of one probe. `sweeps` lists values for params, "target" and "dtype".
+    """Returns the cases of one probe. `sweeps` lists values for params, "target" and "dtype".
 
     With no param in it, the probe's own variants run. Raises InputError for a value that the probe refuses.
     """

@@ -30,18 +30,15 @@ class NonFiniteLoss:
 class NanFindings:
     def __init__(self, queue: CheckQueue, settings: Settings) -> None:
         self.queue, self.settings = queue, settings
-        self.failed = self._warned = self._loss_is_scaled = False
+        self.failed = self._warned = False
+        # A GradScaler is at work, under which gradients are meant to overflow now and then.
+        self.loss_is_scaled = False
         # This loss waits for the end of the step, by when it is known whether it reached a gradient.
         self.loss: NonFiniteLoss | None = None
         self._overflow: Origin | None = None
 
-    @property
-    def loss_is_scaled(self) -> bool:
-        """Whether a GradScaler is at work, under which gradients are meant to overflow now and then."""
-        return self._loss_is_scaled
-
     def note_scaler(self) -> None:
-        self._loss_is_scaled = True
+        self.loss_is_scaled = True
 
     def take_overflow(self) -> Origin | None:
         """Returns where scaled gradients first overflowed since the last call, if a recorded call was seen to."""
@@ -54,7 +51,7 @@ class NanFindings:
 
     def reached_gradient(self, origin: Origin) -> None:
         """Takes a NaN or Inf in a weight's gradient. A loss scale excuses it, unless the loss was not finite either."""
-        if not self._loss_is_scaled:
+        if not self.loss_is_scaled:
             self._fail(origin)
         elif self.loss:
             self._fail(self.loss.origin or origin)

@@ -3,13 +3,13 @@
 from __future__ import annotations
 
 from collections.abc import Mapping
-from contextlib import suppress
 from dataclasses import replace
 from functools import partial
 
 from gradlint.call import draws
 from gradlint.call.workload import Draw, Input, Workload
 from gradlint.probes import Probe
+from gradlint.scan.axes.sizes import resized
 
 # The axes that change what is computed, and not only how.
 VALUE_AXES = ("values", "then")
@@ -72,10 +72,9 @@ def _with_gradients(workload: Workload, level: str) -> Workload:
 
 def _at_another_shape(probe: Probe) -> Workload:
     """Returns the workload with one dimension doubled, so that the memory that it frees covers the next call."""
-    settings = vars(probe)
-    for name in sorted(probe.size_names(), key=settings.__getitem__):
-        with suppress(ValueError):
-            return type(probe)(**{**settings, name: 2 * settings[name] + 1}).workload()
+    for name in sorted(probe.size_names(), key=vars(probe).__getitem__):
+        if larger := resized(probe, {name: 2 * getattr(probe, name) + 1}):
+            return larger.workload()
     return probe.workload()
 
 

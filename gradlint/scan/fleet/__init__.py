@@ -1,6 +1,8 @@
 """Puts many devices in one report: the ranks of a torchrun job, or the accelerators of this machine."""
 
-from __future__ import annotations
+from collections.abc import Iterator
+from contextlib import contextmanager
+from functools import partial
 
 from gradlint.results import Flags
 from gradlint.scan.fleet.devices import AllDevices
@@ -11,9 +13,14 @@ from gradlint.scan.runner import Runner
 __all__ = ["World", "gather", "runner_for"]
 
 
-def runner_for(device: str | None, timeout: float, flags: Flags) -> Runner | AllDevices | TorchrunRank:
-    """Returns a context manager with a `report` method, which under torchrun returns None on every rank but 0."""
+@contextmanager
+def runner_for(device: str | None, timeout: float | None, flags: Flags) -> Iterator[Runner | AllDevices | TorchrunRank]:
+    """Yields an object with a `report` method, which under torchrun returns None on every rank but 0."""
     every = device is not None and device.strip().lower() == "all"
+    new_runner = partial(Runner, None if every else device, timeout, flags)
     if world := World.current():
-        return TorchrunRank(world, None if every else device, timeout, flags)
-    return AllDevices(timeout, flags) if every else Runner(device, timeout, flags)
+        with new_runner(workers=1, local_rank=world.local_rank) as runner:
+            yield TorchrunRank(world, runner)
+    else:
+        with new_runner() as runner:
+            yield AllDevices(runner, new_runner) if every else runner

@@ -9,7 +9,7 @@ from concurrent.futures import ThreadPoolExecutor
 from contextlib import ExitStack, suppress
 
 from gradlint.report.display import Report
-from gradlint.results import Case, Flags, Member, Result
+from gradlint.results import Case, Member, Result
 from gradlint.scan.fleet.collective_cases import spread
 from gradlint.scan.fleet.merge import Merger, encode, folds
 from gradlint.scan.runner import Runner
@@ -22,26 +22,16 @@ OnResult = Callable[[Result], object]
 
 
 class AllDevices:
-    def __init__(self, timeout: float, flags: Flags) -> None:
-        self._timeout, self._flags = timeout, flags
-        self._stack = ExitStack()
-
-    def __enter__(self) -> AllDevices:
-        self._first = self._stack.enter_context(Runner(None, self._timeout, self._flags))
-        return self
-
-    def __exit__(self, *exception: object) -> None:
-        self._stack.close()
+    def __init__(self, first: Runner, new_runner: Callable[..., Runner]) -> None:
+        self._first, self._new_runner = first, new_runner
 
     def report(self, cases: Sequence[Case], on_result: OnResult | None = None, command: str | None = None) -> Report:
-        stamp = stamping(command)
-        others = [
-            self._stack.enter_context(Runner(None, self._timeout, self._flags, local_rank=index))
-            for index in range(1, self._first.pool.ready.devices)
-        ]
-        if not others:
+        stamp, count = stamping(command), self._first.pool.ready.devices
+        if count <= 1:
             return self._first.report(cases, on_result, command)
-        return stamp(side_by_side([self._first, *others], cases, on_result))
+        with ExitStack() as stack:
+            others = [stack.enter_context(self._new_runner(local_rank=index)) for index in range(1, count)]
+            return stamp(side_by_side([self._first, *others], cases, on_result))
 
 
 def side_by_side(runners: Sequence[Runner], cases: Sequence[Case], on_result: OnResult | None = None) -> Report:

@@ -6,7 +6,7 @@ from collections.abc import Callable, Iterator, Sequence
 from itertools import chain
 
 from gradlint.report.display import Report
-from gradlint.results import Case, Flags, Result
+from gradlint.results import Case, Result
 from gradlint.scan.fleet.collective_cases import run_on_world, spread
 from gradlint.scan.fleet.exchange import Exchange
 from gradlint.scan.fleet.world import World
@@ -37,16 +37,8 @@ def gather(report: Report) -> Report | None:
 
 
 class TorchrunRank:
-    def __init__(self, world: World, device: str | None, timeout: float, flags: Flags) -> None:
-        self._world = world
-        self._runner = Runner(device, timeout, flags, workers=1, local_rank=world.local_rank)
-
-    def __enter__(self) -> TorchrunRank:
-        self._runner.__enter__()
-        return self
-
-    def __exit__(self, *exception: object) -> None:
-        self._runner.__exit__()
+    def __init__(self, world: World, runner: Runner) -> None:
+        self._world, self._runner = world, runner
 
     def _run_alone(self, exchange: Exchange, cases: Sequence[Case]) -> Iterator[Result]:
         try:

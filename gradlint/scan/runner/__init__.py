@@ -1,5 +1,5 @@
 """Runs cases in worker processes, so that a crash or a hang is a result. Only the workers import torch."""
 
-from gradlint.scan.runner.runner import DEFAULT_TIMEOUT, Runner
+from gradlint.scan.runner.runner import Runner
 
-__all__ = ["DEFAULT_TIMEOUT", "Runner"]
+__all__ = ["Runner"]

@@ -60,7 +60,7 @@ def _python(module: str, **streams: Any) -> subprocess.Popen[bytes]:
     )
 
 
-def _kill_tree(process: subprocess.Popen[bytes]) -> int:
+def kill_tree(process: subprocess.Popen[bytes]) -> int:
     with suppress(psutil.Error):
         for descendant in psutil.Process(process.pid).children(recursive=True):
             with suppress(psutil.Error):
@@ -80,7 +80,7 @@ def _new_log() -> IO[bytes]:
 def _spawn(log: IO[bytes]) -> Process:
     child = _python("gradlint.scan.runner.worker", stdin=subprocess.PIPE, stdout=subprocess.PIPE, stderr=log)
     assert child.stdin and child.stdout
-    return Process(child.pid, child.stdin, child.stdout, log, lambda: _kill_tree(child))
+    return Process(child.pid, child.stdin, child.stdout, log, lambda: kill_tree(child))
 
 
 class Launcher:
@@ -135,5 +135,5 @@ class Launcher:
             # A server that has workers exits by itself once it has reaped them. Any other may still be importing.
             with suppress(subprocess.TimeoutExpired, psutil.Error):
                 self._server.wait(10 if psutil.Process(self._server.pid).children() else 0)
-            _kill_tree(self._server)
+            kill_tree(self._server)
             self._server = None

@@ -45,14 +45,14 @@ class Runner:
     def __init__(
         self,
         device: str | None = None,
-        timeout: float = DEFAULT_TIMEOUT,
+        timeout: float | None = None,
         flags: Flags | None = None,
         *,
         workers: int | None = None,
         local_rank: int = 0,
     ) -> None:
         self.pool = WorkerPool(Setup(device=device, flags=flags or Flags(), local_rank=local_rank))
-        self.limits = Limits(timeout)
+        self.limits = Limits(timeout or DEFAULT_TIMEOUT)
         self._workers = workers
 
     def __enter__(self) -> Runner:
