@@ -67,7 +67,7 @@ class _GraphReader:
 
 
 def _judged(call: Call, grad_outputs: _GradOutputs) -> Verdict:
-    """An exception from the real run reaches the user as it is."""
+    """Runs the call and judges it. An exception from the real run reaches the user as it is."""
     observed = call.run()
     if not any(tensor.numel() for tensor in observed.gradients.values()):
         raise Unsupported("every tensor that requires a gradient is empty")
@@ -102,7 +102,7 @@ def _constant_weights(bound: BoundFunction) -> list[str]:
 
 
 def _with_other_values(verdict: Verdict, call: Call, grad_outputs: _GradOutputs, names: list[str]) -> Verdict:
-    """A backward that leaves out a factor of 1, or whose error is multiplied by 0, is right for these values only."""
+    """Judges the call again on other values, since a factor of 1 or 0 can hide a wrong backward."""
     listed = ", ".join(names[:3]) + (f" and {len(names) - 3} more" if len(names) > 3 else "")
     try:
         other = _judged(variations.with_other_values(call, names), grad_outputs)
@@ -138,7 +138,7 @@ def check(
 ) -> Report:
     """Judge the gradients of `fn(*inputs)`: those of each tensor, and each module parameter, that requires one.
 
-    Tensors are taken as given, in dtype, strides and device, and neither they nor any generator's state is changed.
+    Tensors are taken as given, in dtype, strides and device, and neither they nor the global generators are changed.
     `grad_output` has the form of the result, with None for an output to leave out; by default it is drawn.
     `reference` takes the same arguments and runs in float64 on the host. It is needed where `fn` itself cannot.
     `derivative=False` is for a gradient that is by design not the derivative, such as a straight-through one.

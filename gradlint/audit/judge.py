@@ -42,7 +42,7 @@ def _without_dropout(invocation: Invocation) -> Invocation | None:
 
 
 def _is_plain_rnn(invocation: Invocation) -> bool:
-    """An RNN is thousands of small ops that cast nothing, and watching each would cost more than the arithmetic."""
+    """Returns whether it is an RNN with no dropout: thousands of small ops that cast and draw nothing."""
     return invocation.kind == "torch" and invocation.name in RECURRENT and not _without_dropout(invocation)
 
 
@@ -85,7 +85,8 @@ def _judged(capture: Capture, part: Slice) -> Verdict:
     verdict = judge(call, observed)
     if verdict.cause == Cause.STRAIGHT_THROUGH:
         meant = f"if that is meant, pass --ignore {capture.call.name}"
-        return replace(verdict, status="warn", message=f"{verdict.message}; {meant}")
+        gradients = [g.model_copy(update={"status": "warn"}) if g.status == "fail" else g for g in verdict.gradients]
+        return replace(verdict, status="warn", message=f"{verdict.message}; {meant}", gradients=tuple(gradients))
     if verdict.status != "pass" or not (part.axis and part.indices is not None):
         return verdict
     share = len(part.indices) / part.axis.length(capture.call)
@@ -162,7 +163,7 @@ def _rerun(capture: Capture) -> None:
 
 
 def _got_only_zeros(capture: Capture) -> bool:
-    """Zeros in and zeros out say nothing of a kernel's arithmetic."""
+    """Returns whether every grad_output was zeros, which shows nothing of a kernel's arithmetic."""
     grad_outputs = [tensor for part in capture.slices for tensor in part.grad_outputs.values() if tensor.numel()]
     return bool(capture.differentiated and grad_outputs) and not any(tensor.any() for tensor in grad_outputs)
 
@@ -172,7 +173,7 @@ def _is_whole_torch_call(capture: Capture) -> bool:
 
 
 def _reads_new_memory(capture: Capture) -> bool:
-    """Training leaves to chance what new memory holds, and it is often zeros."""
+    """Returns whether a gradient changes when new memory holds NaN. In training it is often zeros by chance."""
     if not (capture.differentiated and _is_whole_torch_call(capture)):
         return False
     call, observed = call_of(capture, capture.slices[0])

@@ -32,13 +32,14 @@ def _module_of(fn: Any) -> Module | None:
 
 
 def _named_modules(fn: Any) -> dict[str, Module]:
-    """Returns the modules that a function such as `lambda x: model(x).loss` names."""
+    """Returns the modules that a function such as `lambda x: model(x).loss` names, or that a method's object holds."""
+    owner, named = getattr(fn, "__self__", None), {}
+    if inspect.ismethod(fn) and not isinstance(owner, Module | type):
+        named = {**vars(type(owner)), **getattr(owner, "__dict__", {})}
     with suppress(TypeError, ValueError):  # it is not a Python function, or a variable of it is not bound yet
         found = inspect.getclosurevars(fn)
-        return {
-            name: value for name, value in {**found.globals, **found.nonlocals}.items() if isinstance(value, Module)
-        }
-    return {}
+        named |= {**found.globals, **found.nonlocals}
+    return {name: value for name, value in named.items() if isinstance(value, Module)}
 
 
 def _argument_names(fn: Any, count: int) -> list[str]:

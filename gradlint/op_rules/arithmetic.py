@@ -25,12 +25,12 @@ PRODUCTS: dict[str, Tf32Kind] = {
 }
 # Each of these is one cuDNN kernel with a TF32 flag of its own, and matrix products on the host.
 RECURRENT = ("lstm", "gru", "rnn_tanh", "rnn_relu")
+# Autocast narrows attention's mask too, where a finite value can become -inf before it reaches this op.
+ATTENTION_SOFTMAX = "_safe_softmax"
 # These return memory that nothing has written.
 ALLOCATORS = {"empty", "empty_like", "empty_strided", "empty_permuted", "new_empty", "new_empty_strided"}
 # These mean something else on a contiguous copy of their input.
 READ_STRIDES = {"as_strided", "as_strided_copy", "as_strided_scatter"}
-# Without an `eps`, these torch functions add float32's in any narrower dtype. The number is its place as an argument.
-DEFAULT_EPS = {"rms_norm": 3}
 
 
 @cache

@@ -81,6 +81,15 @@ def _by_signs(columns: int, rows: int | None = None) -> Branch:
     return Branch(lambda given, result: [result[columns]], follow)
 
 
+def _follow_pixels(op: Any, given: Given, real: Sequence[Tensor], is_near: IsNear) -> Any:
+    """A sample point within a float32 rounding of a pixel's centre may take the slope on either side of it."""
+    of_input, of_grid = op(**given)
+    for shift in (-(2.0**-20), 2.0**-20):
+        other = op(**given | {"grid": given["grid"] + shift})[1]
+        of_grid = torch.where((other - real[0]).abs() < (of_grid - real[0]).abs() / 2, other, of_grid)
+    return of_input, of_grid
+
+
 BRANCHES: dict[str, Branch] = {
     # The backward passes of abs, clamp, maximum and amax are made of these.
     **dict.fromkeys(("ge", "gt", "le", "lt", "eq", "ne"), _by_operands("self", "other", is_comparison=True)),
@@ -94,6 +103,9 @@ BRANCHES: dict[str, Branch] = {
     **dict.fromkeys(("max", "min", "median", "kthvalue", "topk", "sort", "cummax", "cummin"), _by_indices()),
     **dict.fromkeys(("max_pool2d_with_indices", "adaptive_max_pool2d"), _by_indices(pooled_dims=2)),
     **dict.fromkeys(("max_pool3d_with_indices", "adaptive_max_pool3d"), _by_indices(pooled_dims=3)),
+    **dict.fromkeys(
+        ("grid_sampler_2d_backward", "grid_sampler_3d_backward"), Branch(lambda _, result: result[1:], _follow_pixels)
+    ),
     "_linalg_eigh": _by_signs(columns=1),
     "linalg_eig": _by_signs(columns=1),
     "_linalg_svd": _by_signs(columns=0, rows=2),

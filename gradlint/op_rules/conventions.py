@@ -48,11 +48,15 @@ def _factor(run: Callable[[Given], Any], given: Given, fixed: Fixed) -> Any:
 
 
 def _ctc_loss(run: Callable[[Given], Any], given: Given, fixed: Fixed) -> Any:
-    """The gradient includes that of the sum of the probabilities, which the log_softmax before it takes out again."""
+    """The gradient includes that of the sum of the probabilities, which the log_softmax before it takes out again.
+
+    Where they do not sum to 1, no log_softmax came before it, and that gradient is simply wrong.
+    """
     loss, *rest = run(given)
     probabilities = given["log_probs"].exp()
     live = torch.arange(len(probabilities), device="cpu")[:, None] < torch.as_tensor(given["input_lengths"]).cpu()
-    total = probabilities.sum(-1).where(live, 0.0).sum(0)
+    sums = probabilities.sum(-1)
+    total = sums.where(live & ((fixed(sums) - 1).abs() < 0.02), 0.0).sum(0)
     return loss + (total - fixed(total)), *rest
 
 
@@ -126,8 +130,16 @@ CUTS_BY_DESIGN = {"gumbel_softmax", "compute_weight", "_power_method"}
 
 # These are flat between jumps, so a gradient through one is a surrogate, such as going straight through it.
 ROUNDINGS = {name + suffix for name in ("round", "floor", "ceil", "trunc", "sign", "sgn") for suffix in ("", "_")}
-STEPS = ROUNDINGS | {"ge", "gt", "le", "lt", "ge_", "gt_", "le_", "lt_", "heaviside", "argmax", "argmin", "bucketize"}
-STEPS |= {"bernoulli", "floor_divide"}
+_STEPS = ROUNDINGS | {"ge", "gt", "le", "lt", "ge_", "gt_", "le_", "lt_", "heaviside", "bernoulli", "floor_divide"}
+_STEPS |= {"argmax", "argmin", "max", "min", "topk", "sort", "bucketize"}
+
+
+def is_step(name: str, kwargs: Given) -> bool:
+    """Returns whether this op on floats has a result that is flat between jumps, as a cast to 8 bits or less has."""
+    if name == "_to_copy":
+        return "dtype" in kwargs and (not kwargs["dtype"].is_floating_point or kwargs["dtype"].itemsize == 1)
+    return name in _STEPS or kwargs.get("rounding_mode") is not None
+
 
 # A finite mask can absorb a whole row of scores, even in float64. The forward is then flat and the gradient is not.
 SOFTMAXES = {"_softmax", "_safe_softmax"}

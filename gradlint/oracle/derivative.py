@@ -16,7 +16,7 @@ from weakref import WeakKeyDictionary
 from gradlint.call.tensors import overlaps
 from gradlint.op_rules.conventions import CONVENTIONS
 from gradlint.oracle import constants
-from gradlint.oracle.reference.differences import FINE_ROUNDOFF, TOLERANCE, Point, Slopes, scale_of
+from gradlint.oracle.reference.differences import TOLERANCE, Point, Slopes, scale_of
 from gradlint.oracle.reference.runs import Reference
 from gradlint.results import Cause
 
@@ -26,11 +26,26 @@ _BAND = 100
 _MOST_MEASURED = 4
 # Differences vouch for a gradient when their own error is under this share of it.
 _RESOLUTION = 1e-3
+# A forward such as 1 + erf(x) is off by a rounding of 1, however small its result. That hides a slope under this.
+_SMALLEST_SLOPE = 1e-9
+
+
+@dataclass(frozen=True)
+class Cleared:
+    # The relative error down to which the gradient is the derivative, where that is coarser than the screen's.
+    resolution: float = 0.0
+
+
+@dataclass(frozen=True)
+class Unsure:
+    """Differences can neither convict nor clear the gradient."""
+
+    reason: str
 
 
 @dataclass(frozen=True)
 class Disagreement:
-    """A gradient that is not the derivative. The figures are estimates, and None where the derivative is zero."""
+    """The gradient is not the derivative. The figures are estimates, and None where the derivative is zero."""
 
     ratio: float | None
     error: float | None
@@ -39,9 +54,7 @@ class Disagreement:
     source: str | None = None
 
 
-# A disagreement, or the reason why differences can neither convict nor clear a gradient. A number clears it down to
-# that relative error, and None as finely as the screen does.
-Outcome = Disagreement | str | float | None
+Outcome = Cleared | Unsure | Disagreement
 
 
 def _suspects(point: Point, names: list[str]) -> list[str]:
@@ -60,8 +73,8 @@ def _convicts(slopes: Slopes, size: float) -> bool:
     return sum(gap > constants.PASS * error + TOLERANCE * size for gap, error in pairs) >= 2
 
 
-def _resolution(slopes: Slopes, size: float) -> float | None:
-    return constants.PASS * median(slopes.errors) / size if size else None
+def _cleared(slopes: Slopes, size: float) -> Cleared:
+    return Cleared(constants.PASS * median(slopes.errors) / size if size else 0.0)
 
 
 def _estimate(point: Point, name: str, slopes: Slopes, coarse: bool) -> Disagreement:
@@ -89,83 +102,116 @@ def _is_surrogate(point: Point, name: str) -> bool:
     if not (point.base.steps and point.sizes[name]):
         return False
     share, roundoff = point.share_confirmed(name)
-    if abs(share) <= roundoff < 0.01:
+    if abs(share) <= roundoff < _RESOLUTION:
         return True
-    return abs(share) < 0.25 and abs(point.assuming(straight_through=True).share_confirmed(name)[0] - 1) < 0.25
+    return abs(point.assuming(straight_through=True).share_confirmed(name)[0] - 1) < min(abs(share - 1), 1) / 4
 
 
-def _measured(point: Point, name: str, slopes: Slopes) -> Outcome:
-    """Takes the slopes at a point that is smooth, or that a jitter should have made so."""
-    size, is_wrong = point.sizes[name], _convicts(slopes, point.sizes[name])
-    if not is_wrong and median(slopes.errors) <= _RESOLUTION * size + 32 * slopes.roundoff:
-        return _resolution(slopes, size)
-    if not is_wrong and not size and point.is_flat(name):
-        return None
+def _obstacle(point: Point, slopes: Slopes) -> str | None:
+    """Says why a gap between the gradient and the differences would prove nothing here, if that is so."""
     if not point.is_finite:
         return "its forward is not finite near these inputs, so differences cannot confirm it"
     if point.base.has_masked_row:
         return "a finite mask hides a whole row of scores, where differences see no slope"
-    # A forward such as 1 + erf(x) is off by a rounding of 1, however small its result.
-    if slopes.gap < 1e6 * FINE_ROUNDOFF * point.reference.grad_output_norm:
+    if slopes.gap < _SMALLEST_SLOPE * point.reference.grad_output_norm:
         return "it is too small for differences to confirm"
+    return None
 
-    line = _cutting_line(point, name)
+
+def _explained(point: Point, name: str, fine: Slopes) -> Outcome:
+    """Finds out why the slopes at short steps do not confirm the gradient."""
+    size, line = point.sizes[name], _cutting_line(point, name)
     if line and point.reference.call.allows_cuts:
-        return None
+        return Cleared()
     # Native code may work in float32 out of sight. Short steps then measure its roundoff, and only long ones count.
     coarse = point.slopes(name, coarse=True)
-    is_coarse = coarse.gap < slopes.gap / 4 or not is_wrong or not any(slopes.measured)
-    if is_coarse and not line and not _convicts(coarse, size) and median(coarse.errors) <= _RESOLUTION * size:
-        return _resolution(coarse, size)
-    if _is_surrogate(point, name):
-        return Disagreement(None, None, Cause.STRAIGHT_THROUGH, line or next(iter(point.base.steps)))
-    if line and is_wrong:
-        return replace(_estimate(point, name, slopes, False), cause=Cause.CUT_GRAPH, source=line)
-    if not is_coarse:
-        return _estimate(point, name, slopes, False)
-    if _convicts(coarse, size) and median(coarse.errors) <= 10 * _RESOLUTION * max(size, coarse.gap):
-        return _estimate(point, name, coarse, True)
-    return "its forward is too rough for differences to confirm the float64 gradient"
+    fine_counts = _convicts(fine, size) and any(fine.measured) and coarse.gap >= fine.gap / 4
+    coarse_counts = not fine_counts and median(coarse.errors) <= _RESOLUTION * max(size, constants.PASS * coarse.gap)
+    if coarse_counts and any(coarse.measured) and not line:
+        return _estimate(point, name, coarse, True) if _convicts(coarse, size) else _cleared(coarse, size)
+    if (fine_counts or coarse.roundoff <= _RESOLUTION * size) and _is_surrogate(point, name):
+        return Disagreement(None, None, Cause.STRAIGHT_THROUGH, line or list(point.base.steps)[-1])
+    if line and _convicts(fine, size):
+        return replace(_estimate(point, name, fine, False), cause=Cause.CUT_GRAPH, source=line)
+    if fine_counts or (coarse_counts and _convicts(coarse, size)):
+        return _estimate(point, name, fine if fine_counts else coarse, not fine_counts)
+    return Unsure("its forward is too rough for differences to confirm the float64 gradient")
+
+
+def _measured(point: Point, name: str, slopes: Slopes) -> Outcome:
+    """Judges one input by its slopes at a point that is smooth, or that a jitter should have made so."""
+    size = point.sizes[name]
+    if not _convicts(slopes, size):
+        # The forward may amplify its roundoff, as a norm does that of an input with a large mean.
+        if median(slopes.errors) <= _RESOLUTION * size + 32 * slopes.roundoff:
+            return _cleared(slopes, size)
+        if not size and point.is_flat(name):
+            return Cleared()
+    reason = _obstacle(point, slopes)
+    return Unsure(reason) if reason else _explained(point, name, slopes)
+
+
+class _Examination:
+    """Measures the inputs that failed the screen, up to the limit."""
+
+    def __init__(self, point: Point) -> None:
+        self.point = point
+        self.outcomes: dict[str, Outcome] = {}
+
+    @property
+    def is_full(self) -> bool:
+        wrong = [found for found in self.outcomes.values() if isinstance(found, Disagreement)]
+        return sum(found.cause != Cause.STRAIGHT_THROUGH for found in wrong) >= _MOST_MEASURED
+
+    def measure_if_smooth(self, point: Point, name: str) -> bool:
+        slopes = point.slopes(name)
+        if is_smooth := point.is_smooth(name, slopes):
+            self.outcomes[name] = _measured(point, name, slopes)
+        return is_smooth
+
+    def at_the_point(self, suspects: list[str]) -> list[str]:
+        """Settles the inputs in which the function is smooth at the point given, and returns the others."""
+        left: list[str] = []
+        for name in suspects:
+            may_try = len(left) < _MOST_MEASURED and not self.is_full
+            if not (may_try and (self.point.agrees([name]) or self.measure_if_smooth(self.point, name))):
+                left.append(name)
+        return left
+
+    def off_the_kinks(self, names: list[str]) -> None:
+        jittered = self.point.jittered(names, 1.0)
+        for name in _suspects(jittered, names):
+            if jittered.agrees([name]):
+                continue
+            if self.is_full:
+                self.outcomes[name] = Unsure("it was left unmeasured after other gradients disagreed with the forward")
+            else:
+                self.outcomes[name] = _measured(jittered, name, jittered.slopes(name))
+        # A kink in some elements must not hide a gradient that is wrong at the exact point of others.
+        cleared = [name for name in names if isinstance(self.outcomes.get(name, Cleared()), Cleared)]
+        opposite = self.point.jittered(names, -1.0) if cleared else jittered
+        for name in cleared[:_MOST_MEASURED]:
+            if (smooth_part := self.point.where_neighbours_agree(name, jittered, opposite)) is not None:
+                self.measure_if_smooth(smooth_part, name)
 
 
 def _outcomes(reference: Reference) -> dict[str, Outcome]:
     found: dict[str, Outcome] = {}
     scales = {name: scale_of(reference.inputs[name]) for name, g in reference.exact.gradients.items() if g.numel()}
     for name in [name for name in scales if reference.keeps_strides and overlaps(reference.call.inputs[name])]:
-        found[name] = "the function depends on its stride of 0, so differences cannot confirm it"
+        found[name] = Unsure("the function depends on its stride of 0, so differences cannot confirm it")
         del scales[name]
     point = Point(reference, reference.inputs, reference.exact, scales, bool(reference.ops & CONVENTIONS.keys()))
     if not (suspects := _suspects(point, list(scales))):
         return found
-
-    def examine(point: Point, name: str, slopes: Slopes | None = None) -> None:
-        if sum(isinstance(outcome, Disagreement) for outcome in found.values()) >= _MOST_MEASURED:
-            found[name] = "it was left unmeasured after other gradients disagreed with the forward"
-        else:
-            found[name] = _measured(point, name, slopes or point.slopes(name))
-
     try:
-        point, on_kinks = point.assuming(), list[str]()
-        for name in suspects:
-            if len(on_kinks) >= _MOST_MEASURED:
-                on_kinks.append(name)
-            elif point.agrees([name]):
-                found[name] = None
-            elif sum(isinstance(outcome, Disagreement | str) for outcome in found.values()) >= _MOST_MEASURED:
-                on_kinks.append(name)
-            elif point.is_smooth(name, slopes := point.slopes(name)):
-                examine(point, name, slopes)
-            else:
-                on_kinks.append(name)
-        if on_kinks:
-            point = point.jittered(on_kinks)
-            for name in _suspects(point, on_kinks):
-                if not point.agrees([name]):
-                    examine(point, name)
+        examination = _Examination(point.assuming())
+        if left := examination.at_the_point(suspects):
+            examination.off_the_kinks(left)
     except Exception as error:
         reason = f"its forward raises {type(error).__name__} near these inputs, so differences cannot confirm it"
-        found = dict.fromkeys(suspects, reason) | found
-    return found
+        return found | dict.fromkeys(suspects, Unsure(reason))
+    return found | examination.outcomes
 
 
 _known: WeakKeyDictionary[Reference, dict[str, Outcome]] = WeakKeyDictionary()

@@ -16,7 +16,7 @@ from gradlint.oracle.chunks import joint_norm
 from gradlint.oracle.compare.budget import Budget
 from gradlint.oracle.compare.grading import Grade, grade, status_of, worst_test
 from gradlint.oracle.compare.measure import Measure, Part
-from gradlint.oracle.derivative import Disagreement, Outcome, against_differences
+from gradlint.oracle.derivative import Cleared, Disagreement, Outcome, Unsure, against_differences
 from gradlint.oracle.reference.runs import Reference, following_real_run, reference_for
 from gradlint.results import FINDINGS, STATUSES, Cause, Comparison, Route, Status
 
@@ -54,10 +54,9 @@ class _Graded:
 
     @property
     def rank(self) -> tuple[int, bool, bool, float]:
-        """Sorts the worst first. One surrogate gradient explains the others, and a NaN comes before any figure."""
+        """Sorts the worst first. A surrogate gradient may be meant, so any other fault comes before it."""
         is_surrogate = self.disagreement is not None and self.disagreement.cause == Cause.STRAIGHT_THROUGH
-        is_plain = self.disagreement is not None and not is_surrogate
-        return STATUSES.index(self.grade.status), self.is_forward, is_plain, -(self.grade.excess or math.inf)
+        return STATUSES.index(self.grade.status), is_surrogate, self.is_forward, -(self.grade.excess or math.inf)
 
     def comparison(self) -> Comparison:
         budget, measure, found = self.budget, self.budget.measure, self.disagreement
@@ -130,15 +129,17 @@ def _floors(observed: Run, reference: Reference) -> list[Budget]:
 
 
 def _with_differences(graded: _Graded, outcome: Outcome) -> _Graded:
-    """A gradient that matches the float64 one is only as right as that one is."""
-    if isinstance(outcome, str) and graded.grade.status == "pass":
-        return replace(graded, grade=Grade("skip", graded.grade.excess, reason=outcome))
-    if isinstance(outcome, float):
-        return replace(graded, confirmed_to=outcome)
-    if not isinstance(outcome, Disagreement):
+    """Adds what differences say. A gradient that matches the float64 one is only as right as that one is."""
+    measure = graded.budget.measure
+    if isinstance(outcome, Cleared):
+        return replace(graded, confirmed_to=outcome.resolution)
+    if isinstance(outcome, Unsure):
+        skipped = Grade("skip", graded.grade.excess, reason=outcome.reason)
+        return replace(graded, grade=skipped) if graded.grade.status == "pass" else graded
+    if measure.undefined or measure.shared_nan:
         return graded
     if graded.grade.status == "fail":
-        ours, theirs = graded.budget.measure.ratio, outcome.ratio
+        ours, theirs = measure.ratio, outcome.ratio
         if ours and theirs and abs(ours * theirs - 1) < abs(theirs - 1) / 4:
             reason = "the float64 reference disagrees with its own forward, by as much as this differs from it"
             return replace(graded, grade=Grade("skip", None, reason=reason))
@@ -155,10 +156,11 @@ def _reads_unwritten(measure: Measure, reference: Reference) -> bool:
 
 
 def _is_out_of_range(reference: Reference) -> bool:
-    """On a step that has diverged, a sum of squares overflows in any kernel, though its mean or its root would fit."""
+    """Returns whether a sum of the inputs' squares would overflow in any kernel, as on a step that has diverged."""
     floats = [tensor for tensor in reference.inputs.values() if tensor.is_floating_point() and tensor.numel()]
-    # A mask has only huge negative values, and a tensor that has diverged has huge positive ones too.
-    return joint_norm(tensor.clamp(min=0) for tensor in floats) ** 2 > torch.finfo(torch.float32).max / 16
+    # A mask is huge too, but it is one negative value throughout.
+    unmasked = (tensor.where(tensor > tensor.min().clamp(max=0), 0.0) for tensor in floats)
+    return joint_norm(unmasked) ** 2 > torch.finfo(torch.float32).max / 16
 
 
 def _graded_tensors(call: Call, observed: Run, reference: Reference) -> list[_Graded]:
@@ -175,7 +177,7 @@ def _graded_tensors(call: Call, observed: Run, reference: Reference) -> list[_Gr
         if _reads_unwritten(measure, reference):
             found.append(_Graded(budget, Grade("fail", None), is_forward, reads_unwritten=True))
         elif measure.part == "gradients":
-            outcome = against_differences(reference).get(measure.name)
+            outcome = against_differences(reference).get(measure.name, Cleared())
             found.append(_with_differences(_Graded(budget, grade(budget), is_forward), outcome))
         else:
             found.append(_Graded(budget, grade(budget), is_forward))

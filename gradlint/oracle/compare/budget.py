@@ -49,7 +49,7 @@ class Budget:
             self._allow_vanishing(movement.norm)
 
     def _allow_vanishing(self, moved: float) -> None:
-        """A bias before batch norm has no gradient. Any kernel leaves it a rounding of the terms that cancel."""
+        """Allows a rounding of the terms that cancel, if the gradient is zero, as that of a bias before a norm is."""
         reference, size = self.reference, self.measure.size.norm
         count = sum(tensor.numel() for tensor in reference.grad_outputs.values())
         terms = moved / self.unit

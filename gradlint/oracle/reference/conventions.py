@@ -10,7 +10,7 @@ import torch
 from torch import Tensor
 
 from gradlint.call.source_location import calling_code
-from gradlint.op_rules.conventions import CONVENTIONS, CUTS_BY_DESIGN, ROUNDINGS, SOFTMAXES, STEPS
+from gradlint.op_rules.conventions import CONVENTIONS, CUTS_BY_DESIGN, ROUNDINGS, SOFTMAXES, is_step
 from gradlint.oracle import constants
 from gradlint.oracle.reference.float64 import Float64
 from gradlint.torch_private import by_name, in_function_forward, op_name, tree_map, written_arguments
@@ -60,7 +60,7 @@ class WithConventions(Float64):
         if name in SOFTMAXES and args[0].numel():
             top = args[0].amax(args[1])
             self.base.has_masked_row |= bool(((top <= constants.MASK) & top.isfinite()).any())
-        if name in STEPS and isinstance(args[0], Tensor) and args[0].is_floating_point():
+        if is_step(name, kwargs) and isinstance(args[0], Tensor) and args[0].is_floating_point():
             self.base.steps[calling_code().source] = None
             if name in ROUNDINGS:
                 change = args[0] - self._fixed(args[0])
@@ -70,7 +70,7 @@ class WithConventions(Float64):
         return self.compute(op, args, kwargs)
 
     def _cut(self, op: Any, args: Any) -> Any:
-        """Takes the arguments of an op whose result autograd treats as a constant."""
+        """Notes the line of an op that autograd does not track, and returns its arguments, frozen if it is to be."""
         written = [by_name(op, args, {}).get(name) for name in written_arguments(op)]
 
         def frozen(value: Any) -> Any:

@@ -30,7 +30,7 @@ _JITTER = 1e-3
 _STRETCH = 256.0
 _DIRECTIONS = 3
 # The roundoff of a forward, as a share of its outputs.
-FINE_ROUNDOFF, _COARSE_ROUNDOFF = 2.0**-50, 2.0**-23
+_FINE_ROUNDOFF, _COARSE_ROUNDOFF = 2.0**-50, 2.0**-23
 # A gradient agrees with a difference that is within this share of it.
 TOLERANCE = 1e-5
 
@@ -103,14 +103,24 @@ class Point:
         other._options = {"frozen": frozen, "straight_through": straight_through}
         return other
 
-    def jittered(self, names: list[str]) -> Point:
+    def jittered(self, names: list[str], sign: float) -> Point:
         """Returns a point nearby, with these inputs moved off any kink that they lie on."""
         generator, inputs = generator_for("jitter"), dict(self.inputs)
         for name in names:
             jitter = torch.rand(inputs[name].shape, generator=generator, dtype=torch.float64, device="cpu") * 2 - 1
-            inputs[name] = torch.addcmul(inputs[name].double(), self.scales[name], jitter, value=_JITTER)
+            inputs[name] = torch.addcmul(inputs[name].double(), self.scales[name], jitter, value=sign * _JITTER)
         run = self.reference.run(self.reference.mode(), wide_copies(inputs))
         return Point(self.reference, inputs, run, self.scales, self.with_conventions)
+
+    def where_neighbours_agree(self, name: str, one: Point, other: Point) -> Point | None:
+        """Returns this point, moving only the elements whose gradient is the same at both neighbours and not here."""
+        here, first, second = (point._gradients[name] for point in (self, one, other))
+        jump = (here - (first + second) / 2).abs_()
+        chosen = (jump > 100 * (first - second).abs_()) & (jump > 0.01 * first.abs())
+        if not chosen.any():
+            return None
+        scales = {name: self.scales[name] * chosen}
+        return Point(self.reference, self.inputs, self.run, scales, self.with_conventions).assuming()
 
     def _slope(self, directions: Named, step: float) -> float:
         """Returns a one-sided difference, which is NaN if the step leaves the function's domain."""
@@ -150,7 +160,7 @@ class Point:
         return directions, claimed
 
     def _step(self, size: float, shortest: float) -> float:
-        resolving = FINE_ROUNDOFF * self._magnitude / (TOLERANCE * size) if size else math.inf
+        resolving = _FINE_ROUNDOFF * self._magnitude / (TOLERANCE * size) if size else math.inf
         return min(max(resolving, shortest), _LONGEST_STEP)
 
     def agrees(self, names: list[str]) -> bool:
@@ -158,7 +168,7 @@ class Point:
         directions, claimed = self._uphill(names)
         size = min(self.sizes[name] for name in names)
         step = self._step(size, _SHORTEST_STEP)
-        tolerance = TOLERANCE * size + FINE_ROUNDOFF * self._magnitude / step
+        tolerance = TOLERANCE * size + _FINE_ROUNDOFF * self._magnitude / step
         up = self._slope(directions, step)
         if abs(up - claimed) <= tolerance + 4 * step * abs(claimed):
             return True
@@ -167,16 +177,16 @@ class Point:
         return abs((up + down) / 2 - claimed) <= tolerance + min(abs(up - down), 64 * step * abs(claimed))
 
     def is_flat(self, name: str) -> bool:
-        """A function that is flat between jumps meets some in a long step, and none in a very short one."""
+        """Returns whether nothing changes over a step that is too short to meet a jump."""
         return not self._slope(self._uphill([name])[0], _BETWEEN_JUMPS)
 
     def share_confirmed(self, name: str) -> tuple[float, float]:
         """Returns the measured slope over the claimed one, and its roundoff, at a step too short to meet a jump."""
         (directions, claimed), step = self._uphill([name]), _BETWEEN_JUMPS
-        return self._slope(directions, step) / claimed, FINE_ROUNDOFF * self._magnitude / step / claimed
+        return self._slope(directions, step) / claimed, _FINE_ROUNDOFF * self._magnitude / step / claimed
 
     def _central(self, name: str, directions: list[Tensor], coarse: bool) -> Slopes:
-        size, roundoff = self.sizes[name], (_COARSE_ROUNDOFF if coarse else FINE_ROUNDOFF) * self._magnitude
+        size, roundoff = self.sizes[name], (_COARSE_ROUNDOFF if coarse else _FINE_ROUNDOFF) * self._magnitude
         if coarse:
             step = min(max(1e4 * roundoff / size if size else 0.0, _COARSE_STEPS[0]), _COARSE_STEPS[1])
         else:

@@ -17,10 +17,10 @@ from gradlint.call.tensors import widen
 from gradlint.device.environment import autocast_dtype, tf32_enabled
 from gradlint.errors import Unsupported
 from gradlint.op_rules import random_ops
-from gradlint.op_rules.arithmetic import ALLOCATORS, DEFAULT_EPS, PRODUCTS, READ_STRIDES, RECURRENT
+from gradlint.op_rules.arithmetic import ALLOCATORS, ATTENTION_SOFTMAX, PRODUCTS, READ_STRIDES, RECURRENT
 from gradlint.op_rules.branches import BRANCHES
 from gradlint.oracle import constants
-from gradlint.oracle.reference.recording import Recording, declared_cast, transparent
+from gradlint.oracle.reference.recording import Recording, declared_cast, declares_precision, transparent
 from gradlint.torch_private import (
     EagerDispatchMode,
     by_name,
@@ -34,6 +34,7 @@ from gradlint.torch_private import (
 
 _HOST = torch.device("cpu")
 _NARROW = {torch.float32, torch.float16, torch.bfloat16, torch.complex64, torch.complex32}
+_LIMITS = {getattr(torch.finfo(torch.float64), name): name for name in ("eps", "tiny", "max", "min")}
 
 
 class Float64(EagerDispatchMode):
@@ -53,7 +54,11 @@ class Float64(EagerDispatchMode):
         # Each tensor from outside, and the one copy that stands for it, so that what is written to it is read back.
         self._captured: dict[int, tuple[Tensor, Tensor]] = {}
         self._op_count = 0
+        # A formula's products stand for those of the real function, which may be narrower than its inputs.
+        declared = recording.declared_dtypes if call.formula and recording else ()
+        self._autocast_throughout = constants.coarsest(declared) if declared else None
         self.autocast: torch.dtype | None = None
+        self._latest_autocast: torch.dtype | None = None
         self.in_rnn = self.has_returned = False
 
         # What the run met.
@@ -68,13 +73,33 @@ class Float64(EagerDispatchMode):
             self.call.generators.restore()
         try:
             mode = nullcontext() if self.call.follows_input_dtype and type(self) is Float64 else self
-            with sdpa_kernel(SDPBackend.MATH), eagerly(), transparent(self._finfo_dtype), _FunctionWatcher(self), mode:
+            opened = transparent(self._finfo_dtype, self.note_autocast)
+            with sdpa_kernel(SDPBackend.MATH), eagerly(), opened, _FunctionWatcher(self), mode:
                 yield
         finally:
             torch.clear_autocast_cache()  # it would keep the float64 copy of a captured weight for the real run
 
+    def note_autocast(self) -> None:
+        """Reads the autocast state. The backward of a narrowed product is narrow too, so the last state lasts."""
+        now = autocast_dtype(self.call.device.type) or autocast_dtype("cpu") or self._autocast_throughout
+        self._latest_autocast = now or self._latest_autocast
+        self.autocast = self._latest_autocast if self.has_returned else now
+
+    def _limit(self, value: float) -> float:
+        """Takes a number that equals one of float64's limits, and returns what the real run had in its place.
+
+        It stays as it is if the real run used it too. If not, it came from a tensor's dtype by some other way than
+        `torch.finfo`, as the default `eps` of `rms_norm` does, which is float32's in any narrower dtype.
+        """
+        if self.recording is None:
+            self.needs_recording = True
+            return value
+        name, used = _LIMITS[value], self.recording.numbers
+        own, single = (getattr(torch.finfo(dtype), name) for dtype in (self.dtype, torch.float32))
+        return value if value in used else own if own in used or name != "eps" else min(own, single)
+
     def _finfo_dtype(self, place: Hashable, asked: torch.dtype) -> torch.dtype:
-        """`torch.finfo(x.dtype)` must give the limits that the real run used, and only that run knows what `x` was."""
+        """Returns the dtype that the real run gave to this call of `torch.finfo`, where this run has float64."""
         if asked != torch.float64:
             return asked
         if self.recording is None:
@@ -99,14 +124,20 @@ class Float64(EagerDispatchMode):
         is_tf32 = as_recorded or tf32_enabled(self.call.device, "rnn" if self.in_rnn else PRODUCTS[name])
         return constants.TF32_ROUNDOFF if is_tf32 else 0.0
 
+    def widen_outsider(self, tensor: Tensor) -> Tensor:
+        """Returns the float64 copy of a tensor that the function captured, or that a factory made."""
+        return widen(tensor)
+
     def promote(self, value: Any) -> Any:
         if isinstance(value, Tensor):
             if value.dtype not in _NARROW and (value.is_cpu or value.is_meta):
                 return value
             if id(value) not in self._captured:
-                self._captured[id(value)] = value, widen(value)
+                self._captured[id(value)] = value, self.widen_outsider(value)
             return self._captured[id(value)][1]
         kind = type(value)
+        if kind is float:
+            return self._limit(value) if value in _LIMITS else value
         if kind is list or kind is tuple:
             return kind(map(self.promote, value))
         if kind is dict:
@@ -124,13 +155,13 @@ class Float64(EagerDispatchMode):
         return self.dispatch(op, args, kwargs)
 
     def dispatch(self, op: Any, args: Any, kwargs: Any) -> Any:
-        """Takes an op with the arguments that the function gave it."""
+        """Runs an op on the arguments that the function gave it."""
         return self.compute(op, self.promote(args), self.promote(kwargs))
 
     def compute(self, op: Any, args: Any, kwargs: Any) -> Any:
-        """Takes an op with float64 arguments. Factories, and ops on integers, give the default dtype, so it widens."""
+        """Runs an op on float64 arguments. Factories and ops on integers give the default dtype, which it widens."""
         result = self._result(op, args, kwargs)
-        return widen(result) if isinstance(result, Tensor) and result.dtype in _NARROW else result
+        return self.widen_outsider(result) if isinstance(result, Tensor) and result.dtype in _NARROW else result
 
     def _result(self, op: Any, args: Any, kwargs: Any) -> Any:
         name = op_name(op)
@@ -145,6 +176,8 @@ class Float64(EagerDispatchMode):
             self.needs_recording = True
             if "generator" in kwargs:  # the user's own generator must keep its state
                 kwargs = kwargs | {"generator": None}
+        if name == ATTENTION_SOFTMAX and self.autocast:
+            args = (args[0].masked_fill(args[0].to(self.autocast) == -torch.inf, -torch.inf), *args[1:])
         if op is torch.ops.aten.view.dtype and args[1] != args[0].dtype:
             raise Unsupported("it reinterprets the bits of a tensor, which has no float64 equivalent")
         result = op(*args, **kwargs)
@@ -162,28 +195,17 @@ class Float64(EagerDispatchMode):
 
 
 class _FunctionWatcher(TorchFunctionMode):
-    """Does for a Float64 run what needs the public torch function, and not the ops that it is made of."""
+    """Tells a Float64 run what only the public torch function shows. A dispatch mode always finds autocast off."""
 
     def __init__(self, run: Float64) -> None:
         super().__init__()
         self.run = run
-        declared = run.recording.declared_dtypes if run.call.formula and run.recording else ()
-        # A formula's products stand for those of the real function, which may be narrower than its inputs.
-        self.throughout = constants.coarsest(declared) if declared else None
-        self.seen: torch.dtype | None = None
 
     def __torch_function__(self, fn: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
-        run, name, kwargs = self.run, getattr(fn, "__name__", ""), kwargs or {}
-        run.autocast = autocast_dtype(run.call.device.type) or autocast_dtype("cpu") or self.throughout
-        self.seen = run.autocast or self.seen
-        if fn in (torch.autograd.grad, torch.autograd.backward):
-            run.autocast = self.seen  # the backward of a narrowed product is narrow too
-        run.in_rnn |= name in RECURRENT
-        if name in DEFAULT_EPS and run.dtype != torch.float64:
-            place = DEFAULT_EPS[name]
-            if (args[place] if len(args) > place else kwargs.get("eps")) is None:
-                args, kwargs = args[:place], kwargs | {"eps": 2 * constants.FLOAT32_ROUNDOFF}
-        return fn(*args, **kwargs)
+        if declares_precision():
+            self.run.note_autocast()
+        self.run.in_rnn |= getattr(fn, "__name__", "") in RECURRENT
+        return fn(*args, **(kwargs or {}))
 
 
 class NanInUnwritten(Float64):

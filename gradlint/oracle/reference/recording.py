@@ -13,7 +13,6 @@ from unittest.mock import patch
 
 import torch
 from torch import Tensor
-from torch.overrides import TorchFunctionMode
 from torch.utils.checkpoint import CheckpointFunction
 
 from gradlint.call.call import Call, Run
@@ -24,7 +23,15 @@ from gradlint.op_rules.arithmetic import PRODUCTS
 from gradlint.op_rules.branches import BRANCHES
 from gradlint.oracle import constants
 from gradlint.oracle.chunks import joint_norm
-from gradlint.torch_private import EagerDispatchMode, by_name, eagerly, op_name, written_arguments
+from gradlint.torch_private import (
+    EagerDispatchMode,
+    by_name,
+    eagerly,
+    in_backward,
+    in_function_forward,
+    op_name,
+    written_arguments,
+)
 
 # Two runs on the same draws differ by roundoff at most, which is far less than this.
 _SAME_DRAWS = 0.02
@@ -38,26 +45,37 @@ class Recording:
     choices: dict[str, list[list[Tensor]]] = field(default_factory=lambda: defaultdict(list))
     # The dtype that each place in the code gave to `torch.finfo`.
     finfo_dtypes: dict[Hashable, torch.dtype] = field(default_factory=dict)
+    # The Python floats that its ops were given.
+    numbers: set[float] = field(default_factory=set)
     # The half-precision dtypes that the forward declared, by autocast or by a cast outside any custom Function.
     declared_dtypes: set[torch.dtype] = field(default_factory=set)
     # The device's flags let one of its products work in TF32.
     uses_tf32: bool = False
 
 
+def declares_precision() -> bool:
+    """Returns whether a cast or an autocast region that begins now is the user's, and not the code under test's."""
+    return not (in_function_forward() or in_backward())
+
+
 def declared_cast(op: Any, args: Any, kwargs: Any) -> torch.dtype | None:
-    """Returns the half-precision dtype of a cast that autograd sees, which it never does inside a Function."""
+    """Returns the half-precision dtype to which the user's forward casts a tensor that requires a gradient."""
     casts = op is torch.ops.aten._to_copy.default and kwargs.get("dtype") in constants.HALF
-    return kwargs["dtype"] if casts and args[0].requires_grad and torch.is_grad_enabled() else None
+    return kwargs["dtype"] if casts and args[0].requires_grad and declares_precision() else None
 
 
 @contextmanager
-def transparent(choose_finfo: Callable[[Hashable, torch.dtype], torch.dtype]) -> Iterator[None]:
-    """Opens up the two things that a dispatch mode cannot see into, on this thread.
+def transparent(
+    choose_finfo: Callable[[Hashable, torch.dtype], torch.dtype], note_autocast: Callable[[], None]
+) -> Iterator[None]:
+    """Opens up, on this thread, the three things that a dispatch mode cannot see.
 
     A reentrant checkpoint runs its block as plain code, and not as one custom Function. `torch.finfo` describes the
-    dtype that `choose_finfo` returns for the place of the call and the dtype that was asked for.
+    dtype that `choose_finfo` returns for the place of the call and the dtype that was asked for. `note_autocast` is
+    called now, and whenever the user's forward enters an autocast region.
     """
-    thread, real_finfo, real_checkpoint = threading.get_ident(), torch.finfo, CheckpointFunction.apply
+    thread = threading.get_ident()
+    real_finfo, real_checkpoint, real_enter = torch.finfo, CheckpointFunction.apply, torch.autocast.__enter__
 
     def finfo(type: torch.dtype | None = None) -> Any:
         caller, dtype = sys._getframe(1), type or torch.get_default_dtype()
@@ -69,7 +87,18 @@ def transparent(choose_finfo: Callable[[Hashable, torch.dtype], torch.dtype]) ->
     def checkpoint(block: Any, preserve_rng_state: bool, *args: Any) -> Any:
         return block(*args) if threading.get_ident() == thread else real_checkpoint(block, preserve_rng_state, *args)
 
-    with patch.object(torch, "finfo", finfo), patch.object(CheckpointFunction, "apply", checkpoint):
+    def enter_autocast(region: Any) -> Any:
+        entered = real_enter(region)
+        if threading.get_ident() == thread and declares_precision():
+            note_autocast()
+        return entered
+
+    note_autocast()
+    with (
+        patch.object(torch, "finfo", finfo),
+        patch.object(CheckpointFunction, "apply", checkpoint),
+        patch.object(torch.autocast, "__enter__", enter_autocast),
+    ):
         yield
 
 
@@ -81,6 +110,7 @@ class _Recorder(EagerDispatchMode):
     def __torch_dispatch__(self, op: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
         name, kwargs, recording = op_name(op), kwargs or {}, self.recording
         result = op(*args, **kwargs)
+        recording.numbers.update(value for value in (*args, *kwargs.values()) if type(value) is float)
         if random_ops.may_draw(op) and random_ops.draws(op, given := by_name(op, args, kwargs)):
             if isinstance(drawn := random_ops.drawn(op, given, result), Tensor):
                 self.draws.append(drawn.detach().to("cpu", copy=True))
@@ -94,19 +124,6 @@ class _Recorder(EagerDispatchMode):
         return result
 
 
-class _AutocastRecorder(TorchFunctionMode):
-    """Autocast is switched off by the time that a dispatch mode sees an op, so it takes a function mode to see it."""
-
-    def __init__(self, recording: Recording, device: torch.device) -> None:
-        super().__init__()
-        self.recording, self.device = recording, device
-
-    def __torch_function__(self, fn: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
-        if dtype := autocast_dtype(self.device.type):
-            self.recording.declared_dtypes.add(dtype)
-        return fn(*args, **(kwargs or {}))
-
-
 def record(call: Call, observed: Run) -> Recording:
     """Runs the call again on its device, eagerly and from the same generator states."""
     recording = Recording()
@@ -116,8 +133,11 @@ def record(call: Call, observed: Run) -> Recording:
         recording.finfo_dtypes[place] = dtype
         return dtype
 
-    recorder = _Recorder(recording, call.device)
-    with eagerly(), transparent(note_finfo), recorder, _AutocastRecorder(recording, call.device):
+    def note_autocast() -> None:
+        if dtype := autocast_dtype(call.device.type):
+            recording.declared_dtypes.add(dtype)
+
+    with eagerly(), transparent(note_finfo, note_autocast), _Recorder(recording, call.device) as recorder:
         again = alone.run()
     pairs = [(output, again.outputs[name]) for name, output in observed.outputs.items()]
     same_draws = all(

@@ -60,16 +60,29 @@ class Rounded(Float64):
         self._dtypes: dict[int, torch.dtype | None] = {}
         # The storages that a custom Function wrote, which are rounded once they leave it.
         self._unrounded: set[int] = set()
+        # The dtype that the present op gave its result by default, if it is a factory.
+        self._made: torch.dtype | None = None
 
     def _noise(self, values: Tensor) -> Tensor:
         """Returns numbers from -1 to 1 that are a function of the values, so that what was tied stays tied."""
         return (values.view(torch.int64) & _MANTISSA).mul_(_SPREAD).add_(self._shift).double().mul_(2.0**-63)
 
-    def admit(self, tensor: Tensor, dtype: torch.dtype, is_exact: Tensor | None = None) -> None:
-        """Notes an input's real dtype. Unless `is_exact`, float32 arithmetic may act as if it were slightly off."""
+    def admit(self, tensor: Tensor, dtype: torch.dtype, *, is_constant: bool = False) -> Tensor:
+        """Notes the real dtype of an input, and shakes it in place, as float32 arithmetic on it might.
+
+        A label of 1 is meant exactly, and so is a constant that is short in binary, such as the corner of a box.
+        """
         self._dtypes[address(tensor)] = dtype
-        if is_exact is not None and dtype != torch.float64 and not self._to_nearest:
-            tensor.copy_(tensor.where(is_exact, tensor * (1 + constants.FLOAT32_NOISE * self._noise(tensor))).float())
+        if dtype == torch.float64 or self._to_nearest:
+            return tensor
+        is_exact = tensor.half() == tensor if is_constant else tensor.abs() == 1
+        shaken = (tensor * (1 + constants.FLOAT32_NOISE * self._noise(tensor))).float()
+        return tensor.copy_(tensor.where(is_exact | ~shaken.isfinite(), shaken))
+
+    def widen_outsider(self, tensor: Tensor) -> Tensor:
+        wide, self._made = super().widen_outsider(tensor), tensor.dtype.to_real()
+        is_plain = wide.dtype == torch.float64 and wide.layout == torch.strided and not overlaps(wide)
+        return self.admit(wide, tensor.dtype, is_constant=True) if is_plain and not wide.is_meta else wide
 
     def dispatch(self, op: Any, args: Any, kwargs: Any) -> Any:
         name, in_function = op_name(op), self.in_custom_function()
@@ -86,7 +99,9 @@ class Rounded(Float64):
             dtype, args = self.autocast or dtype, tuple(_shortened(value, unit) for value in args)
         elif is_pointwise(op) and dtype not in (None, torch.float64):
             args = tuple(float(numpy.float32(v)) if type(v) is float and 1e-38 < abs(v) < 1e38 else v for v in args)
+        self._made = None
         result = self.compute(op, args, kwargs)
+        dtype = dtype or self._made
         if torch.Tag.inplace_view in op.tags:
             return result
 
@@ -126,12 +141,13 @@ class Rounded(Float64):
         assert dtype is not None
         if tensor.is_complex():
             tensor = torch.view_as_real(tensor.conj() if tensor.is_conj() else tensor)
-        if self._to_nearest:
-            tensor.copy_(tensor.to(dtype))
-            return
-        # A value that the op only passed on stays as it is, since a backward may look for it by equality.
-        sizes, lost = tensor.abs(), (tensor.to(dtype) - tensor).abs_()
-        passed_on = lost == 0 if dtype == torch.float32 else lost <= 2 * constants.FLOAT32_NOISE * sizes
-        share = max(constants.FLOAT32_NOISE, min(terms * constants.DRIFT_PER_TERM, constants.DRIFT_CAP))
-        reach = torch.maximum(_half_ulp(tensor, constants.roundoff(dtype)), sizes.mul_(share)).copysign_(tensor)
-        tensor.copy_(tensor.where(passed_on | ~tensor.isfinite(), tensor.addcmul(reach, self._noise(tensor)).to(dtype)))
+        rounded = nearest = tensor.to(dtype)
+        if not self._to_nearest:
+            sizes, lost = tensor.abs(), (nearest - tensor).abs_()
+            # A value that the op only passed on stays as it is, since a backward may look for it by equality.
+            passed_on = lost == 0 if dtype == torch.float32 else lost <= 2 * constants.FLOAT32_NOISE * sizes
+            share = max(constants.FLOAT32_NOISE, min(terms * constants.DRIFT_PER_TERM, constants.DRIFT_CAP))
+            reach = torch.maximum(_half_ulp(tensor, constants.roundoff(dtype)), sizes.mul_(share)).copysign_(tensor)
+            rounded = tensor.where(passed_on, tensor.addcmul(reach, self._noise(tensor)).to(dtype))
+        # These runs are about digits and not range, so a value that would overflow, such as a mask, stays as it is.
+        tensor.copy_(tensor.where(~rounded.isfinite(), rounded))

@@ -138,10 +138,8 @@ class Reference:
 
         for name, tensor in inputs.items():
             if tensor.is_floating_point():
-                # A label of 1 is meant exactly, and so is a constant that is short in binary, such as a box's corner.
                 is_constant = bool(self._differentiated) and name not in self._differentiated
-                is_exact = tensor.half() == tensor if is_constant else tensor.abs() == 1
-                mode.admit(tensor, real_dtype(self.inputs[name]), is_exact | (tensor <= constants.MASK))
+                mode.admit(tensor, real_dtype(self.inputs[name]), is_constant=is_constant)
         for name, tensor in grad_outputs.items():
             mode.admit(tensor, real_dtype(self.grad_outputs[name]))
         # A kernel may round each term of a sum, and so be off by a share of the terms where they cancel.
