@@ -5,13 +5,13 @@ import pytest
 import torch
 import torch.nn.functional as F
 
-from gradlint.oracle.derivative import against_differences
+from gradlint.oracle.derivative import Cleared, against_differences
 from gradlint.oracle.reference.runs import reference_for
 from tests.oracle.planting import custom, leaf, line_in, observed, result, spoiled
 
 
 def outcome(fn, x):
-    return against_differences(reference_for(*observed(lambda x: fn(x), x=x))).get("x")
+    return against_differences(reference_for(*observed(lambda x: fn(x), x=x))).get("x", Cleared())
 
 
 def half_zeros(count=64):
@@ -32,7 +32,7 @@ def test_a_constant_factor_is_measured_exactly():
     ],
 )
 def test_a_gradient_that_is_wrong_only_at_a_smooth_point_fails(fn):
-    assert outcome(fn, leaf(64)) is None
+    assert outcome(fn, leaf(64)) == Cleared()
     found = result(fn, half_zeros())
     assert (found.status, found.cause) == ("fail", "disagrees with its forward")
 
@@ -42,7 +42,7 @@ def test_a_gradient_that_is_wrong_only_at_a_smooth_point_fails(fn):
     [torch.relu, torch.abs, torch.sign, lambda x: x.view(-1, 2).amin(1), lambda x: x[:63].view(-1, 3).median(1).values],
 )
 def test_either_side_of_a_kink_is_sound_and_hides_no_wrong_formula(fn):
-    assert outcome(fn, half_zeros()) is None
+    assert outcome(fn, half_zeros()) == Cleared()
     assert result(lambda x: (fn(x), spoiled(lambda g: g * 1.01)(x)), half_zeros()).status == "fail"
 
 
