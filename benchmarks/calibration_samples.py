@@ -5,11 +5,14 @@ import zlib
 from dataclasses import dataclass
 
 import torch
-from torch.testing._internal.common_methods_invocations import op_db
-from torch.testing._internal.common_modules import module_db
 from torch.utils._pytree import tree_leaves, tree_map_only
 
 from gradlint.call.replay import named_tensors
+
+# Importing torch's tests freezes the backend flags for the whole process. Leaving this block undoes that.
+with torch.backends.__allow_nonbracketed_mutation():
+    from torch.testing._internal.common_methods_invocations import op_db
+    from torch.testing._internal.common_modules import module_db
 
 DTYPES = (torch.float32, torch.float16, torch.bfloat16)
 SETS = ("tuning", "held-out", "modules")
