@@ -15,7 +15,7 @@ from gradlint.call import variations
 from gradlint.call.binding import BoundFunction
 from gradlint.call.call import Call
 from gradlint.call.replay import Named, graph_nodes, named_tensors
-from gradlint.call.tensors import drawn_grad_output
+from gradlint.call.tensors import device_of, drawn_grad_output
 from gradlint.device.environment import describe
 from gradlint.device.generators import generators_preserved
 from gradlint.errors import InputError, Unsupported, first_line
@@ -24,6 +24,7 @@ from gradlint.oracle.judge import Verdict, judge
 from gradlint.oracle.reference.runs import reference_for
 from gradlint.report.display import Report
 from gradlint.results import FINDINGS, STATUSES, Cause, Result
+from gradlint.torch_private import leaf_of
 
 
 class _GradOutputs:
@@ -62,7 +63,7 @@ class _GraphReader:
         if self.reached is None:
             names = {id(leaf): name for name, leaf in leaves.items()}
             nodes = graph_nodes(list(named_tensors(result).values()))
-            self.reached = [names.get(id(node.variable)) for node in nodes if hasattr(node, "variable")]
+            self.reached = [names.get(id(leaf)) for leaf in map(leaf_of, nodes) if leaf is not None]
         return result
 
 
@@ -149,7 +150,7 @@ def check(
             raise InputError(f"{name} must be a function or a module, not {type(given).__name__}")
     with torch.inference_mode(False), BoundFunction(fn, inputs, reference) as bound:
         tensors = bound.inputs
-        device = next((tensor.device for tensor in tensors.values() if not tensor.is_cpu), torch.device("cpu"))
+        device = device_of(tensors.values())
         real, grad_outputs = _GraphReader(partial(bound.call, fn)), _GradOutputs(grad_output)
         formula = None if reference is None else _GraphReader(partial(bound.call, reference))
         with generators_preserved(device) as generators:

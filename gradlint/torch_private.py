@@ -258,7 +258,11 @@ def placeholder_label(placeholder: str) -> str:
     return re.sub(r"(^|_+)(modules|parameters|buffers)_", ".", plain).strip("._") or placeholder
 
 
-def by_name(op: Any, args: tuple[Any, ...], kwargs: dict[str, Any]) -> dict[str, Any]:
+# The arguments of an aten op, by name.
+Given = dict[str, Any]
+
+
+def by_name(op: Any, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Given:
     """Returns an aten op's arguments by the names in its schema. Those left at their defaults are missing."""
     return dict(zip(argument_names(op), args, strict=False)) | kwargs
 

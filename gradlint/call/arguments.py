@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import inspect
 from collections.abc import Callable, Mapping
 from dataclasses import dataclass
 from typing import Any
@@ -17,6 +18,12 @@ class Slot:
     """Stands for a tensor in a template."""
 
     name: str
+
+
+def positional_parameters(fn: Callable[..., Any]) -> list[str]:
+    """Returns the names of the parameters that a Python function takes by position."""
+    parameters = inspect.signature(fn).parameters.values()
+    return [p.name for p in parameters if p.kind in (p.POSITIONAL_ONLY, p.POSITIONAL_OR_KEYWORD)]
 
 
 def split(

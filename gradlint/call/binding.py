@@ -13,7 +13,7 @@ from torch import Tensor
 from torch.nn import Module
 from torch.nn.parameter import UninitializedBuffer, UninitializedParameter
 
-from gradlint.call.arguments import split
+from gradlint.call.arguments import positional_parameters, split
 from gradlint.call.replay import Named
 from gradlint.call.tensors import writable
 from gradlint.errors import InputError
@@ -45,8 +45,7 @@ def _named_modules(fn: Any) -> dict[str, Module]:
 def _argument_names(fn: Any, count: int) -> list[str]:
     names: list[str] = []
     with suppress(TypeError, ValueError):  # a built-in has no signature
-        parameters = inspect.signature(fn.forward if isinstance(fn, Module) else fn).parameters.values()
-        names = [p.name for p in parameters if p.kind in (p.POSITIONAL_ONLY, p.POSITIONAL_OR_KEYWORD)]
+        names = positional_parameters(fn.forward if isinstance(fn, Module) else fn)
     return [names[i] if i < len(names) else "input" if count == 1 else f"input{i}" for i in range(count)]
 
 

@@ -10,7 +10,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from gradlint.call.layouts import dirty_memory
+from gradlint.call.layouts import dirty_memory_like
 from gradlint.call.replay import GradOutput, Named, replay
 from gradlint.call.tensors import strided_copy
 from gradlint.device.generators import GeneratorStates
@@ -120,5 +120,4 @@ class Call:
 
     def _dirty_freed_memory(self, *tensors: Tensor) -> None:
         if self.earlier is not None:
-            sizes = {tensor.numel() * width for tensor in tensors for width in (tensor.element_size(), 4)}
-            dirty_memory(sorted(sizes), self.device)
+            dirty_memory_like(tensors, self.device)

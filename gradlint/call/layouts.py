@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable
+from collections.abc import Callable, Iterable
 from typing import TYPE_CHECKING
 
 if TYPE_CHECKING:
@@ -73,3 +73,8 @@ def dirty_memory(sizes: list[int], device: device | str) -> None:
 
     blocks = [torch.full((size,), 255, dtype=torch.uint8, device=device) for size in sizes for _ in range(4)]
     blocks.clear()
+
+
+def dirty_memory_like(tensors: Iterable[Tensor], device: device | str) -> None:
+    """Leaves NaN in free blocks of the sizes that these tensors have, as they are and in float32."""
+    dirty_memory(sorted({x.numel() * width for x in tensors for width in (x.element_size(), 4)}), device)

@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import zlib
-from collections.abc import Callable
+from collections.abc import Callable, Iterable
 from typing import Any
 
 import torch
@@ -25,6 +25,11 @@ def wide_copies(tensors: Named) -> Named:
 
 def at_least_single(tensor: Tensor) -> Tensor:
     return tensor if tensor.itemsize >= 4 else tensor.float()
+
+
+def device_of(tensors: Iterable[Tensor]) -> torch.device:
+    """Returns the device that a call on these tensors runs on: the first that is not the host, or else the host."""
+    return next((tensor.device for tensor in tensors if not tensor.is_cpu), torch.device("cpu"))
 
 
 def overlaps(tensor: Tensor) -> bool:

@@ -12,9 +12,7 @@ import torch
 from torch import Tensor
 
 from gradlint.device.environment import Tf32Kind
-from gradlint.torch_private import op_name
-
-Given = dict[str, Any]
+from gradlint.torch_private import Given, op_name
 
 # Autocast and TF32 shorten the operands of these ops. Each has the name of its TF32 flag.
 PRODUCTS: dict[str, Tf32Kind] = {
@@ -89,8 +87,14 @@ def _coordinates(given: Given, results: Sequence[Tensor]) -> Sequence[Tensor]:
     return [longest * results[0].square().mean().sqrt()]
 
 
-_RESAMPLERS = ("upsample_linear1d", "upsample_bilinear2d", "upsample_bicubic2d", "upsample_trilinear3d")
-_RESAMPLERS += ("_upsample_bilinear2d_aa", "_upsample_bicubic2d_aa")  # type: ignore[assignment]
+_RESAMPLERS = (
+    "upsample_linear1d",
+    "upsample_bilinear2d",
+    "upsample_bicubic2d",
+    "upsample_trilinear3d",
+    "_upsample_bilinear2d_aa",
+    "_upsample_bicubic2d_aa",
+)
 _NORMS = ("native_batch_norm", "_native_batch_norm_legit", "native_layer_norm", "native_group_norm")
 
 # These ops form a value on the way that can be far larger than their result, as in log(1 + tiny), and lose a float32
@@ -103,6 +107,8 @@ LARGER_INTERMEDIATES: dict[str, Callable[[Given, Sequence[Tensor]], Sequence[Ten
     "gelu": lambda given, results: [given["self"].abs()],
     "gelu_backward": lambda given, results: [(given["grad_output"] * given["self"].clamp(max=-1)).abs()],
     **dict.fromkeys(_NORMS, _centring),
-    **dict.fromkeys((f"{name}_backward" for name in _NORMS), _centred_gradient),
+    **dict.fromkeys(
+        ("native_batch_norm_backward", "native_layer_norm_backward", "native_group_norm_backward"), _centred_gradient
+    ),
     **dict.fromkeys((*_RESAMPLERS, *(f"{name}_backward" for name in _RESAMPLERS)), _coordinates),
 }

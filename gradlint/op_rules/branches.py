@@ -14,7 +14,8 @@ from typing import Any
 import torch
 from torch import Tensor
 
-Given = dict[str, Any]
+from gradlint.torch_private import Given
+
 # Takes a float64 tensor and another like it, and says in which elements they differ by no more than roundoff.
 IsNear = Callable[[Tensor, Tensor], Tensor]
 

@@ -12,7 +12,8 @@ from typing import Any
 import torch
 from torch import Tensor
 
-Given = dict[str, Any]
+from gradlint.torch_private import Given
+
 # Returns the value that a tensor had at the point under test, before the inputs were moved. It acts like `detach`.
 Fixed = Callable[[Tensor], Tensor]
 # Takes a function that runs the op on named arguments, those arguments, and `fixed`. It returns the op's result.

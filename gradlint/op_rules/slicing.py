@@ -12,7 +12,7 @@ import torch
 from torch import Tensor
 
 from gradlint.call.arguments import Slot
-from gradlint.op_rules.arithmetic import RECURRENT
+from gradlint.op_rules.arithmetic import RECURRENT, is_pointwise
 from gradlint.op_rules.names import aten_overloads
 from gradlint.torch_private import tree_flatten
 
@@ -199,7 +199,7 @@ _RULES: list[tuple[Iterable[str], Rule]] = [
 @cache
 def _rule_for(name: str) -> Rule | None:
     plain = name.removesuffix("_")
-    if plain in _ELEMENTWISE or any(torch.Tag.pointwise in op.tags for op in aten_overloads(plain)):
+    if plain in _ELEMENTWISE or any(map(is_pointwise, aten_overloads(plain))):
         return _elementwise
     return next((rule for names, rule in _RULES if name in names), None)
 

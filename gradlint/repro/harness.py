@@ -5,10 +5,9 @@ A script prints only those that it uses, so each imports torch itself.
 
 from __future__ import annotations
 
-from collections.abc import Callable, Iterable
+from collections.abc import Callable
 from typing import TYPE_CHECKING, Any
 
-from gradlint.call.layouts import dirty_memory
 from gradlint.call.replay import Named, replay
 
 if TYPE_CHECKING:
@@ -17,11 +16,6 @@ if TYPE_CHECKING:
 
 def by_name(outputs: Named, gradients: Named) -> Named:
     return outputs | {f"{name}.grad": gradient for name, gradient in gradients.items()}
-
-
-def dirty_memory_like(tensors: Iterable[Tensor], device: str) -> None:
-    """Leaves NaN in free blocks of the sizes that these tensors have, as they are and in float32."""
-    dirty_memory(sorted({x.numel() * width for x in tensors for width in (x.element_size(), 4)}), device)
 
 
 def in_float64(fn: Callable[..., Any], values: Named, requires_grad: dict[str, bool]) -> Named:

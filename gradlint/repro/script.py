@@ -129,7 +129,7 @@ class _Writer:
             "given = " + self._placed("values[f'grad_{name}'].to(output.dtype)", "", declared.layout),
         ]
         if workload.earlier:
-            body.append(f"{self.source(harness.dirty_memory_like)}([output, *inputs.values()], DEVICE)")
+            body.append(f"{self.source(layouts.dirty_memory_like)}([output, *inputs.values()], DEVICE)")
         return [function(signature, *body, "return given")]
 
     def _got(self, signature: str, workload: Workload, seed: str, autocast: str | None) -> str:
@@ -143,7 +143,7 @@ class _Writer:
             arguments += f", autocast=(torch.device(DEVICE).type, torch.{autocast})"
         run = [f"fn = {self._bound(workload.fn, workload, compiled=workload.compiled)}", f"torch.manual_seed({seed})"]
         if workload.earlier:
-            run.append(f"{self.source(harness.dirty_memory_like)}(inputs.values(), DEVICE)")
+            run.append(f"{self.source(layouts.dirty_memory_like)}(inputs.values(), DEVICE)")
         run.append(f"return {self.source(harness.by_name)}(*{self.source(replay)}({arguments}))")
         if workload.prepare:
             run = [block(f"with {self.source(workload.prepare)}(DEVICE)", *run)]

@@ -13,9 +13,9 @@ import torch
 from torch import Tensor
 
 from gradlint.audit.capture.tensors import is_plain
-from gradlint.call.arguments import Slot, filled, split
+from gradlint.call.arguments import Slot, filled, positional_parameters, split
 from gradlint.call.replay import Named
-from gradlint.call.tensors import writable
+from gradlint.call.tensors import device_of, writable
 from gradlint.device.environment import autocast_dtype
 from gradlint.op_rules.names import aten_overloads
 from gradlint.torch_private import argument_names, tree_map
@@ -33,8 +33,7 @@ def _positional_names(fn: Any, name: str, count: int, keywords: tuple[str, ...])
     """Returns a name for each of `count` positional arguments. The names differ from each other and from `keywords`."""
     declared: list[str] = []
     if inspect.isfunction(inspect.unwrap(fn)):
-        parameters = inspect.signature(fn).parameters.values()
-        declared = [p.name for p in parameters if p.kind in (p.POSITIONAL_ONLY, p.POSITIONAL_OR_KEYWORD)]
+        declared = positional_parameters(fn)
         declared = declared[1:] if declared and declared[0].endswith("ctx") else declared
     else:
         with suppress(AttributeError, RuntimeError):  # Not every function has a schema.
@@ -76,7 +75,7 @@ class Invocation:
         self.args = tuple(self.given[label] for label in labels)
         self.kwargs = {keyword: self.given[keyword] for keyword in kwargs}
         self.shapes = {label: tensor.shape for label, tensor in self._tensors.items() if not tensor.is_nested}
-        self.device = next((t.device for t in self._tensors.values() if not t.is_cpu), torch.device("cpu"))
+        self.device = device_of(self._tensors.values())
         backend = self.device.type
         # Beside tensors on an accelerator, a single number or a list of lengths may be on the host.
         self.on_host = {label for label, tensor in self._tensors.items() if tensor.is_cpu and backend != "cpu"}
