@@ -81,6 +81,17 @@ def _centred_gradient(given: Given, results: Sequence[Tensor]) -> Sequence[Tenso
     return [results[0].square().mean().sqrt()] if given["output_mask"][0] else []
 
 
+def _centred_over_batch(given: Given, results: Sequence[Tensor]) -> Sequence[Tensor]:
+    """A batch norm's mean is a long sum, whose roundings add up as the square root of their number."""
+    sizes = _centred_gradient(given, results)
+    if not (sizes and given["train"]):
+        return sizes
+    by_channel = given["grad_out"].transpose(0, 1).flatten(1)
+    gain = given["save_invstd"] if given["weight"] is None else given["save_invstd"] * given["weight"]
+    drift = (by_channel.mean(1) * gain).abs() * by_channel.shape[1] ** 0.5 / 8
+    return [sizes[0] + drift.view(-1, *[1] * (results[0].dim() - 2))]
+
+
 def _coordinates(given: Given, results: Sequence[Tensor]) -> Sequence[Tensor]:
     """A coordinate is off by a rounding of the largest one, which moves the result by that share of a pixel's value."""
     longest = max(*given["output_size"], *results[0].shape[2:])
@@ -107,8 +118,14 @@ LARGER_INTERMEDIATES: dict[str, Callable[[Given, Sequence[Tensor]], Sequence[Ten
     "gelu": lambda given, results: [given["self"].abs()],
     "gelu_backward": lambda given, results: [(given["grad_output"] * given["self"].clamp(max=-1)).abs()],
     **dict.fromkeys(_NORMS, _centring),
-    **dict.fromkeys(
-        ("native_batch_norm_backward", "native_layer_norm_backward", "native_group_norm_backward"), _centred_gradient
-    ),
+    "native_batch_norm_backward": _centred_over_batch,
+    **dict.fromkeys(("native_layer_norm_backward", "native_group_norm_backward"), _centred_gradient),
     **dict.fromkeys((*_RESAMPLERS, *(f"{name}_backward" for name in _RESAMPLERS)), _coordinates),
+}
+
+# With p=inf, these find the largest difference again by its equality with their last argument, the saved distance.
+# Rounding that alone would part the two, as no real kernel does, so each entry computes it anew.
+SAVED_DISTANCES: dict[str, Callable[[Given], Tensor]] = {
+    "_cdist_backward": lambda given: torch.ops.aten._cdist_forward(given["x1"], given["x2"], torch.inf, None),
+    "_pdist_backward": lambda given: torch.ops.aten._pdist_forward(given["self"], torch.inf),
 }

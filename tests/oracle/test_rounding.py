@@ -2,6 +2,7 @@
 
 import pytest
 import torch
+import torch.nn.functional as F
 from torch.utils.checkpoint import checkpoint
 
 from gradlint.oracle.reference.runs import reference_for
@@ -88,3 +89,24 @@ def test_a_long_float32_sum_of_equal_terms_may_drift():
     indices, given = torch.zeros(20_000, dtype=torch.int64), torch.full((20_000, 4), 0.1)
     found = result(lambda x: x.index_select(0, indices), leaf(2, 4), grad_output=given)
     assert found.status == "pass" and found.gradients[0].error > 2**-15
+
+
+@pytest.mark.parametrize(
+    "distance", [lambda x: torch.cdist(x, x.flip(0) + 1, torch.inf), lambda x: F.pdist(x, torch.inf)]
+)
+def test_a_backward_that_looks_for_its_saved_maximum_hides_no_fault(distance):
+    too_large = spoiled(lambda g: g * 1.001, in_float64=False)
+    assert result(distance, leaf(20, 5)).status == "pass"
+    assert result(lambda x: distance(too_large(x)), leaf(20, 5)).status == "fail"
+
+
+def test_the_rounding_of_a_long_batch_mean_is_no_finding_and_hides_no_fault():
+    def normalized(x, bias):
+        return F.batch_norm(x + bias, None, None, training=True)
+
+    x, bias = leaf(200_000, 4), leaf(4)
+    far_from_zero = torch.rand(200_000, 4, generator=torch.Generator().manual_seed(1)) + 3
+    too_large = spoiled(lambda g: g * 1.001, in_float64=False)
+
+    assert result(normalized, x, bias, grad_output=far_from_zero).status in ("pass", "skip")
+    assert result(lambda x, bias: normalized(too_large(x), bias), x, bias, grad_output=far_from_zero).status == "fail"

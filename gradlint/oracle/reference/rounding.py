@@ -16,7 +16,13 @@ from torch import Tensor
 
 from gradlint.call.call import Call
 from gradlint.call.tensors import address, overlaps
-from gradlint.op_rules.arithmetic import LARGER_INTERMEDIATES, is_pointwise, saves_statistics, summed_length
+from gradlint.op_rules.arithmetic import (
+    LARGER_INTERMEDIATES,
+    SAVED_DISTANCES,
+    is_pointwise,
+    saves_statistics,
+    summed_length,
+)
 from gradlint.oracle import constants
 from gradlint.oracle.reference.float64 import Float64
 from gradlint.oracle.reference.recording import Recording
@@ -99,6 +105,8 @@ class Rounded(Float64):
             dtype, args = self.autocast or dtype, tuple(_shortened(value, unit) for value in args)
         elif is_pointwise(op) and dtype not in (None, torch.float64):
             args = tuple(float(numpy.float32(v)) if type(v) is float and 1e-38 < abs(v) < 1e38 else v for v in args)
+        elif name in SAVED_DISTANCES and given["p"] == torch.inf:
+            args = (*args[:-1], SAVED_DISTANCES[name](given))
         self._made = None
         result = self.compute(op, args, kwargs)
         dtype = dtype or self._made
