@@ -21,6 +21,8 @@ def test_unregister_removes_a_kernel_while_the_library_is_still_held():
     torch_private.unregister(kernels)
     with pytest.raises(NotImplementedError):
         torch.ops.gradlint_unregister.double(torch.ones(()))
+    # An op whose library was only collected stays in torch.ops, where it breaks the compiler of torch 2.11.
+    torch_private.unregister(schemas)
 
 
 def test_an_override_can_call_torchs_own_autograd_kernel():
