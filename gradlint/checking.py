@@ -16,7 +16,7 @@ from gradlint.call.binding import BoundFunction
 from gradlint.call.call import Call
 from gradlint.call.replay import Named, graph_nodes, named_tensors
 from gradlint.call.tensors import device_of, drawn_grad_output
-from gradlint.device.environment import describe
+from gradlint.device.description import describe
 from gradlint.device.generators import generators_preserved
 from gradlint.errors import InputError, Unsupported, first_line
 from gradlint.oracle.constants import coarsest

@@ -259,6 +259,7 @@ class Environment(Record):
 
     torch: str
     device: str
+    backend: str | None = Field(None, description="The kind of device, such as rocm for a cuda device of AMD's.")
     device_name: str | None = None
     torchvision: str | None = None
     gradlint: str | None = None

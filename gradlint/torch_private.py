@@ -184,6 +184,11 @@ def fp32_precision(kind: str) -> str:
     return str(torch._C._get_fp32_precision_getter("cuda", kind))
 
 
+def private_use_name() -> str:
+    """Returns the type of device that an out-of-tree backend has named PrivateUse1, or else "privateuseone"."""
+    return str(torch._C._get_privateuse1_backend_name())
+
+
 def leaf_of(node: Any) -> torch.Tensor | None:
     """Returns the leaf tensor whose gradient this autograd node accumulates, or None for any other node."""
     return node.variable if type(node).__name__ == "AccumulateGrad" else None

@@ -4,14 +4,10 @@ import sys
 import pytest
 import torch
 
-from gradlint.device.environment import (
-    apply_flags,
-    describe,
-    resolve_device,
-    supported_dtype,
-    tf32_enabled,
-    tf32_requested,
-)
+from gradlint.device.description import describe
+from gradlint.device.discovery import resolve_device
+from gradlint.device.flags import apply_flags, tf32_enabled, tf32_requested
+from gradlint.device.runtime import supported_dtype
 from gradlint.errors import InputError
 from gradlint.results import Flags
 
@@ -50,7 +46,7 @@ def test_tf32_is_read_after_it_was_set_through_fp32_precision():
     # In a process of its own, since torch has no way back from mixing the two interfaces.
     script = """
 import torch
-from gradlint.device.environment import tf32_requested
+from gradlint.device.flags import tf32_requested
 print(tf32_requested("matmul"), tf32_requested("conv"))
 torch.backends.fp32_precision = "tf32"
 torch.backends.cudnn.conv.fp32_precision = "ieee"
@@ -80,7 +76,7 @@ def test_dtypes_are_measured():
     ],
 )
 def test_only_a_gpu_that_has_tf32_is_allowed_its_error(monkeypatch, hip, capability, has_tf32):
-    monkeypatch.setattr("gradlint.device.environment.tf32_requested", lambda kind: True)
+    monkeypatch.setattr("gradlint.device.flags.tf32_requested", lambda kind: True)
     monkeypatch.setattr(torch.version, "hip", hip)
     monkeypatch.setattr(torch.cuda, "get_device_capability", lambda device: capability)
     assert tf32_enabled(torch.device("cuda", 0), "conv") == has_tf32

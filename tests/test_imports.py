@@ -17,7 +17,8 @@ MODULES = {path.relative_to(PACKAGE).with_suffix("").parts: path for path in PAC
 LAYERS = [
     {"errors", "torch_private"},
     {"dtypes", "files", "results"},
-    {"device", "native", "report"},
+    {"device"},
+    {"native", "report"},
     {"call"},
     {"op_rules"},
     {"oracle"},

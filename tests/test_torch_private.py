@@ -285,3 +285,8 @@ def test_trees_are_mapped_by_leaf_by_type_and_with_paths():
     assert torch_private.tree_map(str, tree) == torch_private.tree_map_only(int, str, tree) == {"a": ["1", "b"]}
     paths = torch_private.tree_map_with_path(lambda path, leaf: "".join(map(str, path)), tree)
     assert paths == {"a": ["['a'][0]", "['a'][1]"]}
+
+
+def test_the_private_use_backend_has_a_name_that_torch_takes_for_a_device():
+    name = torch_private.private_use_name()
+    assert torch.device(name).type == name != "cpu"

@@ -15,7 +15,7 @@ from gradlint.audit.settings import Settings
 from gradlint.audit.step.context import AuditContext
 from gradlint.audit.step.recorder import Recorder
 from gradlint.audit.step.schedule import Schedule
-from gradlint.device.environment import describe
+from gradlint.device.description import describe
 from gradlint.errors import InputError
 from gradlint.report import store
 from gradlint.report.display import Report

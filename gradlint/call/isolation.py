@@ -11,7 +11,7 @@ import psutil
 import torch
 from torch import Tensor
 
-from gradlint.device.environment import autocast_dtype
+from gradlint.device.flags import autocast_dtype
 from gradlint.device.generators import generators_preserved
 from gradlint.torch_private import TorchDispatchMode, unobserved
 

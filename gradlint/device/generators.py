@@ -12,6 +12,8 @@ import numpy
 import torch
 from torch import Tensor
 
+from gradlint.device.runtime import ask
+
 
 @dataclass(frozen=True)
 class GeneratorStates:
@@ -23,7 +25,7 @@ class GeneratorStates:
 
     @staticmethod
     def now(device: torch.device) -> GeneratorStates:
-        own = None if device.type == "cpu" else torch.get_device_module(device.type).get_rng_state(device)
+        own = ask(device, "get_rng_state", device)
         return GeneratorStates(device, random.getstate(), numpy.random.get_state(), torch.get_rng_state(), own)
 
     def restore(self) -> None:
@@ -31,7 +33,7 @@ class GeneratorStates:
         numpy.random.set_state(self.numpy)
         torch.set_rng_state(self.on_host)
         if self.on_device is not None:
-            torch.get_device_module(self.device.type).set_rng_state(self.on_device, self.device)
+            ask(self.device, "set_rng_state", self.on_device, self.device)
 
 
 @contextmanager

@@ -11,7 +11,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from gradlint.device.environment import Tf32Kind
+from gradlint.device.flags import Tf32Kind
 from gradlint.torch_private import Given, op_name
 
 # Autocast and TF32 shorten the operands of these ops. Each has the name of its TF32 flag.

@@ -38,7 +38,8 @@ def entries() -> tuple[IssuePattern, ...]:
 
 
 def backend(environment: Environment) -> str:
-    return "rocm" if "rocm" in environment.libraries else environment.device.partition(":")[0]
+    """Returns the backend that a report names. For one that names none, it follows from the device and libraries."""
+    return environment.backend or ("rocm" if "rocm" in environment.libraries else environment.device.partition(":")[0])
 
 
 def known_issue(result: Result, environment: Environment) -> KnownIssue | None:

@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import re
 import time
 from collections.abc import Iterator
 from contextlib import contextmanager, nullcontext
@@ -14,7 +13,8 @@ import torch
 from gradlint import faults, native
 from gradlint.call.call import Call
 from gradlint.call.workload import Workload
-from gradlint.device.environment import supported_dtype
+from gradlint.device.refusals import refusal
+from gradlint.device.runtime import supported_dtype
 from gradlint.errors import Unsupported, first_line
 from gradlint.fixes.cure import is_cured
 from gradlint.oracle.judge import Verdict, judge
@@ -24,15 +24,6 @@ from gradlint.scan.axes.rewrite import rewritten
 from gradlint.scan.axes.sizes import LARGEST_CASE
 from gradlint.scan.cases import probe_of, reference_key
 from gradlint.scan.workload_call import Values
-
-# How torch says that it has no kernel for a dtype, a device or a mix of them.
-_NOT_IMPLEMENTED = re.compile(
-    r"not implemented (for|on) |is not (currently |yet )?(implemented|supported) (for|on|by|in) |No available kernel"
-    r"|Could not run '|unsafe to autocast|does not have a deterministic implementation"
-    r"|[Uu]nsupported (d|data |scalar )?type"
-    r"|(does not|doesn't|only) supports? .*(Half|[Bb][Ff]loat16|[Ff]loat16|[Ff]loat32|bf16|devices?)"
-)
-_DEVICE_FAULT = re.compile(r"(CUDA|HIP|XPU) error")
 
 
 @dataclass
@@ -143,10 +134,8 @@ def examine(case: Case, device: torch.device) -> Result:
     except Unsupported as error:
         fields = {"status": "skip", "message": str(error)}
     except Exception as error:
-        said = type(error) in (RuntimeError, TypeError) and _NOT_IMPLEMENTED.search(str(error))
-        lacking = (said or type(error) is NotImplementedError) and not _DEVICE_FAULT.search(str(error))
-        fields = {"status": "error", "cause": Cause.RAISED, "message": first_line(error)}
-        if lacking:
-            # Without the path of the C++ file that raised it.
-            fields = {"status": "skip", "message": re.sub(r"^\w+: (.*:\d+, )?", "", first_line(error))}
+        if reason := refusal(error):
+            fields = {"status": "skip", "message": reason}
+        else:
+            fields = {"status": "error", "cause": Cause.RAISED, "message": first_line(error)}
     return Result(**{**dict(case), **fields}, seconds=round(time.perf_counter() - started, 6))

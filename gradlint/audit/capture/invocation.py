@@ -16,7 +16,7 @@ from gradlint.audit.capture.tensors import is_plain
 from gradlint.call.arguments import Slot, filled, positional_parameters, split
 from gradlint.call.replay import Named
 from gradlint.call.tensors import device_of, writable
-from gradlint.device.environment import autocast_dtype
+from gradlint.device.flags import autocast_dtype
 from gradlint.op_rules.names import aten_overloads
 from gradlint.torch_private import argument_names, tree_map
 

@@ -14,7 +14,7 @@ from torch.overrides import TorchFunctionMode
 from gradlint.call.call import Call
 from gradlint.call.replay import MOST_NODES
 from gradlint.call.tensors import widen
-from gradlint.device.environment import autocast_dtype, tf32_enabled
+from gradlint.device.flags import autocast_dtype, tf32_enabled
 from gradlint.errors import Unsupported
 from gradlint.op_rules import random_ops
 from gradlint.op_rules.arithmetic import ALLOCATORS, ATTENTION_SOFTMAX, PRODUCTS, READ_STRIDES, RECURRENT

@@ -17,7 +17,7 @@ from torch.utils.checkpoint import CheckpointFunction
 
 from gradlint.call.call import Call, Run
 from gradlint.call.tensors import widen
-from gradlint.device.environment import autocast_dtype, tf32_enabled
+from gradlint.device.flags import autocast_dtype, tf32_enabled
 from gradlint.op_rules import random_ops
 from gradlint.op_rules.arithmetic import PRODUCTS
 from gradlint.op_rules.branches import BRANCHES

@@ -9,7 +9,7 @@ import psutil
 import torch
 import torch.distributed as dist
 
-from gradlint.device.environment import device_count
+from gradlint.device.discovery import device_count
 from gradlint.errors import Unsupported
 from gradlint.scan.runner.messages import GroupRank
 

@@ -16,7 +16,9 @@ from typing import IO
 import psutil
 import torch
 
-from gradlint.device.environment import apply_flags, describe, device_count, resolve_device
+from gradlint.device.description import describe
+from gradlint.device.discovery import device_count, resolve_device
+from gradlint.device.flags import apply_flags
 from gradlint.errors import InputError, Unsupported
 from gradlint.probes.registry import installed
 from gradlint.results import Cause, Record, Result
