@@ -1,0 +1,66 @@
+"""Registers the device with torch."""
+
+import ctypes
+import os
+
+import torch
+
+from torch_standin import module
+from torch_standin.library import native, register, register_fallback, state
+from torch_standin.profiles import chosen, fault
+
+# These have a CPU kernel that only changes a tensor's metadata.
+VIEWS = (
+    "as_strided",
+    "view",
+    "_reshape_alias",
+    "unfold",
+    "view_as_real",
+    "view_as_complex",
+    "set_.source_Storage",
+    "set_.source_Storage_storage_offset",
+    "set_.source_Tensor",
+    "is_set_to",
+)
+# Torch picks a backend inside these by the type of device, and knows none for this one.
+CONVOLUTIONS = ("convolution", "convolution_backward")
+
+
+def ops_with_kernel(key):
+    return set(torch._C._dispatch_get_registrations_for_dispatch_key(key))
+
+
+def register_kernels():
+    # Torch builds these from their `out` forms, so each op is imitated in one place.
+    built_on_out = ops_with_kernel("CompositeExplicitAutogradNonFunctional")
+    on_host = {op for op in ops_with_kernel("CPU") if op.startswith("aten::")} - built_on_out
+    on_host |= {f"aten::{op}" for op in CONVOLUTIONS}
+    views = {f"aten::{op}" for op in VIEWS}
+    for op in on_host - views:
+        register(op, "PrivateUse1", "host")
+    for op in views:
+        register(op, "PrivateUse1", "view")
+    for op in ops_with_kernel("SparseCPU"):
+        register(op, "SparsePrivateUse1", "sparse")
+    register("aten::_copy_from", "PrivateUse1", "copy")
+
+
+def install():
+    state.device_count = 0 if fault == "no_driver" else chosen.device_count
+    state.has_kernel_image = fault != "no_kernel_image"
+    state.corrupts_peer_copies = fault == "peer_copy"
+    state.has_float64 = chosen.backend != "mps"
+    state.falls_back_to_cpu = os.environ.get("PYTORCH_ENABLE_MPS_FALLBACK", "0") != "0"
+
+    torch.utils.rename_privateuse1_backend(module.NAME)
+    torch._register_device_module(module.NAME, module)
+    torch.utils.generate_methods_for_privateuse1_backend()
+    native.standin_start()
+    for index in range(state.device_count):
+        generator = torch.Generator(f"{module.NAME}:{index}")
+        native.standin_set_default_generator(index, ctypes.c_void_p(generator._cdata))
+        module.default_generators.append(generator)
+
+    register_kernels()
+    register_fallback("AutocastPrivateUse1", "fallthrough")
+    native.standin_register_autocast(b"AutocastMPS" if chosen.backend == "mps" else b"AutocastCUDA")
