@@ -25,6 +25,8 @@ class Input:
     # A weight stays float32 under autocast, beside half-precision activations.
     weight: bool = False
     layout: str = "dense"
+    # It stays on the host, whatever device is being examined.
+    on_host: bool = False
 
     def __post_init__(self) -> None:
         if self.dtype is not None and "float" not in self.dtype:

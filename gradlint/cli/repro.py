@@ -44,14 +44,24 @@ def _find(result_id: str, file: Path | None) -> tuple[Result, Report]:
     raise InputError(f"no saved result has the id {result_id!r}; {hint}")
 
 
+def _flags_of(environment: Environment) -> Flags:
+    """Returns the flags that give a worker the settings of this environment."""
+    recorded = environment.flags
+    chosen = {name: True for name in ("deterministic", "cudnn_benchmark") if recorded.get(name) is True}
+    # By default TF32 is off for matrix products and on for convolutions.
+    if recorded.get("tf32_matmul") is True:
+        chosen["tf32"] = True
+    elif recorded.get("tf32_conv") is False:
+        chosen["tf32"] = False
+    return Flags(**chosen)
+
+
 def _shrunk(result: Result, environment: Environment, seconds: float) -> Result:
     """Returns the smallest case that still fails clearly on this machine."""
     from gradlint.scan.runner import Runner
 
-    asked = {"tf32": "tf32_matmul", "deterministic": "deterministic", "cudnn_benchmark": "cudnn_benchmark"}
-    flags = Flags(**{name: True for name, key in asked.items() if environment.flags.get(key) is True})
     try:
-        with Runner(environment.device, flags=flags) as runner:
+        with Runner(environment.device, flags=_flags_of(environment)) as runner:
             setup = attrgetter("torch", "device_name", "threads")
             if setup(runner.environment) != setup(environment):
                 raise InputError("it was measured with another torch, device or thread count")

@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from typing import Any, ClassVar
+from typing import Any, ClassVar, Literal
 
 from pydantic import BaseModel, ConfigDict, Field
 
@@ -32,6 +32,8 @@ class Probe(BaseModel):
     variants: ClassVar[tuple[dict[str, Any], ...]] = ()
     # The name for gradlint.patch() that replaces what this probe examines.
     cure: ClassVar[str | None] = None
+    # Where the device's flags let this kind of op work in TF32, each float32 case also runs with TF32 off.
+    tf32_kind: ClassVar[Literal["matmul", "conv", "rnn"] | None] = None
 
     target: str = Field("torch", exclude=True)
     dtype: str = Field("float32", exclude=True)

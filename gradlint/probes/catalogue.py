@@ -25,6 +25,7 @@ MODULES = (
     "indexing",
     "reductions",
     "elementwise",
+    "copies",
     "recurrent",
     "detection",
     "optimizers",

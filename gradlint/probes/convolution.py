@@ -13,6 +13,8 @@ from gradlint.probes.shapes import AnyRank, Images, Signals, Volumes, Windows
 
 
 class Convolution(Windows):
+    tf32_kind = "conv"
+
     kernel_size: int = Field(3, ge=1, description="Side of the kernel.")
     stride: int = Field(1, ge=1, description="Stride.")
     padding: int = Field(1, ge=0, description="Zeros added to each side.")

@@ -37,6 +37,7 @@ def recurrent(
 class Recurrent(Probe):
     gates: ClassVar[int]
     states: ClassVar[tuple[str, ...]]
+    tf32_kind = "rnn"
     variants = ({"batch_first": True}, {"bidirectional": True, "bias": False}, {"layers": 2, "bias": False})
 
     steps: int = size(3, "Time steps.", most=33)

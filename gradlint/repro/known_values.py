@@ -114,6 +114,7 @@ def _check_case(result: Result) -> None:
         "autocast": ["on"],
         "compile": ["on"],
         "then": ["sum"],
+        "tf32": ["off"],
     }
     for axis, level in result.axes.items():
         one_of(f"the axis {axis}", level, levels[one_of("an axis", axis, levels)])

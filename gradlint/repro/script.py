@@ -86,10 +86,10 @@ class _Writer:
             return f"{self.source(layouts.collapse)}({drawn}, {declared.layout!r})"
         return drawn
 
-    def _placed(self, values: str, name: str, layout: str) -> str:
+    def _placed(self, values: str, name: str, layout: str, device: str = "DEVICE") -> str:
         if name in self.call.strides:
             return f"{self.source(layouts.with_strides)}({values}, {self.call.strides[name]!r}, DEVICE)"
-        return f"{self.source(layouts.lay_out)}({values}, {layout!r}, DEVICE)"
+        return f"{self.source(layouts.lay_out)}({values}, {layout!r}, {device})"
 
     def _bound(self, fn: Any, workload: Workload, *, compiled: bool = False) -> str:
         """Returns the source of `fn` as a function of the inputs alone."""
@@ -126,7 +126,7 @@ class _Writer:
         declared = workload.grad_output
         body = [
             "values[f'grad_{name}'] = " + self._drawn("f'grad_{name}'", "tuple(output.shape)", declared, seed),
-            "given = " + self._placed("values[f'grad_{name}'].to(output.dtype)", "", declared.layout),
+            "given = " + self._placed("values[f'grad_{name}'].to(output.dtype)", "", declared.layout, "output.device"),
         ]
         if workload.earlier:
             body.append(f"{self.source(layouts.dirty_memory_like)}([output, *inputs.values()], DEVICE)")
@@ -136,7 +136,7 @@ class _Writer:
         placed = []
         for name, declared in workload.inputs.items():
             values = f"values[{name!r}].float()" if name in workload.float32_inputs else f"values[{name!r}]"
-            tensor = self._placed(values, name, declared.layout)
+            tensor = self._placed(values, name, declared.layout, "'cpu'" if declared.on_host else "DEVICE")
             placed.append((name, f"{tensor}.requires_grad_()" if declared.grad else tensor))
         arguments = "fn, inputs, grad_output"
         if autocast:
@@ -204,7 +204,8 @@ class _Writer:
             lines.append(f"torch.set_num_threads({self.environment.threads})")
         for name, value in self.environment.flags.items():
             if name in _SETTINGS and (value or "tf32" in name):  # the others are off by default
-                lines.append(_SETTINGS[name].format(bool(value)))
+                is_turned_off = "tf32" in name and "tf32" in self.result.axes
+                lines.append(_SETTINGS[name].format(bool(value) and not is_turned_off))
         if self.result.cause == Cause.HUNG:
             self.listing.imports.add("import faulthandler")
             lines.append(f"faulthandler.dump_traceback_later({max(round(self.result.seconds), 10)}, exit=True)")

@@ -7,6 +7,7 @@ from contextlib import AbstractContextManager, nullcontext
 
 from gradlint.report.display import Report
 from gradlint.results import Result
+from gradlint.scan.axes.tf32 import with_tf32_off
 from gradlint.scan.config.model import Config
 from gradlint.scan.findings import with_known_issues, with_onsets
 from gradlint.scan.fleet import runner_for
@@ -26,7 +27,8 @@ def scan(
     """
     # The workers import torch while the cases are planned.
     with runner_for(config.device, config.timeout, config.flags) as runner:
-        cases, unplanned = config.planned()
+        planned, unplanned = config.planned()
+        cases = list(with_tf32_off(planned, runner.flags))
         with progress(len(cases)) if progress else nullcontext() as on_result:
             report = runner.report(cases, on_result=on_result, command=command)
         if report is None:

@@ -13,6 +13,7 @@ import torch
 from gradlint import faults, native
 from gradlint.call.call import Call
 from gradlint.call.workload import Workload
+from gradlint.device.flags import without_tf32
 from gradlint.device.refusals import refusal
 from gradlint.device.runtime import supported_dtype
 from gradlint.errors import Unsupported, first_line
@@ -130,7 +131,9 @@ def examine(case: Case, device: torch.device) -> Result:
     """Never raises for what a workload does: that is a `skip` or an `error` result."""
     started = time.perf_counter()
     try:
-        fields = _judged(case, device)
+        # The oracle reads the TF32 flags, so they must stay as they were in the run.
+        with without_tf32() if "tf32" in case.axes else nullcontext():
+            fields = _judged(case, device)
     except Unsupported as error:
         fields = {"status": "skip", "message": str(error)}
     except Exception as error:

@@ -64,7 +64,7 @@ class Values:
             inputs,
             grad_output,
             self.device,
-            placement=dict.fromkeys(inputs, self.device),
+            placement={name: self.device for name, declared in workload.inputs.items() if not declared.on_host},
             autocast=self.dtype if workload.autocast else None,
             compile=workload.compiled,
             generators=self._generators,

@@ -12,7 +12,7 @@ from gradlint.probes import Probe
 from gradlint.scan.axes.sizes import resized
 
 # The axes that change what is computed, and not only how.
-VALUE_AXES = ("values", "then")
+VALUE_AXES = ("values", "then", "tf32")
 REPEATS = 4
 
 # One-signed but not constant: a float32 sum of equal terms rounds the same way at every step, in any kernel.
@@ -113,6 +113,6 @@ def rewritten(probe: Probe, axes: Mapping[str, str]) -> Workload:
             workload = replace(workload, compiled=True)
         elif axis == "then":
             workload = replace(workload, summed=True)
-        else:
+        elif axis != "tf32":  # That is a setting of the process, under which the case is also judged.
             raise ValueError(f"unknown axis {axis!r}")
     return workload

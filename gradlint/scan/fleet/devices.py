@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import socket
 import threading
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import ExitStack, suppress
 
@@ -24,6 +24,10 @@ OnResult = Callable[[Result], object]
 class AllDevices:
     def __init__(self, first: Runner, new_runner: Callable[..., Runner]) -> None:
         self._first, self._new_runner = first, new_runner
+
+    @property
+    def flags(self) -> Mapping[str, object]:
+        return self._first.flags
 
     def report(self, cases: Sequence[Case], on_result: OnResult | None = None, command: str | None = None) -> Report:
         stamp, count = stamping(command), self._first.pool.ready.devices

@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from itertools import chain
 
 from gradlint.report.display import Report
@@ -39,6 +39,14 @@ def gather(report: Report) -> Report | None:
 class TorchrunRank:
     def __init__(self, world: World, runner: Runner) -> None:
         self._world, self._runner = world, runner
+
+    @property
+    def flags(self) -> Mapping[str, object]:
+        """The settings in force on this rank's device. If it cannot start there are none, and the report says why."""
+        try:
+            return self._runner.flags
+        except StartupError:
+            return {}
 
     def _run_alone(self, exchange: Exchange, cases: Sequence[Case]) -> Iterator[Result]:
         try:

@@ -5,7 +5,7 @@ from __future__ import annotations
 import math
 import os
 import time
-from collections.abc import Callable, Iterable, Iterator, Sequence
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from datetime import datetime, timezone
 
 import psutil
@@ -67,6 +67,11 @@ class Runner:
         """Waits for the first worker. Raises InputError if the device is absent or no worker can start."""
         assert self.pool.ready.environment
         return self.pool.ready.environment
+
+    @property
+    def flags(self) -> Mapping[str, object]:
+        """The settings in force on the device."""
+        return self.environment.flags
 
     def _width(self) -> int:
         most = _MOST_CPU_WORKERS if self.environment.device == "cpu" else _MOST_DEVICE_WORKERS

@@ -34,6 +34,8 @@ class WorkerPool:
         # Another thread sets this to interrupt the one that listens.
         self.interrupted = False
         self._ready: Ready | None = None
+        # Why the first worker could not start.
+        self._failure: StartupError | None = None
         self._setup = setup
         self._events: SimpleQueue[tuple[WorkerHandle, bytes]] = SimpleQueue()
         self._launcher: Launcher | None = None
@@ -47,9 +49,14 @@ class WorkerPool:
     @property
     def ready(self) -> Ready:
         """The first worker's description of itself and its device. Reading it starts a worker if none has run."""
+        if not self._ready and not self._failure:
+            try:
+                self.ensure_workers(1)
+            except StartupError as error:
+                self._failure = error
         if not self._ready:
-            self.ensure_workers(1)
-        assert self._ready
+            assert self._failure
+            raise self._failure
         return self._ready
 
     def add(self) -> WorkerHandle:
