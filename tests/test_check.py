@@ -486,3 +486,15 @@ def test_a_pass_says_how_much_it_saw():
     found = result(lambda x: x.exp(), x, reference=torch.exp)
     assert found.status == "pass"
     assert (found.gradients[0].examined, found.gradients[0].resolution) == (0.75, pytest.approx(2**-15))
+
+
+def test_the_modules_of_a_bound_method_are_judged():
+    class Trainer:
+        def __init__(self):
+            self.model = torch.nn.Linear(8, 4)
+
+        def loss(self, x):
+            return self.model(x).square()
+
+    judged = result(Trainer().loss, leaf(5, 8)).gradients
+    assert [gradient.name for gradient in judged] == ["x", "model.weight", "model.bias"]

@@ -66,8 +66,6 @@ class Call:
 
     # What it should give. `formula` has the signature of `fn` and shares no code with it.
     formula: Callable[..., Any] | None = None
-    # The formula is a single kernel that works in float32, however many ops it takes to call it.
-    formula_is_kernel: bool = False
     # `fn` is known to cast, capture and draw nothing, so it runs in float64 unaided, which is faster.
     follows_input_dtype: bool = False
     # False where the gradient is by design not the derivative.

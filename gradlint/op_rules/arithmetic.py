@@ -112,7 +112,6 @@ _NORMS = ("native_batch_norm", "_native_batch_norm_legit", "native_layer_norm", 
 # rounding of it. Each entry takes the arguments and the results, and returns the size of that value for each result.
 LARGER_INTERMEDIATES: dict[str, Callable[[Given, Sequence[Tensor]], Sequence[Tensor]]] = {
     "_log_softmax": _sum_of_exponentials,
-    "_softmax_backward_data": lambda given, results: [(given["grad_output"] * given["output"]).abs()],
     "logsumexp": _sum_of_exponentials,
     "binary_cross_entropy_with_logits": _logits,
     "gelu": lambda given, results: [given["self"].abs()],
@@ -122,6 +121,18 @@ LARGER_INTERMEDIATES: dict[str, Callable[[Given, Sequence[Tensor]], Sequence[Ten
     **dict.fromkeys(("native_layer_norm_backward", "native_group_norm_backward"), _centred_gradient),
     **dict.fromkeys((*_RESAMPLERS, *(f"{name}_backward" for name in _RESAMPLERS)), _coordinates),
 }
+
+
+def _glu_backward(given: Given) -> Tensor:
+    """torch stores the sigmoid in the input's dtype, where it may round to 1."""
+    linear, gate = given["self"].chunk(2, given["dim"])
+    sigmoid, grad_output = gate.sigmoid(), given["grad_output"]
+    of_gate = torch.ops.aten.sigmoid_backward(grad_output * linear, sigmoid)
+    return torch.cat([grad_output * sigmoid, of_gate], given["dim"])
+
+
+# These ops are several kernels, with a rounding after each. An entry takes the arguments and runs those kernels.
+SEVERAL_KERNELS: dict[str, Callable[[Given], Tensor]] = {"glu_backward": _glu_backward}
 
 # With p=inf, these find the largest difference again by its equality with their last argument, the saved distance.
 # Rounding that alone would part the two, as no real kernel does, so each entry computes it anew.

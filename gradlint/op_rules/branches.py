@@ -91,6 +91,9 @@ def _follow_pixels(op: Any, given: Given, real: Sequence[Tensor], is_near: IsNea
     return of_input, of_grid
 
 
+# These torch functions choose among ties in another way under a dispatch mode, where their choice cannot be recorded.
+CHOOSE_UNOBSERVED = ("quantile", "nanquantile")
+
 BRANCHES: dict[str, Branch] = {
     # The backward passes of abs, clamp, maximum and amax are made of these.
     **dict.fromkeys(("ge", "gt", "le", "lt", "eq", "ne"), _by_operands("self", "other", is_comparison=True)),
@@ -101,7 +104,7 @@ BRANCHES: dict[str, Branch] = {
     ),
     "_prelu_kernel_backward": _by_operands("self"),
     "elu_backward": _by_operands("self_or_result"),
-    **dict.fromkeys(("max", "min", "median", "kthvalue", "topk", "sort", "cummax", "cummin"), _by_indices()),
+    **dict.fromkeys(("max", "min", "median", "mode", "kthvalue", "topk", "sort", "cummax", "cummin"), _by_indices()),
     **dict.fromkeys(("max_pool2d_with_indices", "adaptive_max_pool2d"), _by_indices(pooled_dims=2)),
     **dict.fromkeys(("max_pool3d_with_indices", "adaptive_max_pool3d"), _by_indices(pooled_dims=3)),
     **dict.fromkeys(

@@ -103,6 +103,14 @@ def _unpool(run: Callable[[Given], Any], given: Given, fixed: Fixed) -> Any:
     return result.flatten(-dims).scatter_add(-1, given["indices"].flatten(-dims), change.flatten(-dims)).view_as(result)
 
 
+def _mode(run: Callable[[Given], Any], given: Given, fixed: Fixed) -> Any:
+    """The commonest value jumps when its ties are parted, and the gradient is for the one element that the op names."""
+    values, indices = map(fixed, run(given))
+    change, dim = torch.atleast_1d(given["self"] - fixed(given["self"])), given.get("dim", -1)
+    chosen = change.gather(dim, indices if indices.dim() == change.dim() else indices.unsqueeze(dim))
+    return values + chosen.view_as(values), indices
+
+
 def _fake_quantize(run: Callable[[Given], Any], given: Given, fixed: Fixed) -> Any:
     """The gradient goes straight through the rounding, for the elements that the op's mask says are in range."""
     result, in_range = map(fixed, run(given))
@@ -119,6 +127,7 @@ CONVENTIONS: dict[str, Convention] = {
     "_standard_gamma": _gamma,
     "_sample_dirichlet": _dirichlet,
     **dict.fromkeys(("max_unpool2d", "max_unpool3d"), _unpool),
+    "mode": _mode,
     "fake_quantize_per_tensor_affine_cachemask": _fake_quantize,
     "fake_quantize_per_channel_affine_cachemask": _fake_quantize,
     "_fake_quantize_per_tensor_affine_cachemask_tensor_qparams": _fake_quantize,

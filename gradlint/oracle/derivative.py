@@ -16,6 +16,7 @@ from weakref import WeakKeyDictionary
 from gradlint.call.tensors import overlaps
 from gradlint.op_rules.conventions import CONVENTIONS
 from gradlint.oracle import constants
+from gradlint.oracle.chunks import joint_norm
 from gradlint.oracle.reference.differences import TOLERANCE, Point, Slopes, scale_of
 from gradlint.oracle.reference.runs import Reference
 from gradlint.results import Cause
@@ -180,8 +181,9 @@ class _Examination:
 
     def off_the_kinks(self, names: list[str]) -> None:
         jittered = self.point.jittered(names, 1.0)
-        for name in _suspects(jittered, names):
-            if jittered.agrees([name]):
+        suspects = _suspects(jittered, names)
+        for name in suspects:
+            if len(suspects) > 1 and jittered.agrees([name]):
                 continue
             if self.is_full:
                 self.outcomes[name] = Unsure("it was left unmeasured after other gradients disagreed with the forward")
@@ -193,6 +195,9 @@ class _Examination:
         for name in cleared[:_MOST_MEASURED]:
             if (smooth_part := self.point.where_neighbours_agree(name, jittered, opposite)) is not None:
                 self.measure_if_smooth(smooth_part, name)
+            if (found := self.point.beyond_both_sides(name, jittered, opposite)) is not None:
+                given, sound, gap = (joint_norm([tensor]) for tensor in (*found, found[0] - found[1]))
+                self.outcomes[name] = Disagreement(given / sound, gap / sound) if sound else Disagreement(None, None)
 
 
 def _outcomes(reference: Reference) -> dict[str, Outcome]:

@@ -70,7 +70,6 @@ class Values:
             generators=self._generators,
             earlier=earlier,
             formula=bound(formula) if formula else None,
-            formula_is_kernel=workload.fixed is not None and not workload.summed,
             derivative=workload.derivative,
             forward_outputs=workload.outputs,
             is_step=workload.step,

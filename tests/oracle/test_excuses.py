@@ -1,10 +1,11 @@
 """A convention or a declared precision excuses what it explains, and nothing else."""
 
+import pytest
 import torch
 import torch.nn.functional as F
 from torch import finfo
 
-from tests.oracle.planting import leaf, result, spoiled
+from tests.oracle.planting import custom, leaf, result, spoiled
 
 
 def test_a_spatial_transformer_passes_at_its_identity():
@@ -47,3 +48,75 @@ def test_a_kink_in_one_element_does_not_hide_a_fault_in_the_others():
 
     assert result(torch.relu, x).status == "pass"
     assert result(lambda x: too_large(x).relu(), x).status == "fail"
+
+
+@pytest.mark.parametrize("dtype", [torch.float32, torch.float16, torch.bfloat16])
+def test_a_forward_that_branches_on_its_dtype_is_held_to_the_branch_that_ran(dtype):
+    def normalize(x):
+        epsilon = {torch.float64: 1e-12, torch.float32: 1e-2}.get(x.dtype, 1.0)
+        return x / (x.square().mean(-1, keepdim=True) + epsilon).sqrt()
+
+    too_large, x = spoiled(lambda grad: grad * 1.1, in_float64=False), leaf(20, 40, dtype=dtype)
+    assert result(normalize, x).status == "pass"
+    assert result(lambda x: normalize(too_large(x)), x).status == "fail"
+
+
+def test_a_function_that_is_right_in_float64_alone_is_not_excused_by_its_branch():
+    square = custom(lambda x: x * x if x.dtype == torch.float64 else x * x + 1, lambda g, x: 2 * g * x)
+    assert result(square, leaf(40)).outputs[0].status == "fail"
+
+
+def test_ctc_loss_is_excused_only_after_a_log_softmax():
+    def loss(x):
+        return F.ctc_loss(x, torch.tensor([[1, 2]]), [6], [2])
+
+    assert result(lambda x: loss(x.log_softmax(-1)), leaf(6, 1, 4)).status == "pass"
+    assert result(lambda x: loss(x.log_softmax(-1) * 0.7), leaf(6, 1, 4)).status == "fail"
+
+
+def test_a_straight_through_gradient_hides_no_fault_in_another_input():
+    def quantized(w):
+        return (w * 4).round() / 4
+
+    untransposed = custom(lambda x, w: x @ quantized(w), lambda g, x, w: (g @ quantized(w), x.T @ g))
+    assert result(untransposed, leaf(16, 8), leaf(8, 8, seed=1)).cause == "disagrees with its forward"
+
+
+def test_a_function_whose_inputs_autocast_narrows_is_held_to_that_dtype():
+    class Product(torch.autograd.Function):
+        @staticmethod
+        @torch.amp.custom_fwd(device_type="cpu", cast_inputs=torch.bfloat16)
+        def forward(ctx, x, weight):
+            ctx.save_for_backward(x, weight)
+            return x @ weight
+
+        @staticmethod
+        @torch.amp.custom_bwd(device_type="cpu")
+        def backward(ctx, grad):
+            x, weight = ctx.saved_tensors
+            return grad @ weight.T, x.T @ grad
+
+    product = torch.autocast("cpu", torch.bfloat16)(Product.apply)
+    assert result(product, leaf(32, 64), leaf(64, 32, seed=1)).status == "pass"
+
+
+@pytest.mark.parametrize("autocast", [False, True])
+def test_a_row_that_a_finite_mask_hides_is_no_finding(autocast):
+    mask = torch.zeros(12, 12).index_fill(0, torch.arange(4), torch.finfo(torch.float32).min)
+
+    def attention(query, key, value):
+        with torch.autocast("cpu", torch.bfloat16, enabled=autocast):
+            return (query @ key.T / 8 + mask).softmax(-1) @ value
+
+    assert not result(attention, *(leaf(12, 32, seed=seed) for seed in range(3))).is_finding
+
+
+def test_the_mode_of_many_ties_passes_and_hides_no_fault():
+    x = leaf(3000, dtype=torch.bfloat16)
+    assert result(lambda x: x.mode().values, x).status == "pass"
+    assert result(lambda x: spoiled(lambda grad: grad * 1.1)(x).mode().values, x).status == "fail"
+
+
+def test_a_gate_whose_sigmoid_rounds_to_one_is_no_finding():
+    x = torch.tensor([[9.0, 0.5, 6.5, 0.25]], dtype=torch.bfloat16, requires_grad=True)
+    assert result(F.glu, x).status == "pass"

@@ -4,7 +4,7 @@ import pytest
 import torch
 import torch.nn.functional as F
 
-from tests.oracle.planting import leaf, result, spoiled
+from tests.oracle.planting import custom, leaf, result, spoiled
 
 
 @pytest.mark.parametrize("kink", [F.relu, torch.abs, lambda y: F.max_pool1d(F.pad(y[..., None], (1, 0)), 2)[..., 0]])
@@ -46,3 +46,47 @@ def test_a_captured_float64_tensor_is_left_as_it_was():
     before, wrong = floor.clone(), spoiled(lambda g: g * 1.1, in_float64=False)
     assert result(lambda x: torch.maximum(wrong(x), floor.to(x.dtype)), leaf(8, 50)).status == "fail"
     assert torch.equal(floor, before)
+
+
+def with_zeros():
+    return leaf(8, 16).detach().index_fill(1, torch.arange(3), 0.0).requires_grad_()
+
+
+@pytest.mark.parametrize(("slope", "status"), [(0, "pass"), (0.5, "pass"), (1, "pass"), (2, "fail"), (-1, "fail")])
+def test_the_slope_on_a_kink_lies_between_those_of_its_sides(slope, status):
+    relu = custom(torch.relu, lambda g, x: g * torch.where(x == 0, slope, (x > 0).to(x.dtype)))
+    assert result(relu, with_zeros()).status == status
+
+
+MIXING = leaf(16, 16, seed=1).detach()
+ON_KINKS = {
+    "sum of one-sided pieces": lambda x: x.clamp(min=0) + 0.5 * x.clamp(max=0),
+    "neither piece": lambda x: x.relu() - 0.5 * (-x).relu(),
+    "many kinks for each element": lambda x: x + ((x * (x == 0)) @ MIXING).clamp(min=0) @ MIXING,
+    "ties": lambda x: x[:, :3].amax(1) - x[:, :3].amin(1) + x.sum(1),
+    "norm": lambda x: x[:, :3].norm(dim=1) + x.sum(1),
+}
+
+
+@pytest.mark.parametrize("name", ON_KINKS)
+def test_what_autograd_makes_of_a_kink_is_sound(name):
+    assert result(ON_KINKS[name], with_zeros()).status == "pass"
+
+
+def test_a_kink_hides_no_gradient_that_is_wrong_at_the_exact_point_of_other_elements():
+    def softplus(x):
+        return x.clamp(min=0) + torch.log1p(torch.exp(-x.abs()))
+
+    assert result(lambda x: (softplus(x), x[0, 0].relu()), with_zeros()).status == "fail"
+
+
+@pytest.mark.parametrize("shape", [(1, 3), (1, 5), (4, 3), (4, 5), (30, 40)])
+@pytest.mark.parametrize("middle", [torch.median, lambda x: x.median(1).values, lambda x: x.sort(1).values[:, 1]])
+def test_any_one_of_equal_values_may_have_the_gradient_of_their_median(middle, shape):
+    assert result(middle, torch.ones(shape, requires_grad=True)).status == "pass"
+
+
+def test_a_quantile_among_ties_passes_and_hides_no_fault():
+    x = leaf(6, 19).detach().round().requires_grad_()
+    assert result(lambda x: x.quantile(0.3, 1), x).status == "pass"
+    assert result(lambda x: spoiled(lambda g: g * 1.1)(x).quantile(0.3, 1), x).status == "fail"

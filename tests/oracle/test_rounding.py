@@ -110,3 +110,12 @@ def test_the_rounding_of_a_long_batch_mean_is_no_finding_and_hides_no_fault():
 
     assert result(normalized, x, bias, grad_output=far_from_zero).status in ("pass", "skip")
     assert result(lambda x, bias: normalized(too_large(x), bias), x, bias, grad_output=far_from_zero).status == "fail"
+
+
+def test_a_float32_coordinate_may_be_off_by_a_rounding_of_the_largest():
+    assert result(lambda x: F.interpolate(x, size=7001, mode="linear"), leaf(1, 2, 4099)).status == "pass"
+
+
+def test_a_python_number_is_a_float32_to_the_kernel():
+    near = (leaf(500).detach() * 1e-3 + 0.1).half().requires_grad_()
+    assert result(lambda x: (x.float() - 0.1) * 1000, near).status == "pass"

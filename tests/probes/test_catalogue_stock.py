@@ -174,6 +174,12 @@ def short_index():
     return error(op, formula, positive(6, 5), positive(14, 5))
 
 
+def unread_tie():
+    index, src = torch.zeros(1, 5, dtype=torch.int64), positive(1, 5).repeat(2, 1)
+    op, formula = lambda x, src: x.scatter_reduce(0, index, src, "amax"), lambda x, src: src[:1].maximum(x)
+    return error(op, formula, torch.zeros(1, 5), src)
+
+
 def one_row_index():
     index = torch.randint(6, (129, 1)).T
     hit = torch.arange(6)[:, None] == index
@@ -291,6 +297,7 @@ SCANNED = {
         antialias_to_one_column,
     ),
     "short-index": ("scatter_reduce", {"reduce": "prod", "short_index": True}, {}, short_index),
+    "short-index-tie": ("scatter_reduce", {"reduce": "amax", "short_index": True}, {}, unread_tie),
     "least-finite-row": ("masked_attention", EMPTY_ROWS | {"fill": "min"}, {}, lambda: masked_row(torch.finfo().min)),
     "infinite-row": ("masked_attention", EMPTY_ROWS | {"fill": "inf"}, {}, lambda: masked_row(-torch.inf)),
     "sliding-window": (

@@ -43,8 +43,7 @@ class Budget:
         movement = replace(Size.of(self._squares.sqrt()), peak=math.sqrt(self._peak_squares))
         self.allowed = self.allowed.at_least(movement)
         if measure.size.norm:
-            by_chance = movement.norm / measure.size.norm / math.sqrt(measure.effective_count)
-            self.slope = max(self.slope, math.sqrt(self._slope_squares), by_chance)
+            self.slope = max(self.slope, math.sqrt(self._slope_squares))
         if measure.part == "gradients" and measure.size.norm <= constants.PASS * movement.norm:
             self._allow_vanishing(movement.norm)
 

@@ -47,9 +47,8 @@ def _row_test(budget: Budget) -> Iterator[Grade]:
         return
     # A row that cancels to nearly zero keeps a rounding of its terms, which are like those of the other rows.
     typical = measure.size.norm / math.sqrt(errors.numel())
-    has_grown = measure.got_rows[wrong] > errors[wrong] / 2
-    shares = torch.where(has_grown, constants.floor(budget.unit), errors.new_tensor(constants.ACCUMULATION))
-    budgets = allowed[wrong].maximum(shares * typical).clamp(min=budget.underflow * measure.got.shape[-1] ** 0.5)
+    least = max(constants.ACCUMULATION * typical, budget.underflow * measure.got.shape[-1] ** 0.5)
+    budgets = allowed[wrong].clamp(min=least)
     worst = (errors[wrong] / budgets).argmax()
     yield _graded("row", float(errors[wrong][worst]), float(budgets[worst]), 0.0)
 

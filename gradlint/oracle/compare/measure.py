@@ -114,12 +114,6 @@ class Measure:
     def difference(self) -> Tensor:
         return self._compared.to(torch.float64, copy=True).sub_(self.reference)
 
-    @cached_property
-    def got_rows(self) -> Tensor:
-        """The norm of each last-axis row of the real tensor."""
-        parts = chunks(self.got, width=self.got.shape[-1])
-        return torch.cat([vector_norm(rows.double(), dim=-1) for (rows,) in parts])
-
     def in_run(self, run: Run) -> Tensor:
         """Returns the same tensor of another float64 run, with zeros in the elements that are left out."""
         tensor = getattr(run, self.part)[self.name].contiguous()

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import itertools
 import math
 from collections.abc import Collection
 from copy import copy
@@ -26,6 +27,8 @@ _BETWEEN_JUMPS = 2.0**-36
 # The steps for a forward that works in float32 out of sight, in native code.
 _COARSE_STEPS = (2.0**-10, 2.0**-3)
 _JITTER = 1e-3
+# An element on a kink has two sides if it has one of two slopes at this many other points, each this much nearer.
+_NEIGHBOURS, _NEIGHBOUR_FACTOR = 12, 1e-6
 # An element's scale is at most this many times its size.
 _STRETCH = 256.0
 _DIRECTIONS = 3
@@ -103,12 +106,12 @@ class Point:
         other._options = {"frozen": frozen, "straight_through": straight_through}
         return other
 
-    def jittered(self, names: list[str], sign: float) -> Point:
+    def jittered(self, names: list[str], factor: float, draw: int = 0) -> Point:
         """Returns a point nearby, with these inputs moved off any kink that they lie on."""
-        generator, inputs = generator_for("jitter"), dict(self.inputs)
+        generator, inputs = generator_for(f"jitter {draw}" if draw else "jitter"), dict(self.inputs)
         for name in names:
             jitter = torch.rand(inputs[name].shape, generator=generator, dtype=torch.float64, device="cpu") * 2 - 1
-            inputs[name] = torch.addcmul(inputs[name].double(), self.scales[name], jitter, value=sign * _JITTER)
+            inputs[name] = torch.addcmul(inputs[name].double(), self.scales[name], jitter, value=factor * _JITTER)
         run = self.reference.run(self.reference.mode(), wide_copies(inputs))
         return Point(self.reference, inputs, run, self.scales, self.with_conventions)
 
@@ -117,10 +120,43 @@ class Point:
         here, first, second = (point._gradients[name] for point in (self, one, other))
         jump = (here - (first + second) / 2).abs_()
         chosen = (jump > 100 * (first - second).abs_()) & (jump > 0.01 * first.abs())
-        if not chosen.any():
+        if not (chosen.any() and self._is_apart(name, chosen)):
             return None
         scales = {name: self.scales[name] * chosen}
         return Point(self.reference, self.inputs, self.run, scales, self.with_conventions).assuming()
+
+    def _is_apart(self, name: str, chosen: Tensor) -> bool:
+        """Returns whether moving these elements has the same effect whether or not the others move too.
+
+        A median does not depend on any one of many equal values alone, and yet one of them rightly has the gradient.
+        """
+        step = self._step(self.sizes[name], _CENTRAL_STEP)
+        tolerance = TOLERANCE * self.sizes[name] + 4 * _FINE_ROUNDOFF * self._magnitude / step
+        for direction in self._random_directions(name):
+            own, rest = direction * chosen, direction * ~chosen
+            of_rest = self._slope({name: rest}, step)
+            for signed in (own, -own):
+                together = self._slope({name: signed + rest}, step)
+                if not abs(together - of_rest - self._slope({name: signed}, step)) <= tolerance:
+                    return False
+        return True
+
+    def beyond_both_sides(self, name: str, one: Point, other: Point) -> tuple[Tensor, Tensor] | None:
+        """Returns the gradient and the nearest sound one, if an element on a kink has a slope that neither side has.
+
+        A sound slope lies among those of the two sides, their sum, and zero, which is what autograd makes of a function
+        that is put together from one-sided pieces. Only an element that has exactly two sides is held to that.
+        """
+        here, first, second = (point._gradients[name] for point in (self, one, other))
+        sound = torch.stack([first, second, first + second, torch.zeros_like(first)])
+        nearest, width = here.clamp(sound.amin(0), sound.amax(0)), (first - second).abs_()
+        chosen = ((here - nearest).abs_() > width / 4) & (width > sound.abs().amax(0) / 8)
+        for draw in range(1, 1 + _NEIGHBOURS):
+            if not chosen.any():
+                return None
+            third = self.jittered([name], _NEIGHBOUR_FACTOR, draw)._gradients[name]
+            chosen &= torch.minimum((third - first).abs_(), (third - second).abs_()) < width / 16
+        return (here, nearest.where(chosen, here)) if chosen.any() else None
 
     def _slope(self, directions: Named, step: float) -> float:
         """Returns a one-sided difference, which is NaN if the step leaves the function's domain."""
@@ -217,9 +253,12 @@ class Point:
         limit = slopes.gap / 100 + 4 * slopes.roundoff
         if not all(error <= limit for error in slopes.errors):
             return False
-        first, second, _ = self._random_directions(name)
-        along_sum = self._slope({name: first.double() + second}, self._step(self.sizes[name], _CENTRAL_STEP))
-        return abs(along_sum - slopes.measured[0] - slopes.measured[1]) <= 4 * limit
+        directions, step = self._random_directions(name), self._step(self.sizes[name], _CENTRAL_STEP)
+        for (one, other), sign in itertools.product(itertools.combinations(range(_DIRECTIONS), 2), (1, -1)):
+            along_both = self._slope({name: directions[one].double() + sign * directions[other]}, step)
+            if not abs(along_both - slopes.measured[one] - sign * slopes.measured[other]) <= 4 * limit:
+                return False
+        return True
 
     def share_along_gradient(self, name: str, *, coarse: bool) -> float:
         """Returns the least-squares factor from the gradient to the true derivative."""

@@ -18,9 +18,15 @@ from gradlint.device.flags import autocast_dtype, tf32_enabled
 from gradlint.errors import Unsupported
 from gradlint.op_rules import random_ops
 from gradlint.op_rules.arithmetic import ALLOCATORS, ATTENTION_SOFTMAX, PRODUCTS, READ_STRIDES, RECURRENT
-from gradlint.op_rules.branches import BRANCHES
+from gradlint.op_rules.branches import BRANCHES, CHOOSE_UNOBSERVED
 from gradlint.oracle import constants
-from gradlint.oracle.reference.recording import Recording, declared_cast, declares_precision, transparent
+from gradlint.oracle.reference.recording import (
+    Recording,
+    declared_cast,
+    declares_precision,
+    place_reading_dtype,
+    transparent,
+)
 from gradlint.torch_private import (
     EagerDispatchMode,
     by_name,
@@ -29,6 +35,7 @@ from gradlint.torch_private import (
     in_backward,
     in_function_forward,
     op_name,
+    unobserved,
     written_arguments,
 )
 
@@ -51,6 +58,7 @@ class Float64(EagerDispatchMode):
         self.call, self.dtype, self.recording, self.near = call, dtype, recording, near
         self._draws = iter(recording.draws or ()) if recording else None
         self._choices = {name: iter(each) for name, each in recording.choices.items()} if recording and near else {}
+        self._dtypes_read = {at: iter(each) for at, each in recording.dtypes_read.items()} if recording and near else {}
         # Each tensor from outside, and the one copy that stands for it, so that what is written to it is read back.
         self._captured: dict[int, tuple[Tensor, Tensor]] = {}
         self._op_count = 0
@@ -64,7 +72,7 @@ class Float64(EagerDispatchMode):
         # What the run met.
         self.ops: set[str] = set()
         self.declared_unit = 0.0
-        self.needs_recording = self.reads_strides = self.allocates = False
+        self.needs_recording = self.reads_strides = self.reads_dtype = self.allocates = False
 
     @contextmanager
     def active(self) -> Iterator[None]:
@@ -107,6 +115,11 @@ class Float64(EagerDispatchMode):
             return self.dtype
         real = self.recording.finfo_dtypes
         return real.get(place) or next(iter(real.values()), self.dtype)
+
+    def dtype_read_at(self, place: Hashable, own: torch.dtype) -> torch.dtype:
+        """Returns what the real run read at this place, so that both runs take the same branch on it."""
+        self.reads_dtype = True
+        return next(self._dtypes_read[place], own) if place in self._dtypes_read else own
 
     def in_custom_function(self) -> bool:
         if not in_backward():
@@ -204,8 +217,14 @@ class _FunctionWatcher(TorchFunctionMode):
     def __torch_function__(self, fn: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
         if declares_precision():
             self.run.note_autocast()
-        self.run.in_rnn |= getattr(fn, "__name__", "") in RECURRENT
-        return fn(*args, **(kwargs or {}))
+        name, kwargs = getattr(fn, "__name__", ""), kwargs or {}
+        self.run.in_rnn |= name in RECURRENT
+        if name in CHOOSE_UNOBSERVED and type(self.run) is Float64:
+            with unobserved():
+                return fn(*self.run.promote(args), **self.run.promote(kwargs))
+        result = fn(*args, **kwargs)
+        place = place_reading_dtype(fn)
+        return self.run.dtype_read_at(place, result) if place else result
 
 
 class NanInUnwritten(Float64):

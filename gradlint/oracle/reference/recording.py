@@ -13,6 +13,7 @@ from unittest.mock import patch
 
 import torch
 from torch import Tensor
+from torch.overrides import TorchFunctionMode
 from torch.utils.checkpoint import CheckpointFunction
 
 from gradlint.call.call import Call, Run
@@ -45,6 +46,8 @@ class Recording:
     choices: dict[str, list[list[Tensor]]] = field(default_factory=lambda: defaultdict(list))
     # The dtype that each place in the code gave to `torch.finfo`.
     finfo_dtypes: dict[Hashable, torch.dtype] = field(default_factory=dict)
+    # What each place in the user's forward read from `Tensor.dtype`, in order.
+    dtypes_read: dict[Hashable, list[torch.dtype]] = field(default_factory=lambda: defaultdict(list))
     # The Python floats that its ops were given.
     numbers: set[float] = field(default_factory=set)
     # The half-precision dtypes that the forward declared, by autocast or by a cast outside any custom Function.
@@ -62,6 +65,15 @@ def declared_cast(op: Any, args: Any, kwargs: Any) -> torch.dtype | None:
     """Returns the half-precision dtype to which the user's forward casts a tensor that requires a gradient."""
     casts = op is torch.ops.aten._to_copy.default and kwargs.get("dtype") in constants.HALF
     return kwargs["dtype"] if casts and args[0].requires_grad and declares_precision() else None
+
+
+def place_reading_dtype(fn: Any) -> Hashable | None:
+    """Returns the place of the call, if a function mode was called because the user's forward reads `Tensor.dtype`."""
+    if getattr(fn, "__self__", None) is not Tensor.dtype or not declares_precision():
+        return None
+    caller = sys._getframe(2)
+    is_ours = caller.f_globals.get("__name__", "").startswith(("gradlint.call.", "gradlint.oracle."))
+    return None if is_ours else (caller.f_code, caller.f_lasti)
 
 
 @contextmanager
@@ -124,6 +136,24 @@ class _Recorder(EagerDispatchMode):
         return result
 
 
+class _DtypeRecorder(TorchFunctionMode):
+    def __init__(self, recording: Recording) -> None:
+        super().__init__()
+        self.recording = recording
+
+    def __torch_function__(self, fn: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
+        result = fn(*args, **(kwargs or {}))
+        if place := place_reading_dtype(fn):
+            self.recording.dtypes_read[place].append(result)
+        return result
+
+
+def _is_same_draw(first: Tensor, second: Tensor) -> bool:
+    if first.shape != second.shape:
+        return False
+    return joint_norm([widen(first) - widen(second)]) <= _SAME_DRAWS * joint_norm([first])
+
+
 def record(call: Call, observed: Run) -> Recording:
     """Runs the call again on its device, eagerly and from the same generator states."""
     recording = Recording()
@@ -137,12 +167,9 @@ def record(call: Call, observed: Run) -> Recording:
         if dtype := autocast_dtype(call.device.type):
             recording.declared_dtypes.add(dtype)
 
-    with eagerly(), transparent(note_finfo, note_autocast), _Recorder(recording, call.device) as recorder:
+    recorder = _Recorder(recording, call.device)
+    with eagerly(), transparent(note_finfo, note_autocast), _DtypeRecorder(recording), recorder:
         again = alone.run()
-    pairs = [(output, again.outputs[name]) for name, output in observed.outputs.items()]
-    same_draws = all(
-        first.shape == second.shape and joint_norm([widen(first) - widen(second)]) <= _SAME_DRAWS * joint_norm([first])
-        for first, second in pairs
-    )
+    same_draws = all(_is_same_draw(output, again.outputs[name]) for name, output in observed.outputs.items())
     recording.draws = recorder.draws if same_draws else None
     return recording

@@ -19,6 +19,7 @@ from gradlint.call.tensors import address, overlaps
 from gradlint.op_rules.arithmetic import (
     LARGER_INTERMEDIATES,
     SAVED_DISTANCES,
+    SEVERAL_KERNELS,
     is_pointwise,
     saves_statistics,
     summed_length,
@@ -92,6 +93,9 @@ class Rounded(Float64):
 
     def dispatch(self, op: Any, args: Any, kwargs: Any) -> Any:
         name, in_function = op_name(op), self.in_custom_function()
+        if name in SEVERAL_KERNELS:
+            with self:
+                return SEVERAL_KERNELS[name](by_name(op, args, kwargs))
         originals = list(_floats((*args, *kwargs.values())))
         for tensor in originals:
             if address(tensor) in self._unrounded and (tensor.grad_fn is not None or not in_function):
@@ -149,13 +153,13 @@ class Rounded(Float64):
         assert dtype is not None
         if tensor.is_complex():
             tensor = torch.view_as_real(tensor.conj() if tensor.is_conj() else tensor)
-        rounded = nearest = tensor.to(dtype)
-        if not self._to_nearest:
-            sizes, lost = tensor.abs(), (nearest - tensor).abs_()
-            # A value that the op only passed on stays as it is, since a backward may look for it by equality.
-            passed_on = lost == 0 if dtype == torch.float32 else lost <= 2 * constants.FLOAT32_NOISE * sizes
+        if self._to_nearest:
+            rounded = tensor.to(dtype)
+        else:
             share = max(constants.FLOAT32_NOISE, min(terms * constants.DRIFT_PER_TERM, constants.DRIFT_CAP))
-            reach = torch.maximum(_half_ulp(tensor, constants.roundoff(dtype)), sizes.mul_(share)).copysign_(tensor)
-            rounded = tensor.where(passed_on, tensor.addcmul(reach, self._noise(tensor)).to(dtype))
+            reach = torch.maximum(_half_ulp(tensor, constants.roundoff(dtype)), tensor.abs().mul_(share)).copysign_(
+                tensor
+            )
+            rounded = tensor.addcmul(reach, self._noise(tensor)).to(dtype)
         # These runs are about digits and not range, so a value that would overflow, such as a mask, stays as it is.
         tensor.copy_(tensor.where(~rounded.isfinite(), rounded))

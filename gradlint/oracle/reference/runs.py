@@ -63,6 +63,8 @@ class Reference:
             if any(output.isnan().any() for output in self.exact.outputs.values()):  # as the gaps of a copy hold
                 raise Unsupported("it restrides an input, and may read memory that is no part of that input")
         self.ops = self._exact_mode.ops
+        # The real run may have taken another branch: at a kink, or where the forward looks at a dtype.
+        self.may_branch = self._exact_mode.reads_dtype or bool(self.ops & BRANCHES.keys())
         declared = recording.declared_dtypes if recording and call.formula else ()
         # The unit roundoff of that dtype, or of a coarser one that autocast, TF32 or a cast in the forward declares.
         self.unit = max(self._exact_mode.declared_unit, *map(constants.roundoff, (self.dtype, *declared)))
@@ -133,8 +135,7 @@ class Reference:
 
         def real_dtype(tensor: Tensor) -> torch.dtype:
             """A constant that is coarser than the call, such as a mask, is promoted by the ops that take it."""
-            own = min(constants.coarsest([tensor.dtype]), self.dtype, key=constants.roundoff)
-            return torch.float32 if self.call.formula_is_kernel else own
+            return min(constants.coarsest([tensor.dtype]), self.dtype, key=constants.roundoff)
 
         for name, tensor in inputs.items():
             if tensor.is_floating_point():
@@ -196,11 +197,11 @@ def reference_for(call: Call, observed: Run, recorded: Call | None = None) -> Re
 
 
 def following_real_run(reference: Reference, call: Call, observed: Run) -> Reference:
-    """Returns a reference that also knows the real run's choices at kinks, and the precision that it declares.
+    """Returns a reference that also knows the branches that the real run took, and the precision that it declares.
 
     Learning those takes another real run, so this is asked for only after a tensor has missed its floor.
     """
-    if not call.may_rerun or not (call.formula or reference.ops & BRANCHES.keys()):
+    if not call.may_rerun or not (call.formula or reference.may_branch):
         return reference
     try:
         recording = record(call, observed)
