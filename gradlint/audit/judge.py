@@ -20,6 +20,7 @@ from gradlint.audit.settings import Settings
 from gradlint.call.call import Call, Run
 from gradlint.call.isolation import Refused, ReplayGuard, isolated
 from gradlint.call.tensors import drawn_grad_output
+from gradlint.device.backends import backend_of
 from gradlint.errors import Unsupported
 from gradlint.fixes.cure import is_cured
 from gradlint.fixes.overrides import OVERRIDES
@@ -181,6 +182,13 @@ def _reads_new_memory(capture: Capture) -> bool:
     return any(nonfinite_kind(again[name]) > nonfinite_kind(real) for name, real in observed.gradients.items())
 
 
+def _fallbacks(capture: Capture) -> tuple[str, ...]:
+    """Returns the ops of a call that run on the CPU in place of its device, which only another run can show."""
+    if backend_of(capture.call.device).fallback_sign is None:
+        return ()
+    return tuple(dict.fromkeys(op for part in capture.slices for op in call_of(capture, part)[0].run().fell_back))
+
+
 def skip_reason(capture: Capture, scaled: bool) -> str:
     """Says why these values are not worth judging, if so. Under a GradScaler, gradients overflow now and then."""
     grad_outputs = [grad_output for part in capture.slices for grad_output in part.grad_outputs.values()]
@@ -231,4 +239,6 @@ def check(capture: Capture, settings: Settings) -> dict[str, Any]:
             verdict = again("only zeros reached it in the backward pass, so it was run again with a drawn gradient")
         elif verdict.status == "pass" and _reads_new_memory(capture):
             verdict = again("it was right on this step, and wrong when it was run again with NaN in new memory")
+        if verdict.status != "skip":
+            verdict = verdict.after_fallback(_fallbacks(capture))
         return verdict.fields() | (advice(capture, settings.save_tensors) if verdict.status in FINDINGS else {})

@@ -10,12 +10,19 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from gradlint.call.layouts import dirty_memory_like
+from gradlint.call.layouts import dirty_memory, sizes_like
 from gradlint.call.replay import GradOutput, Named, replay
 from gradlint.call.tensors import strided_copy
+from gradlint.device.backends import backend_of
+from gradlint.device.fallback import cpu_fallbacks
 from gradlint.device.generators import GeneratorStates
 from gradlint.device.memory import NAN_BYTE, new_memory_holds
-from gradlint.torch_private import reset_compiler
+from gradlint.device.runtime import compute
+from gradlint.torch_private import reset_compiler, unobserved
+
+# The sizes of a run's outputs are not known before it. Those of the last run on the device are the best guess, and
+# their blocks are the ones that may still hold the right answer.
+_last_output_sizes: dict[torch.device, set[int]] = {}
 
 
 @dataclass(frozen=True)
@@ -26,6 +33,8 @@ class Run:
     gradients: Named
     # An output that is missing here took no part in the backward pass.
     grad_outputs: Named = field(default_factory=dict)
+    # The ops that the backend ran on the CPU, because the device has no kernel for them.
+    fell_back: tuple[str, ...] = ()
 
     def equals(self, other: Run) -> bool:
         """Returns whether `other` has the same values for all of this run's tensors. NaN equals NaN."""
@@ -84,7 +93,8 @@ class Call:
 
     def run(self) -> Run:
         """Runs the call on its device. It leaves the generators where the call left them."""
-        with self.context(), new_memory_holds(self.new_memory):
+        on_host = backend_of(self.device).is_host
+        with self.context(), new_memory_holds(self.new_memory) if on_host else nullcontext():
             return self._run()
 
     def _run(self) -> Run:
@@ -110,12 +120,21 @@ class Call:
         fn = self.fn
         if self.compile:
             reset_compiler()
-            fn = torch.compile(fn, dynamic=False)
+            fn = torch.compile(fn, dynamic=False, backend=backend_of(self.device).compiler)
         if self.generators:
             self.generators.restore()
         self._dirty_freed_memory(*leaves.values())
-        return Run(*replay(fn, leaves, copied_grad_output, self.autocast_region), grad_outputs)
+        with cpu_fallbacks(self.device) as fell_back:
+            outputs, gradients = replay(fn, leaves, copied_grad_output, self.autocast_region)
+        compute(self.device, (*outputs.values(), *gradients.values()))
+        _last_output_sizes[self.device] = sizes_like(outputs.values())
+        return Run(outputs, gradients, grad_outputs, tuple(dict.fromkeys(fell_back)))
 
     def _dirty_freed_memory(self, *tensors: Tensor) -> None:
-        if self.earlier is not None:
-            dirty_memory_like(tensors, self.device)
+        """Fills the free blocks that results may get. A device's allocator recycles them with their old values."""
+        backend = backend_of(self.device)
+        if backend.is_lazy or (backend.is_host and self.earlier is None):
+            return
+        sizes = sizes_like(tensors) | _last_output_sizes.get(self.device, set())
+        with unobserved():
+            dirty_memory(sorted(sizes), self.device, self.new_memory)

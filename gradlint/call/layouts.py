@@ -8,6 +8,9 @@ from typing import TYPE_CHECKING
 if TYPE_CHECKING:
     from torch import Tensor, device, dtype
 
+# Filling free memory takes at most this much of it at a time.
+MOST_DIRTY_BYTES = 256 << 20
+
 
 def draw_values(name: str, shape: tuple[int, ...], draw: Callable[..., Tensor], dtype: dtype, seed: int) -> Tensor:
     """Dense host values, rounded to `dtype`. Each name has its own stream, so one input never shifts another."""
@@ -67,14 +70,24 @@ def with_strides(values: Tensor, stride: tuple[int, ...], device: device | str, 
     return copy.detach()
 
 
-def dirty_memory(sizes: list[int], device: device | str) -> None:
-    """Leave NaN in the blocks that the allocator will hand out next. All bits set is NaN in every float dtype."""
+def dirty_memory(sizes: list[int], device: device | str, byte: int = 255) -> None:
+    """Leaves `byte` in the blocks that the allocator will hand out next. All bits set is NaN in every float dtype."""
     import torch
 
-    blocks = [torch.full((size,), 255, dtype=torch.uint8, device=device) for size in sizes for _ in range(4)]
-    blocks.clear()
+    blocks, room = [], MOST_DIRTY_BYTES
+    for size in 4 * sizes:
+        if 0 < size <= room:
+            room -= size
+            try:
+                blocks.append(torch.full((size,), byte, dtype=torch.uint8, device=device))
+            except RuntimeError:  # Memory is short. A fault of the device would show again in the next op.
+                break
+
+
+def sizes_like(tensors: Iterable[Tensor]) -> set[int]:
+    """Returns the sizes in bytes that these tensors have, as they are and in float32."""
+    return {x.numel() * width for x in tensors for width in (x.element_size(), 4)}
 
 
 def dirty_memory_like(tensors: Iterable[Tensor], device: device | str) -> None:
-    """Leaves NaN in free blocks of the sizes that these tensors have, as they are and in float32."""
-    dirty_memory(sorted({x.numel() * width for x in tensors for width in (x.element_size(), 4)}), device)
+    dirty_memory(sorted(sizes_like(tensors)), device)

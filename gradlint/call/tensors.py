@@ -11,6 +11,7 @@ from torch import Tensor
 
 from gradlint.call.layouts import with_strides
 from gradlint.call.replay import Named
+from gradlint.device.backends import backend_of
 
 
 def widen(tensor: Tensor, *, copy: bool = False) -> Tensor:
@@ -45,9 +46,13 @@ def address(tensor: Tensor) -> int:
 
 
 def strided_copy(values: Tensor, like: Tensor | None = None, device: torch.device | None = None) -> Tensor:
-    """Returns a copy with the strides and the alignment of `like`, which by default is `values` itself."""
+    """Returns a copy with the strides and the alignment of `like`, which by default is `values` itself.
+
+    On a lazy device there are no strides to give it.
+    """
     like, device = values if like is None else like, device or values.device
-    if like.is_contiguous() and not like.storage_offset() and values.stride() == like.stride():
+    is_dense = like.is_contiguous() and not like.storage_offset() and values.stride() == like.stride()
+    if is_dense or backend_of(device).is_lazy:
         return values.detach().to(device, copy=True)
     return with_strides(values, like.stride(), device, int(like.storage_offset()) % 64)
 

@@ -17,7 +17,8 @@ def complete_probe(incomplete: str) -> list[str]:
 
 
 Device = Annotated[
-    str | None, Option(metavar="D", help="cpu, cuda:1, mps or all. [default: the accelerator, else cpu]")
+    str | None,
+    Option(metavar="D", help="cpu, cuda:1, mps, xla, ... or all. [default: the accelerator, else cpu]"),
 ]
 Dtype = Annotated[list[str] | None, Option(metavar="T,..", help="float32, float16, bfloat16. [default: all]")]
 Axes = Annotated[list[str] | None, Option(metavar="A,..", help="none, eager, all, or names from `gradlint list`.")]

@@ -22,6 +22,12 @@ def _is_installed(kind: str) -> bool:
     return kind in PACKAGES and find_spec(PACKAGES[kind].partition(".")[0]) is not None
 
 
+def import_packages() -> None:
+    """Imports each installed package that provides a device, which registers its kernels with torch."""
+    for kind in filter(_is_installed, PACKAGES):
+        import_module(PACKAGES[kind])
+
+
 def device_count(kind: str) -> int:
     """Returns how many devices of this type torch can use, after importing the package that provides them."""
     if kind in PACKAGES:

@@ -3,8 +3,9 @@
 from __future__ import annotations
 
 import os
+import warnings
 from collections.abc import Iterator
-from contextlib import contextmanager
+from contextlib import contextmanager, suppress
 from typing import Any, Literal, get_args
 
 import torch
@@ -99,3 +100,12 @@ def autocast_dtype(device_type: str) -> torch.dtype | None:
     """Returns the dtype of the autocast region that is active for this type of device, if any."""
     active = torch.amp.is_autocast_available(device_type) and torch.is_autocast_enabled(device_type)
     return torch.get_autocast_dtype(device_type) if active else None
+
+
+def has_autocast(device_type: str, dtype: torch.dtype) -> bool:
+    """Returns whether autocast to this dtype works here. For a dtype that it lacks, torch warns and turns it off."""
+    with suppress(RuntimeError, AssertionError), warnings.catch_warnings():
+        warnings.simplefilter("ignore")
+        with torch.autocast(device_type, dtype):
+            return autocast_dtype(device_type) == dtype
+    return False

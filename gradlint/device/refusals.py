@@ -24,7 +24,7 @@ _REFUSALS = (
     r"No execution plans support the graph",
     # A fused optimizer takes only tensors that share their strides, and only on some devices.
     r"must have (the )?same dtype, device, and layout",
-    r"`fused=True` requires all the params to be",
+    r"`fused=True` requires",
 )
 _REFUSAL = re.compile("|".join(_REFUSALS))
 # The driver reports a fault in words that can look like a refusal: "CUDA error: operation not supported on ...".

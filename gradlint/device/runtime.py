@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+from collections.abc import Iterable
 from functools import cache
 from typing import Any
 
@@ -31,6 +32,12 @@ def select(device: torch.device) -> None:
 def synchronize(device: torch.device) -> None:
     """Waits until the current device of this type has finished its work."""
     ask(device, "synchronize")
+
+
+def compute(device: torch.device, tensors: Iterable[torch.Tensor]) -> None:
+    """Makes a lazy device compute these tensors now and in one graph, as it would in a training step."""
+    if backend_of(device).is_lazy:
+        ask(device, "compute", [tensor for tensor in tensors if tensor.device == device])
 
 
 def is_capturing(device: torch.device) -> bool:

@@ -1,7 +1,12 @@
-"""torch_xla registers no `torch.xla` module, so this file gives it the functions of a device module."""
+"""torch_xla registers no `torch.xla` module, so this file gives it the functions of a device module.
+
+It also holds the two things that only a lazy device needs: running the recorded graph, and counting fallbacks.
+"""
 
 from __future__ import annotations
 
+from collections.abc import Iterable, Iterator
+from contextlib import contextmanager
 from importlib import import_module
 from typing import Any
 
@@ -33,5 +38,30 @@ def set_rng_state(state: Tensor, device: torch.device) -> None:
     _model().set_rng_state(state.item(), str(device))
 
 
+def manual_seed(seed: int) -> None:
+    import_module("torch_xla").manual_seed(seed)
+
+
 def synchronize(device: torch.device | None = None) -> None:
     import_module("torch_xla").sync(wait=True)
+
+
+def compute(tensors: Iterable[Tensor]) -> None:
+    """Runs the one graph that gives all these tensors. Unlike `torch_xla.sync`, it leaves other tensors pending."""
+    import_module("torch_xla")._XLAC._xla_sync_multi(list(tensors), devices=[], wait=True, sync_xla_data=True)
+
+
+def _fallback_counts() -> dict[str, int]:
+    metrics = import_module("torch_xla.debug.metrics")
+    # Reading a number from a tensor is counted as a fallback too.
+    names = set(metrics.executed_fallback_ops()) - {"aten::_local_scalar_dense"}
+    return {name: metrics.counter_value(name) for name in sorted(names)}
+
+
+@contextmanager
+def counted_fallbacks() -> Iterator[list[str]]:
+    """Yields a list, which after the block names the ops that torch_xla had no lowering for."""
+    found: list[str] = []
+    before = _fallback_counts()
+    yield found
+    found += [name for name, count in _fallback_counts().items() if count != before.get(name)]

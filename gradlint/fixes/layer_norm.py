@@ -6,6 +6,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
+from gradlint.device.backends import backend_of
 from gradlint.fixes.registry import define
 from gradlint.native import layer_norm as kernels
 from gradlint.native.formats import accumulator
@@ -77,12 +78,8 @@ def layer_norm(
     eps: float = 1e-5,
 ) -> Tensor:
     """Runs `torch.nn.functional.layer_norm` on the fixed kernels. Parameters may be float32 beside half input."""
-    # Autocast runs torch's layer norm in float32 on accelerators, and leaves it alone on the CPU.
-    if (
-        not input.is_cpu
-        and input.device.type in ("cuda", "mps", "xpu")
-        and torch.is_autocast_enabled(input.device.type)
-    ):
+    kind = input.device.type
+    if backend_of(kind).autocast_widens_layer_norm and not input.is_meta and torch.is_autocast_enabled(kind):
         input = input.to(accumulator(input.dtype))
         weight, bias = (t if t is None else t.to(accumulator(t.dtype)) for t in (weight, bias))
     return _forward(input, normalized_shape, weight, bias, eps)[0]

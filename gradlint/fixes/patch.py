@@ -10,11 +10,11 @@ from importlib.util import find_spec
 
 import torch
 
+from gradlint.device.backends import AUTOGRAD_KEYS, DISPATCH_KEYS
+from gradlint.device.discovery import import_packages
 from gradlint.errors import InputError, unknown
 from gradlint.fixes.overrides import AUTOGRAD_OVERRIDES, OVERRIDES
 from gradlint.torch_private import unregister
-
-_BACKENDS = ("CPU", "CUDA", "MPS", "XPU")
 
 _lock = threading.Lock()
 _entries: Counter[str] = Counter()
@@ -56,16 +56,19 @@ def _entered(name: str) -> Iterator[None]:
 
 
 def _install(name: str) -> ExitStack:
+    # A later import would register its kernels over these.
+    import_packages()
     if name == "roi_align":
-        import_module("torchvision")  # a later import would register its kernels over these
+        import_module("torchvision")
     with ExitStack() as undo, warnings.catch_warnings():
         warnings.filterwarnings("ignore", "(?s).*Overriding a previously registered kernel")
         for qualified, kernel in OVERRIDES[name].items():
             namespace, op = qualified.split("::")
             library = torch.library.Library(namespace, "IMPL")
             undo.callback(unregister, library)
-            for backend in _BACKENDS:
-                library.impl(op, kernel, backend)
-                if qualified in AUTOGRAD_OVERRIDES:
-                    library.impl(op, AUTOGRAD_OVERRIDES[qualified], f"Autograd{backend}")
+            for key in DISPATCH_KEYS:
+                library.impl(op, kernel, key)
+            if qualified in AUTOGRAD_OVERRIDES:
+                for key in AUTOGRAD_KEYS:
+                    library.impl(op, AUTOGRAD_OVERRIDES[qualified], key)
         return undo.pop_all()

@@ -8,12 +8,17 @@ from typing import Any, TypeVar, cast
 import torch
 from torch import Tensor
 
+from gradlint.device.backends import backend_of
 from gradlint.native import first_use, gpu
 from gradlint.native.formats import accumulator
 from gradlint.torch_private import tree_flatten, tree_map_only
 
 Function = TypeVar("Function", bound=Callable[..., Any])
 
+_THROUGH_THE_HOST = (
+    "gradlint's kernels have no build for {}, so each call copies its tensors to the host and back, which is slow; "
+    "patch only the ops that have a finding"
+)
 # This says why the GPU build failed, by device index. After one failure, none of its kernels is used on that device.
 _failures: dict[int, str] = {}
 _checked: set[tuple[int, torch.dtype, Callable[..., Any] | None]] = set()
@@ -22,7 +27,7 @@ _checked: set[tuple[int, torch.dtype, Callable[..., Any] | None]] = set()
 def on_device(device: torch.device | str) -> bool:
     """Says whether the fixed kernels run on this device itself, and not on host copies."""
     device = torch.device(device)
-    return device.type == "cpu" or _gpu_ready(device, torch.float32, None)
+    return backend_of(device).is_host or _gpu_ready(device, torch.float32, None)
 
 
 def where(device: torch.device | str) -> str:
@@ -34,7 +39,8 @@ def where(device: torch.device | str) -> str:
 
 
 def _is_nvidia(device: torch.device) -> bool:
-    return device.type == "cuda" and torch.version.hip is None
+    """The GPU build is launched through NVIDIA's driver, so a device that only takes the cuda row cannot run it."""
+    return device.type == backend_of(device).name == "cuda"
 
 
 def _index(device: torch.device) -> int:
@@ -79,6 +85,8 @@ def kernel(*mutated: int) -> Callable[[Function], Function]:
             accumulator(lead.dtype)
             if lead.is_cpu or _gpu_ready(lead.device, lead.dtype, function):
                 return function(*arguments)
+            if not _is_nvidia(lead.device):
+                warnings.warn(_THROUGH_THE_HOST.format(backend_of(lead.device).name), stacklevel=1)
             copies = tree_map_only(Tensor, Tensor.cpu, arguments)
             results = function(*copies)
             for position in mutated:

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import math
+from collections.abc import Sequence
 from dataclasses import dataclass, replace
 from typing import Any
 
@@ -40,6 +41,15 @@ class Verdict:
 
     def noting(self, note: str | None) -> Verdict:
         return replace(self, note="; ".join(filter(None, (self.note, note))))
+
+    def after_fallback(self, ops: Sequence[str]) -> Verdict:
+        """Takes account of ops that ran on the CPU in place of the device. They cannot pass for the device."""
+        if not ops:
+            return self
+        reason = f"{', '.join(ops)} fell back to the CPU"
+        if self.status == "pass":
+            return Verdict("skip", message=f"{reason}, so its right result says nothing of the device")
+        return self.noting(reason)
 
 
 @dataclass(frozen=True)
@@ -189,7 +199,11 @@ def judge(call: Call, observed: Run, reference: Reference | None = None, *, expl
 
     Calls with the same values may share a `reference`. Without `explain`, no experiment is run to find a cause.
     """
-    reference = reference or reference_for(call, observed)
+    verdict = _verdict(call, observed, reference or reference_for(call, observed), explain)
+    return verdict.after_fallback(observed.fell_back)
+
+
+def _verdict(call: Call, observed: Run, reference: Reference, explain: bool) -> Verdict:
     _require_comparable(observed, reference.exact)
     everything = _graded_tensors(call, observed, reference)
     gradients = [graded for graded in everything if not graded.is_forward]

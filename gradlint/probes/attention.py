@@ -10,6 +10,7 @@ from typing import TYPE_CHECKING, Any, Literal
 
 from pydantic import Field
 
+from gradlint.device.backends import backend_of
 from gradlint.dtypes import LARGEST
 from gradlint.probes import Input, Probe, Unsupported, Workload, draws, size
 
@@ -69,7 +70,7 @@ def backend_present(device: device | str, target: str, grouped: bool) -> Iterato
 
     kind = torch.device(device).type
     # Other devices ignore the choice of backend, so a pass there would speak for a kernel that never ran.
-    if target != "math" and kind not in {"flash": ("cpu", "cuda", "xpu")}.get(target, ("cuda",)):
+    if target != "math" and target not in backend_of(kind).attention_kernels:
         raise Unsupported(f"there is no {target} attention on {kind}")
     if grouped and "enable_gqa" not in str(torch.nn.functional.scaled_dot_product_attention.__doc__):
         raise Unsupported("this torch has no enable_gqa")

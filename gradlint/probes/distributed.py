@@ -59,8 +59,8 @@ def sharder(like: Tensor) -> Callable[..., Any]:
     if not hasattr(fsdp, "fully_shard"):
         raise Unsupported("this torch has no torch.distributed.fsdp.fully_shard")
     # gloo's coalesced all-gather reads device memory from the host, and crashes: pytorch/pytorch#152645.
-    if like.is_cuda and dist.get_backend() == "gloo":
-        raise Unsupported("FSDP2 on GPUs needs NCCL, and so a GPU for each rank")
+    if not like.is_cpu and dist.get_backend() == "gloo":
+        raise Unsupported("FSDP2 needs the device's own collectives, such as NCCL, and so a device for each rank")
     assert dist.group.WORLD
     return partial(fsdp.fully_shard, mesh=DeviceMesh.from_group(dist.group.WORLD, like.device.type))
 

@@ -2,14 +2,12 @@
 
 from __future__ import annotations
 
-from functools import partial
 from typing import TYPE_CHECKING, Any, ClassVar
 
 from pydantic import Field, model_validator
 
 from gradlint.op_rules.optimizers import Formula, adam_step, sgd_step
 from gradlint.probes import Input, Workload, draws
-from gradlint.probes.availability import path_present
 from gradlint.probes.shapes import Rows
 
 if TYPE_CHECKING:
@@ -79,8 +77,7 @@ class Optimizer(Rows):
         }
         options |= self.model_dump(include={"lr", "weight_decay", "maximize"})
         options |= {"optimizer": optimizer, "path": self.target}
-        prepare = partial(path_present, refusal="`fused=True` requires", lacking="this optimizer has no fused kernel")
-        return Workload(optimize, inputs, options, reference=rule, step=True, prepare=prepare)
+        return Workload(optimize, inputs, options, reference=rule, step=True)
 
 
 class Sgd(Optimizer):

@@ -37,7 +37,7 @@ def on_this_rank(input: Tensor, grad_output: Tensor, batches: tuple[int, ...], *
     layer = torch.nn.SyncBatchNorm(input.shape[1], EPS, MOMENTUM, device=input.device)
     layer.load_state_dict(state, strict=False)
     shard = input[mine].detach().requires_grad_()
-    if input.device.type == "cpu":
+    if input.is_cpu:
         # The module refuses CPU tensors; this is the Function that it calls.
         tensors = (layer.weight, layer.bias, layer.running_mean, layer.running_var)
         output = sync_batch_norm.apply(shard, *tensors, EPS, MOMENTUM, dist.group.WORLD, len(batches))
@@ -126,9 +126,10 @@ def kernels_present(where: device | str) -> Iterator[str | None]:
     import torch
 
     import gradlint
+    from gradlint.device.runtime import collective_backends
 
     kind = torch.device(where).type
-    if not torch.distributed.is_available() or kind == "mps":
+    if not collective_backends(torch.device(where)):
         raise Unsupported(f"torch.distributed has no collectives for {kind} tensors")
     try:
         torch.batch_norm_stats(torch.ones(2, 1, device=where), EPS)

@@ -14,6 +14,7 @@ from tempfile import TemporaryDirectory, TemporaryFile
 import psutil
 
 from gradlint import files
+from gradlint.device.backends import PACKAGES
 from gradlint.errors import Unsupported
 from gradlint.repro.script import ALL_RIGHT, SOME_WRONG
 from gradlint.results import Cause, Environment, Result
@@ -23,7 +24,7 @@ from gradlint.scan.runner.launcher import kill_tree
 _MOST_RANKS = 8
 # The end of a long message is the part most likely to hold a temporary path or an address.
 _MESSAGE_START = 80
-_USE_DEVICE = "import sys, torch; torch.zeros(1, device=sys.argv[1])"
+_USE_DEVICE = "import sys, {}; import torch; torch.zeros(1, device=sys.argv[1])"
 
 
 @dataclass(frozen=True)
@@ -64,7 +65,8 @@ def _run_script(script: Path, result: Result, environment: Environment, seconds:
     """Runs a script in its own folder. Raises Unsupported, with the reason, if it cannot be run here."""
     if result.ranks > max(_MOST_RANKS, os.cpu_count() or 0):
         raise Unsupported(f"it starts {result.ranks} ranks")
-    if environment.device != "cpu" and _run(["-c", _USE_DEVICE, environment.device], script.parent, seconds).status:
+    use_device = _USE_DEVICE.format(PACKAGES.get(environment.device.partition(":")[0], "torch"))
+    if environment.device != "cpu" and _run(["-c", use_device, environment.device], script.parent, seconds).status:
         raise Unsupported(f"this machine has no {environment.device}")
     ending = _run([script.name], script.parent, seconds)
     if "No module named 'torchvision'" in ending.stderr:

@@ -13,6 +13,7 @@ from typing import Any
 from gradlint.call.workload import Draw, Input, Workload
 from gradlint.errors import InputError
 from gradlint.probes import sync_batch_norm
+from gradlint.probes.grad_scaler import scaler_works
 from gradlint.repro import known_values, stand_ins
 from gradlint.repro.batch_norm_ops import batch_norm_ops
 from gradlint.repro.source import Written, function, module_of
@@ -47,8 +48,8 @@ def _of_case(result: Result) -> DeclaredCall:
         prepare = workload.prepare
         if prepare is sync_batch_norm.kernels_present:
             prepare = batch_norm_ops
-        elif module_of(prepare).startswith("gradlint.") and result.status != "error":
-            prepare = None  # gradlint's own only decide whether a case can run, and this one ran
+        elif module_of(prepare).startswith("gradlint.") and not (prepare is scaler_works and result.status == "error"):
+            prepare = None  # gradlint's others only decide whether a case can run, and this one ran
         return replace(workload, prepare=prepare, earlier=workload.earlier and standing_alone(workload.earlier))
 
     workload = workload_of(result)

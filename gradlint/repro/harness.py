@@ -152,12 +152,15 @@ def as_rank(rank: int, ranks: int, store: str, device: str, main: Callable[[int]
     import torch
     import torch.distributed as dist
 
-    nccl = device == "cuda" and torch.cuda.device_count() >= ranks
-    if nccl:
-        torch.cuda.set_device(rank)
+    backend, module = dist.Backend.default_device_backend_map.get(device, "gloo"), getattr(torch, device)
+    # Only gloo lets ranks share a device.
+    if dist.is_backend_available(backend) and module.device_count() >= ranks:
+        module.set_device(rank)
+    else:
+        backend = "gloo"
     loopback = {"darwin": "lo0", "win32": "Loopback Pseudo-Interface 1"}.get(sys.platform, "lo")
     os.environ.update(GLOO_SOCKET_IFNAME=loopback, NCCL_SOCKET_IFNAME=loopback)
-    dist.init_process_group("nccl" if nccl else "gloo", store=dist.FileStore(store, ranks), rank=rank, world_size=ranks)
+    dist.init_process_group(backend, store=dist.FileStore(store, ranks), rank=rank, world_size=ranks)
     status = main(rank)
     dist.barrier()
     dist.destroy_process_group()

@@ -16,8 +16,9 @@ from typing import Any
 from gradlint.call import layouts
 from gradlint.call.replay import replay, then_sum
 from gradlint.call.workload import Input, Workload
+from gradlint.device.backends import PACKAGES, row_named
 from gradlint.errors import InputError
-from gradlint.report import messages, wording
+from gradlint.report import known_issues, messages, wording
 from gradlint.repro import harness, known_values
 from gradlint.repro.declarations import declared_call
 from gradlint.repro.source import Listing, block, function, module_of
@@ -78,6 +79,9 @@ class _Writer:
         own = [workload.fn, workload.reference, workload.prepare, *(each.draw for each in workload.inputs.values())]
         self.listing = Listing({m for m in map(module_of, own) if m.partition(".")[0] != "torch"}, _RESERVED)
         self.source = self.listing.expression
+        self.backend = row_named(known_issues.backend(environment))
+        if package := PACKAGES.get(environment.device.partition(":")[0]):
+            self.listing.imports.add(f"import {package}")
 
     def _drawn(self, name: str, shape: str, declared: Input, seed: str) -> str:
         dtype = f"torch.{declared.dtype or self.result.dtype}"
@@ -87,6 +91,8 @@ class _Writer:
         return drawn
 
     def _placed(self, values: str, name: str, layout: str, device: str = "DEVICE") -> str:
+        if self.backend.is_lazy:  # its tensors have no strides
+            return f"{values}.to(DEVICE, copy=True)"
         if name in self.call.strides:
             return f"{self.source(layouts.with_strides)}({values}, {self.call.strides[name]!r}, DEVICE)"
         return f"{self.source(layouts.lay_out)}({values}, {layout!r}, {device})"
@@ -97,7 +103,7 @@ class _Writer:
         if workload.summed:
             source = f"{self.source(then_sum)}({source})"
         if compiled:
-            source = f"torch.compile({source}, dynamic=False)"
+            source = f"torch.compile({source}, dynamic=False, backend={self.backend.compiler!r})"
         options = [f"{name}={self.source(value)}" for name, value in workload.options.items()]
         return f"{self.source(partial)}({source}, {', '.join(options)})" if options else source
 
@@ -142,6 +148,8 @@ class _Writer:
         if autocast:
             arguments += f", autocast=(torch.device(DEVICE).type, torch.{autocast})"
         run = [f"fn = {self._bound(workload.fn, workload, compiled=workload.compiled)}", f"torch.manual_seed({seed})"]
+        if "import torch_xla" in self.listing.imports:  # torch does not seed its generator
+            run.append(f"torch_xla.manual_seed({seed})")
         if workload.earlier:
             run.append(f"{self.source(layouts.dirty_memory_like)}(inputs.values(), DEVICE)")
         run.append(f"return {self.source(harness.by_name)}(*{self.source(replay)}({arguments}))")

@@ -13,7 +13,8 @@ import torch
 from gradlint import faults, native
 from gradlint.call.call import Call
 from gradlint.call.workload import Workload
-from gradlint.device.flags import without_tf32
+from gradlint.device.backends import backend_of
+from gradlint.device.flags import has_autocast, without_tf32
 from gradlint.device.refusals import refusal
 from gradlint.device.runtime import supported_dtype
 from gradlint.errors import Unsupported, first_line
@@ -68,6 +69,8 @@ def _judged(case: Case, device: torch.device) -> dict[str, Any]:
         raise Unsupported(f"{device.type} has no {case.dtype}")
     probe = probe_of(case)
     workload = rewritten(probe, case.axes)
+    if workload.autocast and not has_autocast(device.type, getattr(torch, case.dtype)):
+        raise Unsupported(f"{device.type} has no autocast to {case.dtype}")
     plain = _plainly(workload, probe.workload())
     if case.fault:
         workload = faults.simulated(case, workload)
@@ -95,6 +98,8 @@ def _judged(case: Case, device: torch.device) -> dict[str, Any]:
         verdict = min(verdicts, key=lambda each: STATUSES.index(each.status)).noting(notes[0])
         if verdict.status in FINDINGS and not call.is_step and any(each.status == "pass" for each in verdicts):
             verdict = replace(verdict, cause=Cause.VARIES_BETWEEN_RUNS)
+        if backend_of(device).is_lazy and any(axis.endswith(".layout") for axis in case.axes):
+            verdict = verdict.noting(f"tensors on {device.type} have no strides, so the layout changed nothing")
 
         fields = verdict.fields()
         if plain.fixed is not None and shared.control is None:

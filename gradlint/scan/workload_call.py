@@ -16,7 +16,9 @@ from gradlint.call.call import Call
 from gradlint.call.layouts import draw_values, lay_out
 from gradlint.call.replay import then_sum
 from gradlint.call.workload import Input, Workload
+from gradlint.device.backends import backend_of
 from gradlint.device.generators import GeneratorStates
+from gradlint.device.runtime import ask
 
 
 class Values:
@@ -31,8 +33,10 @@ class Values:
         random.seed(self.seed)
         numpy.random.seed(self.seed % 2**32)
         torch.default_generator.manual_seed(self.seed)
-        if self.device.type != "cpu":
+        if not backend_of(self.device).is_host:
             torch.manual_seed(self.seed)
+            # That reaches only the devices whose modules are registered with torch.
+            ask(self.device, "manual_seed", self.seed)
         return GeneratorStates.now(self.device)
 
     def _tensor(self, name: str, declared: Input, as_float32: bool = False) -> Tensor:

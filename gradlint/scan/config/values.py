@@ -75,7 +75,7 @@ def device(text: str) -> str:
     """Checks only the spelling of a device. A worker finds out whether it exists."""
     name = text.strip().lower()
     if name.startswith("gpu") or name.isdigit():
-        raise InputError(f"expected a kind of device, such as cuda or cuda:1 (NVIDIA, AMD), mps or xpu, not {text!r}")
+        raise InputError(f"expected a kind of device, such as cuda or cuda:1 (NVIDIA, AMD), mps or xla, not {text!r}")
     return name
 
 
