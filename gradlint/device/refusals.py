@@ -22,9 +22,10 @@ _REFUSALS = (
     # The recurrent layers of cuDNN and MIOpen take only contiguous states.
     r"rnn: [hc]x is not contiguous",
     r"No execution plans support the graph",
-    # A fused optimizer takes only tensors that share their strides, and only on some devices.
+    # A fused optimizer takes only tensors that share their strides, and fused and foreach paths only some devices.
     r"must have (the )?same dtype, device, and layout",
     r"`fused=True` requires",
+    r"can't use the foreach API|foreach=True is not supported",
 )
 _REFUSAL = re.compile("|".join(_REFUSALS))
 # The driver reports a fault in words that can look like a refusal: "CUDA error: operation not supported on ...".

@@ -6,8 +6,13 @@ from collections.abc import Iterator
 from contextlib import contextmanager
 from importlib import import_module
 from importlib.util import find_spec
+from typing import TYPE_CHECKING
 
+from gradlint.device.backends import backend_of
 from gradlint.errors import Unsupported
+
+if TYPE_CHECKING:
+    from torch import device
 
 
 @contextmanager
@@ -27,11 +32,21 @@ def torchvision_present(device: object) -> Iterator[None]:
 
 
 @contextmanager
-def path_present(device: object, refusal: str, lacking: str) -> Iterator[None]:
-    """Skips the case if torch raises a plain error with the words of `refusal`, as some ops do for a missing path."""
+def module_present(device: device) -> Iterator[None]:
+    """Skips the case if the device has no module in torch, through which torch would save its generator."""
+    import torch
+
+    if not hasattr(torch, device.type):
+        raise Unsupported(f"torch.utils.checkpoint needs the module torch.{device.type}, which this backend lacks")
+    yield
+
+
+@contextmanager
+def recurrent_weights_accepted(device: device) -> Iterator[None]:
+    """Skips the case if cuDNN or MIOpen, for which torch views each weight as a vector, refuse a weight's strides."""
     try:
         yield
     except RuntimeError as error:
-        if refusal in str(error):
-            raise Unsupported(f"{lacking} on {device}") from error
+        if backend_of(device).switches == "cuda" and "view size is not compatible" in str(error):
+            raise Unsupported("the fused recurrent kernel takes no strided weights") from error
         raise

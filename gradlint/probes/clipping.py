@@ -2,13 +2,11 @@
 
 from __future__ import annotations
 
-from functools import partial
 from typing import TYPE_CHECKING, Literal
 
 from pydantic import Field
 
 from gradlint.probes import Input, Workload
-from gradlint.probes.availability import path_present
 from gradlint.probes.shapes import Rows
 
 if TYPE_CHECKING:
@@ -54,5 +52,4 @@ class ClipGrad(Rows):
             {"by": self.by, "limit": self.limit, "foreach": self.target == "foreach"},
             reference=formula,
             step=True,
-            prepare=partial(path_present, refusal="can't use the foreach API", lacking="clipping has no foreach path"),
         )

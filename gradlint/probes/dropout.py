@@ -8,6 +8,7 @@ from typing import TYPE_CHECKING
 from pydantic import Field
 
 from gradlint.probes import Input, Probe, Workload, draws, size
+from gradlint.probes.availability import module_present
 from gradlint.probes.shapes import Rows
 
 if TYPE_CHECKING:
@@ -68,4 +69,5 @@ class Checkpoint(Probe):
             "out_weight": weight(self.features, self.hidden),
         }
         options = {"p": self.p, "reentrant": self.target == "reentrant"}
-        return Workload(checkpointed, inputs, options, reference=block, scratch=self.rows * self.hidden)
+        scratch = self.rows * self.hidden
+        return Workload(checkpointed, inputs, options, reference=block, scratch=scratch, prepare=module_present)

@@ -2,19 +2,16 @@
 
 from __future__ import annotations
 
-from collections.abc import Iterator
-from contextlib import contextmanager, nullcontext
 from functools import partial
 from typing import TYPE_CHECKING, ClassVar
 
 from pydantic import Field
 
-from gradlint.device.backends import backend_of
 from gradlint.probes import Input, Probe, Workload, draws, size
-from gradlint.probes.availability import path_present
+from gradlint.probes.availability import recurrent_weights_accepted
 
 if TYPE_CHECKING:
-    from torch import Tensor, device
+    from torch import Tensor
 
     from gradlint.call.draws import Shape
 
@@ -36,15 +33,6 @@ def recurrent(
     if c_0 is None:
         return dict(zip(("output", "h_n"), torch.gru(input, h_0, *settings), strict=True))
     return dict(zip(("output", "h_n", "c_n"), torch.lstm(input, (h_0, c_0), *settings), strict=True))
-
-
-@contextmanager
-def weights_accepted(where: device) -> Iterator[None]:
-    """Skips the case if cuDNN or MIOpen, which view each weight as a flat vector, refuse a weight's strides."""
-    has_cudnn = backend_of(where).switches == "cuda"
-    lacking = "the fused recurrent kernel takes no strided weights"
-    with path_present(where, "view size is not compatible", lacking) if has_cudnn else nullcontext():
-        yield
 
 
 class Recurrent(Probe):
@@ -80,7 +68,7 @@ class Recurrent(Probe):
             }
         options = self.model_dump(include={"layers", "bidirectional", "batch_first"})
         return Workload(
-            recurrent, inputs, options, scratch=4 * self.steps * self.batch * rows, prepare=weights_accepted
+            recurrent, inputs, options, scratch=4 * self.steps * self.batch * rows, prepare=recurrent_weights_accepted
         )
 
 
