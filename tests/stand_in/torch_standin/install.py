@@ -1,11 +1,13 @@
 """Registers the device with torch."""
 
 import ctypes
+import importlib
 import os
 
 import torch
 
 from torch_standin import module
+from torch_standin.imitations import apple
 from torch_standin.library import native, register, register_fallback, state
 from torch_standin.profiles import chosen, fault
 
@@ -24,6 +26,7 @@ VIEWS = (
 )
 # Torch picks a backend inside these by the type of device, and knows none for this one.
 CONVOLUTIONS = ("convolution", "convolution_backward")
+IMITATIONS = ("products", "atomics", "attention", "recurrent", "normalization", "optimizers", "vision")
 
 
 def ops_with_kernel(key):
@@ -35,6 +38,9 @@ def register_kernels():
     built_on_out = ops_with_kernel("CompositeExplicitAutogradNonFunctional")
     on_host = {op for op in ops_with_kernel("CPU") if op.startswith("aten::")} - built_on_out
     on_host |= {f"aten::{op}" for op in CONVOLUTIONS}
+    if chosen.backend == "mps":
+        on_host -= apple.ops_without_kernel()
+        register_fallback("PrivateUse1", "mps_fallback")
     views = {f"aten::{op}" for op in VIEWS}
     for op in on_host - views:
         register(op, "PrivateUse1", "host")
@@ -43,6 +49,14 @@ def register_kernels():
     for op in ops_with_kernel("SparseCPU"):
         register(op, "SparsePrivateUse1", "sparse")
     register("aten::_copy_from", "PrivateUse1", "copy")
+
+
+def register_collectives():
+    """Lets gloo serve the device, as it does a CUDA one. It works on the host aliases of the tensors."""
+    for op in ops_with_kernel("CPU"):
+        if op.startswith("c10d::"):
+            register(op, "PrivateUse1", "host")
+    torch.distributed.Backend.backend_capability["gloo"].append(module.NAME)
 
 
 def install():
@@ -64,3 +78,9 @@ def install():
     register_kernels()
     register_fallback("AutocastPrivateUse1", "fallthrough")
     native.standin_register_autocast(b"AutocastMPS" if chosen.backend == "mps" else b"AutocastCUDA")
+    for name in IMITATIONS:
+        importlib.import_module(f"torch_standin.imitations.{name}")
+    if chosen.backend == "mps":
+        apple.let_grad_scaler_unscale()
+    else:
+        register_collectives()

@@ -11,6 +11,8 @@ from torch_standin.profiles import chosen
 NAME = "standin"
 gradlint_backend = chosen.backend
 default_generators = []
+# torch.utils.checkpoint saves the state of a device's generator only if this is true. torch.mps does not have it.
+_initialized = chosen.backend != "mps"
 
 Stream = torch.Stream
 Event = torch.Event
