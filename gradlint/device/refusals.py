@@ -24,6 +24,7 @@ _REFUSALS = (
     r"No execution plans support the graph",
     # A fused optimizer takes only tensors that share their strides, and fused and foreach paths only some devices.
     r"must have (the )?same dtype, device, and layout",
+    r"Expected at::native::check_fast_path_restrictions",
     r"`fused=True` requires",
     r"can't use the foreach API|foreach=True is not supported",
 )

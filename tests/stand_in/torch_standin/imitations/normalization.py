@@ -1,6 +1,6 @@
 """Layer norm and batch norm. The CPU saves their statistics, and sums some gradients, in half precision.
 
-A GPU keeps both in float32: T_ACC in native/cuda/layer_norm_kernel.cu, and accscalar_t in native/cuda/Normalization.cuh.
+A GPU keeps both in float32: see T_ACC in native/cuda/layer_norm_kernel.cu, and accscalar_t in Normalization.cuh.
 The latter also has the five ops under SyncBatchNorm, which the CPU lacks.
 """
 

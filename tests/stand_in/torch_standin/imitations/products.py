@@ -62,7 +62,7 @@ def product(left, right, *, out):
 def reader_for(input, transposed, groups):
     """Returns the function that reads a convolution's operands.
 
-    On CUDA, torch's own kernel takes depthwise convolutions, with no TF32 (use_cudnn_depthwise, native/Convolution.cpp).
+    On CUDA, torch's own kernel takes depthwise convolutions, with no TF32 (native/Convolution.cpp).
     """
     depthwise = chosen.backend == "cuda" and not transposed and groups > 1 and groups == input.shape[1]
     return widened if depthwise else lambda tensor: operand(tensor, "conv")

@@ -127,16 +127,18 @@ def backward(input, weights, per_direction, buffer, hidden, cell, output, grad_o
     return input.grad, hidden.grad, None if cell is None else cell.grad, grad_weights
 
 
-@under_autocast("_cudnn_rnn", ["cuda"])
-def cudnn_rnn_in_float16(input, weights, per_direction, buffer, hidden, cell, *settings):
-    """cudnn/AutocastRNN.cpp casts to float16, whatever the dtype of the autocast region."""
+def in_float16(op, input, weights, *others):
+    """Under autocast, cudnn/AutocastRNN.cpp and miopen/AutocastRNN.cpp cast to float16 whatever the region's dtype."""
 
-    def cast(tensor):
-        return tensor if tensor is None or tensor.dtype == torch.float64 else tensor.half()
+    def cast(value):
+        return value.half() if getattr(value, "dtype", None) in (torch.float32, torch.bfloat16) else value
 
     with torch.autocast(input.device.type, enabled=False):
-        weights = [cast(weight) for weight in weights]
-        return aten._cudnn_rnn(cast(input), weights, per_direction, buffer, cast(hidden), cast(cell), *settings)
+        return op(cast(input), list(map(cast, weights)), *map(cast, others))
+
+
+under_autocast("_cudnn_rnn", ["cuda"])(partial(in_float16, aten._cudnn_rnn))
+under_autocast("miopen_rnn", ["rocm"])(partial(in_float16, aten.miopen_rnn))
 
 
 def layer(mode, input, states, weights, has_biases, layers, dropout, train, bidirectional, batch_first):
