@@ -96,7 +96,7 @@ def _constant_weights(bound: BoundFunction) -> list[str]:
     for name, tensor in bound.originals.items():
         is_weight = tensor.requires_grad or isinstance(tensor, torch.nn.Parameter)
         if is_weight and tensor.is_floating_point() and tensor.numel():
-            low, high = map(float, torch.aminmax(tensor.detach()))
+            low, high = torch.stack(torch.aminmax(tensor.detach())).tolist()
             if low == high and (tensor.numel() > 1 or low in (0, 1)):
                 names.append(name)
     return names
@@ -141,7 +141,7 @@ def check(
 
     Tensors are taken as given, in dtype, strides and device, and neither they nor the global generators are changed.
     `grad_output` has the form of the result, with None for an output to leave out; by default it is drawn.
-    `reference` takes the same arguments and runs in float64 on the host. It is needed where `fn` itself cannot.
+    `reference` takes the same arguments and runs in float64. It is needed where `fn` itself cannot.
     `derivative=False` is for a gradient that is by design not the derivative, such as a straight-through one.
     """
     started = time.perf_counter()
@@ -155,7 +155,7 @@ def check(
         formula = None if reference is None else _GraphReader(partial(bound.call, reference))
         with generators_preserved(device) as generators:
             call = Call(real, tensors, grad_outputs, device, may_be_compiled=True, generators=generators)
-            call = replace(call, formula=formula, derivative=derivative)
+            call = replace(call, formula=formula, derivative=derivative, reference_on_device=True)
             try:
                 verdict = _verdict(bound, call, grad_outputs, real)
             except Unsupported as error:

@@ -207,6 +207,7 @@ class Result(Case):
     message: str = Field("", description="What was found, or why nothing was judged, as one sentence.")
     note: str = Field("", description="A limit on what this case examined.")
     route: Route | None = Field(None, description="What the verdict was reached against.")
+    reference_device: str | None = Field(None, description="Where the float64 reference ran.")
     control: Status | None = Field(None, description="The status of the fixed kernel on the same case and device.")
     cure: str | None = Field(None, description="The name for gradlint.patch() that cures this finding.")
     onset: Onset | None = None

@@ -279,3 +279,14 @@ def in_backward() -> bool:
 def in_function_forward() -> bool:
     """Returns whether the forward of a custom Function is running. Unlike `no_grad`, that turns forward mode off."""
     return not (torch._C._is_fwd_grad_enabled() or torch.is_inference_mode_enabled())
+
+
+@contextmanager
+def without_cudnn() -> Iterator[None]:
+    """Turns cuDNN and MIOpen off. The public `torch.backends.cudnn.flags` would reset their TF32 flag too."""
+    before = torch.backends.cudnn.enabled
+    torch._C._set_cudnn_enabled(False)
+    try:
+        yield
+    finally:
+        torch._C._set_cudnn_enabled(before)

@@ -290,3 +290,9 @@ def test_trees_are_mapped_by_leaf_by_type_and_with_paths():
 def test_the_private_use_backend_has_a_name_that_torch_takes_for_a_device():
     name = torch_private.private_use_name()
     assert torch.device(name).type == name != "cpu"
+
+
+def test_without_cudnn_turns_only_cudnn_off_and_on_again():
+    with torch_private.without_cudnn():
+        assert not torch.backends.cudnn.enabled and torch.backends.cudnn.allow_tf32
+    assert torch.backends.cudnn.enabled

@@ -28,6 +28,7 @@ from gradlint.op_rules.arithmetic import RECURRENT
 from gradlint.op_rules.random_ops import HIDDEN_DROPOUT
 from gradlint.op_rules.slicing import COMPOSITES, CONVOLUTIONS, as_transposed_convolution
 from gradlint.oracle.judge import Verdict, judge
+from gradlint.oracle.reference.runs import prefers_device
 from gradlint.report import store
 from gradlint.results import FINDINGS, STATUSES, Cause
 
@@ -74,6 +75,7 @@ def call_of(capture: Capture, part: Slice) -> tuple[Call, Run]:
         follows_input_dtype=_is_plain_rnn(invocation),
         # A `detach` between calls is no op's fault, and so neither is one that the compiler has put inside a graph.
         allows_cuts=True,
+        reference_on_device=True,
     )
     # A loss is of all rows, so a slice of one has no output to judge.
     return call, Run({} if axis and axis.output is None else part.outputs, part.gradients, part.grad_outputs)
@@ -127,7 +129,8 @@ def _on_slices(capture: Capture, whole: Slice, elements: int) -> Verdict | None:
 
 
 def _screened(capture: Capture, whole: Slice) -> Verdict:
-    screen = _on_slices(capture, whole, SLICE_ELEMENTS)
+    # Slices save the host time. A device can afford the whole call.
+    screen = None if prefers_device(*call_of(capture, whole)) else _on_slices(capture, whole, SLICE_ELEMENTS)
     if screen and screen.status == "pass":
         return screen
     verdict = _judged(capture, whole)

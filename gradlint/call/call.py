@@ -70,6 +70,8 @@ class Call:
     new_memory: int = NAN_BYTE
     # False where a run that is not needed could do harm: it would wait for other ranks, or change the user's state.
     may_rerun: bool = True
+    # It adds up values from this many ranks.
+    ranks: int = 1
     # The observed run was of compiled code, for which `fn` is the eager graph.
     stands_for_compiled: bool = False
 
@@ -77,6 +79,8 @@ class Call:
     formula: Callable[..., Any] | None = None
     # `fn` is known to cast, capture and draw nothing, so it runs in float64 unaided, which is faster.
     follows_input_dtype: bool = False
+    # Its float64 runs may be made on the device, with each tensor where the real run has it, and not on the host.
+    reference_on_device: bool = False
     # False where the gradient is by design not the derivative.
     derivative: bool = True
     # A `detach` or a `no_grad` block inside `fn` is meant.

@@ -15,9 +15,9 @@ from gradlint.device.backends import backend_of
 
 
 def widen(tensor: Tensor, *, copy: bool = False) -> Tensor:
-    """Moves a tensor to the host, and then casts floats to float64, which some devices do not have."""
+    """Casts floats to float64, which some devices do not have, and leaves other dtypes as they are."""
     dtype = torch.float64 if tensor.is_floating_point() else torch.complex128 if tensor.is_complex() else tensor.dtype
-    return tensor.cpu().to(dtype, copy=copy)
+    return tensor.to(dtype, copy=copy)
 
 
 def wide_copies(tensors: Named) -> Named:
@@ -81,15 +81,18 @@ def generator_for(purpose: str) -> torch.Generator:
     return torch.Generator().manual_seed(zlib.crc32(purpose.encode()))
 
 
-def tiled_random(shape: torch.Size, generator: torch.Generator, change: Callable[[Tensor], Tensor]) -> Tensor:
-    """Returns `change` of uniform numbers. They repeat after a prime count, since a large draw is slow."""
-    count = shape.numel()
-    block = change(torch.rand(min(count, 65_521), generator=generator, device="cpu"))
-    return (block if len(block) == count else block.repeat(count // len(block) + 1)[:count]).view(shape)
+def tiled_random(like: Tensor, generator: torch.Generator, change: Callable[[Tensor], Tensor]) -> Tensor:
+    """Returns `change` of uniform numbers, in the shape of `like` and on its device.
+
+    They are the same on any device, and repeat after a prime count, since a large draw on the host is slow.
+    """
+    count = like.numel()
+    block = change(torch.rand(min(count, 65_521), generator=generator, device="cpu")).to(like.device)
+    return (block if len(block) == count else block.repeat(count // len(block) + 1)[:count]).view(like.shape)
 
 
-def random_signs(shape: torch.Size, generator: torch.Generator) -> Tensor:
-    return tiled_random(shape, generator, lambda uniform: (uniform < 0.5).float() * 2 - 1)
+def random_signs(like: Tensor, generator: torch.Generator) -> Tensor:
+    return tiled_random(like, generator, lambda uniform: (uniform < 0.5).float() * 2 - 1)
 
 
 def drawn_grad_output(name: str, output: Tensor) -> Tensor:
@@ -102,4 +105,4 @@ def drawn_grad_output(name: str, output: Tensor) -> Tensor:
     def spread(uniform: Tensor) -> Tensor:
         return torch.where(uniform < 0.25, -0.25 - 2 * uniform, 0.25 + (uniform - 0.25) * 2 / 3).to(output.dtype)
 
-    return tiled_random(output.shape, generator_for(f"grad_{name}"), spread).to(output.device)
+    return tiled_random(output, generator_for(f"grad_{name}"), spread)

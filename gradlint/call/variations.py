@@ -77,6 +77,6 @@ def with_other_values(call: Call, names: list[str]) -> Call:
     changed = {}
     for name in names:
         constant = call.inputs[name].detach()
-        factors = tiled_random(constant.shape, generator_for(name), lambda uniform: 0.5 + 0.4 * uniform)
+        factors = tiled_random(constant, generator_for(name), lambda uniform: 0.5 + 0.4 * uniform)
         changed[name] = strided_copy(constant.where(constant != 0, 0.25) * factors.to(constant), constant)
     return _with_inputs(call, changed)

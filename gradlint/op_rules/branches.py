@@ -37,7 +37,7 @@ def _by_operands(*names: str, is_comparison: bool = False) -> Branch:
     """The rule for an op that chooses for each element, by the values of these arguments."""
 
     def follow(op: Any, given: Given, real: Sequence[Tensor], is_near: IsNear) -> Any:
-        moved, all_near = dict(given), torch.tensor(True, device="cpu")
+        moved, all_near = dict(given), given[names[0]].new_ones((), dtype=torch.bool)
         for name, values in zip(_floats(given, names), real, strict=True):
             near = is_near(given[name], values)
             moved[name], all_near = torch.where(near, values, given[name]), all_near & near

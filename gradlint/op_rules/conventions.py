@@ -55,7 +55,8 @@ def _ctc_loss(run: Callable[[Given], Any], given: Given, fixed: Fixed) -> Any:
     """
     loss, *rest = run(given)
     probabilities = given["log_probs"].exp()
-    live = torch.arange(len(probabilities), device="cpu")[:, None] < torch.as_tensor(given["input_lengths"]).cpu()
+    lengths = torch.as_tensor(given["input_lengths"], device=probabilities.device)
+    live = torch.arange(len(probabilities), device=probabilities.device)[:, None] < lengths
     sums = probabilities.sum(-1)
     total = sums.where(live & ((fixed(sums) - 1).abs() < 0.02), 0.0).sum(0)
     return loss + (total - fixed(total)), *rest

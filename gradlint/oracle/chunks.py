@@ -14,18 +14,21 @@ from torch.linalg import vector_norm
 
 # Elements. Smaller chunks are no faster, and on a busy machine each parallel op waits for its threads to get a core.
 CHUNK = 1 << 19
+# On a device each chunk costs a sync, and its size only bounds the memory.
+DEVICE_CHUNK = 1 << 26
 
 
 def chunks(*tensors: Tensor, width: int = 0) -> Iterable[Sequence[Tensor]]:
-    """Matching parts of tensors of one shape: flat, or whole rows of `width`. Those of a dense tensor are views."""
+    """Returns matching parts of tensors of one shape, flat or in rows of `width`. Those of a dense tensor are views."""
     flat = [tensor.reshape(-1, width) if width else tensor.flatten() for tensor in tensors]
-    if tensors[0].numel() <= CHUNK:
+    size = CHUNK if tensors[0].is_cpu else DEVICE_CHUNK
+    if tensors[0].numel() <= size:
         return [flat]
-    return zip(*(tensor.split(max(CHUNK // (width or 1), 1)) for tensor in flat), strict=True)
+    return zip(*(tensor.split(max(size // (width or 1), 1)) for tensor in flat), strict=True)
 
 
 def dot(left: Tensor, right: Tensor) -> float:
-    """In float64, over the products that are finite."""
+    """Returns the sum, in float64, of the products that are finite."""
     total = 0.0
     for ours, theirs in chunks(left, right):
         part = float(ours.double() @ theirs.double())
@@ -34,12 +37,12 @@ def dot(left: Tensor, right: Tensor) -> float:
 
 
 def joint_norm(tensors: Iterable[Tensor]) -> float:
-    """Of all their finite elements, on the host."""
-    return math.sqrt(sum(dot(tensor, tensor) for tensor in map(Tensor.cpu, tensors)))
+    """Returns the norm of all their finite elements."""
+    return math.sqrt(sum(dot(tensor, tensor) for tensor in tensors))
 
 
 def product(left: Tensor, right: Tensor) -> Tensor:
-    """In float64, with zeros where it is not finite."""
+    """Returns the product in float64, with zeros where it is not finite."""
     return (left.double() * right).nan_to_num(0.0, 0.0, 0.0)
 
 

@@ -4,9 +4,11 @@ from __future__ import annotations
 
 import math
 from collections.abc import Sequence
+from contextlib import suppress
 from dataclasses import dataclass, replace
 from typing import Any
 
+import psutil
 import torch
 
 from gradlint.call.call import Call, Run
@@ -18,10 +20,12 @@ from gradlint.oracle.compare.budget import Budget
 from gradlint.oracle.compare.grading import Grade, grade, status_of, worst_test
 from gradlint.oracle.compare.measure import Measure, Part
 from gradlint.oracle.derivative import Cleared, Disagreement, Outcome, Unsure, against_differences
-from gradlint.oracle.reference.runs import Reference, following_real_run, reference_for
+from gradlint.oracle.reference.runs import Reference, element_count, following_real_run, reference_for
 from gradlint.results import FINDINGS, STATUSES, Cause, Comparison, Route, Status
 
 OUT_OF_RANGE = "the squares of its inputs are past the range of float32, in which kernels work"
+# The host confirms a finding on up to this many elements, where it has this much memory for each.
+_MOST_CONFIRMED, _BYTES_PER_ELEMENT = 1 << 25, 96
 
 
 @dataclass(frozen=True)
@@ -33,6 +37,7 @@ class Verdict:
     message: str = ""
     note: str = ""
     route: Route | None = None
+    reference_device: str | None = None
     gradients: tuple[Comparison, ...] = ()
     outputs: tuple[Comparison, ...] = ()
 
@@ -175,11 +180,14 @@ def _is_out_of_range(reference: Reference) -> bool:
 
 def _graded_tensors(call: Call, observed: Run, reference: Reference) -> list[_Graded]:
     budgets = _floors(observed, reference)
-    if any(worst_test(budget).status != "pass" for budget in budgets):
+    at_floors = list(map(worst_test, budgets))
+    if any(at_floor.status != "pass" for at_floor in at_floors):
         informed = following_real_run(reference, call, observed)
-        budgets = budgets if informed is reference else _floors(observed, informed)
+        if informed is not reference:
+            budgets = _floors(observed, informed)
+            at_floors = list(map(worst_test, budgets))
     found = []
-    for budget in budgets:
+    for budget, at_floor in zip(budgets, at_floors, strict=True):
         measure, forward = budget.measure, call.forward_outputs
         is_forward = measure.part == "outputs" and (
             forward is None or bool(observed.gradients) or measure.name in forward
@@ -188,19 +196,10 @@ def _graded_tensors(call: Call, observed: Run, reference: Reference) -> list[_Gr
             found.append(_Graded(budget, Grade("fail", None), is_forward, reads_unwritten=True))
         elif measure.part == "gradients":
             outcome = against_differences(reference).get(measure.name, Cleared())
-            found.append(_with_differences(_Graded(budget, grade(budget), is_forward), outcome))
+            found.append(_with_differences(_Graded(budget, grade(budget, at_floor), is_forward), outcome))
         else:
-            found.append(_Graded(budget, grade(budget), is_forward))
+            found.append(_Graded(budget, grade(budget, at_floor), is_forward))
     return found
-
-
-def judge(call: Call, observed: Run, reference: Reference | None = None, *, explain: bool = True) -> Verdict:
-    """Judges one run of a call. Raises Unsupported, with the reason, if there is no reference to hold it against.
-
-    Calls with the same values may share a `reference`. Without `explain`, no experiment is run to find a cause.
-    """
-    verdict = _verdict(call, observed, reference or reference_for(call, observed), explain)
-    return verdict.after_fallback(observed.fell_back)
 
 
 def _verdict(call: Call, observed: Run, reference: Reference, explain: bool) -> Verdict:
@@ -210,6 +209,7 @@ def _verdict(call: Call, observed: Run, reference: Reference, explain: bool) -> 
     verdict = Verdict(
         "pass",
         route="reference" if call.formula else "float64",
+        reference_device=str(reference.device),
         gradients=tuple(graded.comparison() for graded in gradients),
         outputs=tuple(graded.comparison() for graded in everything if graded.is_forward),
     )
@@ -234,3 +234,28 @@ def _verdict(call: Call, observed: Run, reference: Reference, explain: bool) -> 
             return replace(verdict, note=reason)
         return replace(verdict, status="skip", message=reason)
     return verdict
+
+
+def _fits_host(call: Call, observed: Run) -> bool:
+    return element_count(call, observed) <= min(
+        _MOST_CONFIRMED, psutil.virtual_memory().available // _BYTES_PER_ELEMENT
+    )
+
+
+def judge(call: Call, observed: Run, reference: Reference | None = None, *, explain: bool = True) -> Verdict:
+    """Judges one run of a call. Raises Unsupported, with the reason, if there is no reference to hold it against.
+
+    Calls with the same values may share a `reference`. Without `explain`, no experiment is run to find a cause.
+    """
+    reference = reference or reference_for(call, observed)
+    if reference.call.reference_on_device:
+        # A finding or a skip may be the fault of the device's float64, so the host has the last word where it can.
+        is_last = not _fits_host(call, observed)
+        with suppress(torch.cuda.OutOfMemoryError):
+            verdict = _verdict(call, observed, reference, explain and is_last)
+            if verdict.status == "pass":
+                return verdict
+            if is_last:
+                return verdict.noting("it is too large to confirm with a reference on the host")
+        reference = reference_for(replace(call, reference_on_device=False), observed)
+    return _verdict(call, observed, reference, explain)

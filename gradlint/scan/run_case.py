@@ -92,7 +92,7 @@ def _judged(case: Case, device: torch.device) -> dict[str, Any]:
     with _threads(1 if workload.elements <= LARGEST_CASE else threads):
         # Draws depend on layout, so a reference that replays some serves one case only.
         if shared.reference is None or shared.reference.recording:
-            shared.reference = reference_for(shared.values.call(plain), runs[0], recorded=call)
+            shared.reference = reference_for(replace(shared.values.call(plain), ranks=case.ranks), runs[0], call)
         distinct = [run for run in runs if run is runs[0] or not run.equals(runs[0])]
         verdicts = [judge(call, run, shared.reference) for run in distinct]
         verdict = min(verdicts, key=lambda each: STATUSES.index(each.status)).noting(notes[0])

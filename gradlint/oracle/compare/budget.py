@@ -5,7 +5,6 @@ from __future__ import annotations
 import math
 from dataclasses import replace
 
-import torch
 from torch import Tensor
 
 from gradlint.call.call import Run
@@ -78,5 +77,5 @@ class Budget:
 
     def of_elements(self, chosen: Tensor) -> Tensor:
         """Returns the budget of each element where `chosen` is true."""
-        least = torch.tensor(self.least, dtype=torch.float64, device="cpu")
+        least = self.measure.reference.new_full((), self.least)
         return least if self._squares is None else self._squares[chosen].sqrt().maximum(least)

@@ -82,14 +82,14 @@ def worst_test(budget: Budget) -> Grade:
     return min(grades, key=lambda grade: (STATUSES.index(grade.status), grade.test == "zero", -(grade.excess or 0)))
 
 
-def grade(budget: Budget) -> Grade:
-    """Adds rounded runs to the budget for as long as the tensor has not passed."""
+def grade(budget: Budget, at_floor: Grade | None = None) -> Grade:
+    """Adds rounded runs to the budget for as long as the tensor has not passed. `at_floor` is its test before any."""
     measure = budget.measure
     if measure.nan or measure.inf:
         return Grade("fail", None)
     if measure.undefined:
         return Grade("skip", None, reason="the exact result is not finite, or does not fit the dtype")
-    found, runs = worst_test(budget), budget.reference.rounded_runs()
+    found, runs = at_floor or worst_test(budget), budget.reference.rounded_runs()
     while found.status != "pass" and (run := next(runs, None)):
         budget.add(run)
         found = worst_test(budget)

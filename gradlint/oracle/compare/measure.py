@@ -37,12 +37,9 @@ class Size:
     def of(tensor: Tensor) -> Size:
         if not tensor.numel():
             return Size(0.0, 0.0, None)
-        low, high = torch.aminmax(tensor)
-        peak = max(-float(low), float(high))
-        if not _row_length(tensor):
-            return Size(float(vector_norm(tensor)), peak, None)
-        rows = vector_norm(tensor, dim=-1).flatten()
-        return Size(float(vector_norm(rows)), peak, rows)
+        rows = vector_norm(tensor, dim=-1).flatten() if _row_length(tensor) else None
+        low, high, norm = torch.stack([*torch.aminmax(tensor), vector_norm(tensor if rows is None else rows)]).tolist()
+        return Size(norm, max(-low, high), rows)
 
     @staticmethod
     def joined(parts: Sequence[Size]) -> Size:
@@ -68,7 +65,8 @@ class Measure:
 
     def __init__(self, name: str, part: Part, got: Tensor, reference: Reference) -> None:
         self.name, self.part, self.dtype = name, part, got.dtype
-        self.got, self.reference = got.detach().cpu(), getattr(reference.exact, part)[name].contiguous()
+        self.reference = getattr(reference.exact, part)[name].contiguous()
+        self.got = got.detach().to(self.reference.device)
         # The real tensor, with the exact values in the elements that are left out.
         self._compared = self.got
         self._is_judged: Tensor | None = None

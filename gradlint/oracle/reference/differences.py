@@ -42,7 +42,7 @@ def scale_of(values: Tensor) -> Tensor:
     """Returns how far each element may move: about as far as the others, but so that no step changes its sign."""
     values = at_least_single(values)
     sizes = values.abs()
-    low, high = map(float, torch.aminmax(sizes))
+    low, high = torch.stack(torch.aminmax(sizes)).tolist()
     if not high < -constants.MASK:
         is_mask = values <= min(constants.MASK, -_STRETCH * float(values.nan_to_num(0.0, 0.0, 0.0).max()))
         # The clamp leaves room for the longest direction.
@@ -52,6 +52,11 @@ def scale_of(values: Tensor) -> Tensor:
     for (chunk,) in chunks(sizes):
         torch.maximum(chunk, (chunk * _STRETCH).clamp_(max=rms / 4), out=chunk)
     return sizes if low > 0 else sizes.masked_fill_(values == 0, rms)
+
+
+def _away_from_zero(uniform: Tensor) -> Tensor:
+    """Returns numbers of either sign with sizes from 0.5 to 1, so that no jittered element stays close to its kink."""
+    return uniform.double().where(uniform >= 0.5, uniform.double() - 1)
 
 
 @dataclass(frozen=True)
@@ -110,7 +115,7 @@ class Point:
         """Returns a point nearby, with these inputs moved off any kink that they lie on."""
         generator, inputs = generator_for(f"jitter {draw}" if draw else "jitter"), dict(self.inputs)
         for name in names:
-            jitter = torch.rand(inputs[name].shape, generator=generator, dtype=torch.float64, device="cpu") * 2 - 1
+            jitter = tiled_random(inputs[name], generator, _away_from_zero)
             inputs[name] = torch.addcmul(inputs[name].double(), self.scales[name], jitter, value=factor * _JITTER)
         run = self.reference.run(self.reference.mode(), wide_copies(inputs))
         return Point(self.reference, inputs, run, self.scales, self.with_conventions)
@@ -184,7 +189,7 @@ class Point:
     def _lengths(self, name: str, generator: torch.Generator) -> Tensor:
         """Draws a length for each element: about its scale, and never near zero, so that none goes unexamined."""
         scale = self.scales[name]
-        return tiled_random(scale.shape, generator, lambda uniform: uniform.to(scale.dtype) + 0.5).mul_(scale)
+        return tiled_random(scale, generator, lambda uniform: uniform.to(scale.dtype) + 0.5).mul_(scale)
 
     def _uphill(self, names: list[str]) -> tuple[Named, float]:
         """Returns a direction along which a small error of scale adds up, and the slope that the gradient claims."""
@@ -239,8 +244,8 @@ class Point:
         return Slopes(claimed, measured, errors, roundoff / step)
 
     def _random_directions(self, name: str) -> list[Tensor]:
-        generator, shape = generator_for("directions"), self.inputs[name].shape
-        return [self._lengths(name, generator).mul_(random_signs(shape, generator)) for _ in range(_DIRECTIONS)]
+        generator, like = generator_for("directions"), self.inputs[name]
+        return [self._lengths(name, generator).mul_(random_signs(like, generator)) for _ in range(_DIRECTIONS)]
 
     def slopes(self, name: str, *, coarse: bool = False) -> Slopes:
         return self._central(name, self._random_directions(name), coarse)

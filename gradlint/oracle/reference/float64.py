@@ -1,4 +1,4 @@
-"""Runs any function in float64 on the host, whatever dtypes and devices it names inside."""
+"""Runs any function in float64, on the host or its own device, whatever dtypes and devices it names inside."""
 
 from __future__ import annotations
 
@@ -14,6 +14,7 @@ from torch.overrides import TorchFunctionMode
 from gradlint.call.call import Call
 from gradlint.call.replay import MOST_NODES
 from gradlint.call.tensors import widen
+from gradlint.device.arithmetic import multiplies_in_bfloat16
 from gradlint.device.flags import autocast_dtype, tf32_enabled
 from gradlint.errors import Unsupported
 from gradlint.op_rules import random_ops
@@ -36,6 +37,7 @@ from gradlint.torch_private import (
     in_function_forward,
     op_name,
     unobserved,
+    without_cudnn,
     written_arguments,
 )
 
@@ -45,7 +47,7 @@ _LIMITS = {getattr(torch.finfo(torch.float64), name): name for name in ("eps", "
 
 
 class Float64(EagerDispatchMode):
-    """One run in which every op gets float64 host tensors: casts, factories and captured tensors are promoted too.
+    """One run in which every op gets float64 tensors: casts, factories and captured tensors are promoted too.
 
     `dtype` is the call's coarsest. With `near`, the run takes each recorded choice within that share of its own.
     """
@@ -71,18 +73,18 @@ class Float64(EagerDispatchMode):
 
         # What the run met.
         self.ops: set[str] = set()
-        self.declared_unit = 0.0
+        self.declared_unit, self._coarsest = 0.0, dtype
         self.needs_recording = self.reads_strides = self.reads_dtype = self.allocates = False
 
     @contextmanager
     def active(self) -> Iterator[None]:
-        """Enters this mode, with eager code, and attention as the formula that fused kernels are meant to equal."""
+        """Enters this mode, with eager code, and torch's plain formulas in place of fused attention and cuDNN."""
         if self.call.generators:
             self.call.generators.restore()
         try:
             mode = nullcontext() if self.call.follows_input_dtype and type(self) is Float64 else self
             opened = transparent(self._finfo_dtype, self.note_autocast)
-            with sdpa_kernel(SDPBackend.MATH), eagerly(), opened, _FunctionWatcher(self), mode:
+            with sdpa_kernel(SDPBackend.MATH), without_cudnn(), eagerly(), opened, _FunctionWatcher(self), mode:
                 yield
         finally:
             torch.clear_autocast_cache()  # it would keep the float64 copy of a captured weight for the real run
@@ -126,24 +128,27 @@ class Float64(EagerDispatchMode):
             return in_function_forward()
         return self._op_count < MOST_NODES and isinstance(current_node(), torch.autograd.function.FunctionCtx)
 
-    def operand_unit(self, name: str) -> float:
-        """Returns the unit roundoff to which autocast or TF32 shortens this op's float32 operands, or else 0."""
+    def operand_unit(self, name: str, dtype: torch.dtype | None) -> float:
+        """Returns the unit roundoff to which autocast or the device shortens operands of this dtype, or else 0."""
         if name not in PRODUCTS:
             return 0.0
+        device, kind = self.call.device, "rnn" if self.in_rnn else PRODUCTS[name]
+        if multiplies_in_bfloat16(device, kind, self.autocast or dtype, in_backward()):
+            return constants.roundoff(torch.bfloat16)
         if self.autocast:
             return constants.roundoff(self.autocast)
         # A formula may write as a matrix product what the real function runs as a convolution.
         as_recorded = self.call.formula and self.recording and self.recording.uses_tf32
-        is_tf32 = as_recorded or tf32_enabled(self.call.device, "rnn" if self.in_rnn else PRODUCTS[name])
+        is_tf32 = dtype == torch.float32 and (as_recorded or tf32_enabled(device, kind))
         return constants.TF32_ROUNDOFF if is_tf32 else 0.0
 
     def widen_outsider(self, tensor: Tensor) -> Tensor:
         """Returns the float64 copy of a tensor that the function captured, or that a factory made."""
-        return widen(tensor)
+        return widen(tensor if self.call.reference_on_device else tensor.cpu())
 
     def promote(self, value: Any) -> Any:
         if isinstance(value, Tensor):
-            if value.dtype not in _NARROW and (value.is_cpu or value.is_meta):
+            if value.dtype not in _NARROW and (value.is_cpu or value.is_meta or self.call.reference_on_device):
                 return value
             if id(value) not in self._captured:
                 self._captured[id(value)] = value, self.widen_outsider(value)
@@ -157,14 +162,17 @@ class Float64(EagerDispatchMode):
             return {name: self.promote(part) for name, part in value.items()}
         if kind is torch.dtype and value in _NARROW:
             return torch.complex128 if value.is_complex else torch.float64
-        return _HOST if kind is torch.device and value.type != "meta" else value
+        is_elsewhere = kind is torch.device and value.type != "meta" and not self.call.reference_on_device
+        return _HOST if is_elsewhere else value
 
     def __torch_dispatch__(self, op: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
         name, kwargs = op_name(op), kwargs or {}
         self.ops.add(name)
         self._op_count += not self.has_returned
-        cast = declared_cast(op, args, kwargs)
-        self.declared_unit = max(self.declared_unit, constants.roundoff(cast) if cast else self.operand_unit(name))
+        if cast := declared_cast(op, args, kwargs):
+            self._coarsest = constants.coarsest([self._coarsest, cast])
+        unit = constants.roundoff(cast) if cast else self.operand_unit(name, self._coarsest)
+        self.declared_unit = max(self.declared_unit, unit)
         return self.dispatch(op, args, kwargs)
 
     def dispatch(self, op: Any, args: Any, kwargs: Any) -> Any:

@@ -115,9 +115,12 @@ def transparent(
 
 
 class _Recorder(EagerDispatchMode):
-    def __init__(self, recording: Recording, device: torch.device) -> None:
+    def __init__(self, recording: Recording, call: Call) -> None:
         super().__init__()
-        self.recording, self.device, self.draws = recording, device, list[Tensor]()
+        self.recording, self.call, self.draws = recording, call, list[Tensor]()
+
+    def _kept(self, tensor: Tensor) -> Tensor:
+        return tensor.detach().to(tensor.device if self.call.reference_on_device else "cpu", copy=True)
 
     def __torch_dispatch__(self, op: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
         name, kwargs, recording = op_name(op), kwargs or {}, self.recording
@@ -125,12 +128,12 @@ class _Recorder(EagerDispatchMode):
         recording.numbers.update(value for value in (*args, *kwargs.values()) if type(value) is float)
         if random_ops.may_draw(op) and random_ops.draws(op, given := by_name(op, args, kwargs)):
             if isinstance(drawn := random_ops.drawn(op, given, result), Tensor):
-                self.draws.append(drawn.detach().to("cpu", copy=True))
+                self.draws.append(self._kept(drawn))
         elif name in BRANCHES and not written_arguments(op):
             choice = BRANCHES[name].choice(by_name(op, args, kwargs), result)
-            recording.choices[name].append([tensor.detach().to("cpu", copy=True) for tensor in choice])
+            recording.choices[name].append([self._kept(tensor) for tensor in choice])
         elif name in PRODUCTS:
-            recording.uses_tf32 |= tf32_enabled(self.device, PRODUCTS[name])
+            recording.uses_tf32 |= tf32_enabled(self.call.device, PRODUCTS[name])
         elif dtype := declared_cast(op, args, kwargs):
             recording.declared_dtypes.add(dtype)
         return result
@@ -148,9 +151,10 @@ class _DtypeRecorder(TorchFunctionMode):
         return result
 
 
-def _is_same_draw(first: Tensor, second: Tensor) -> bool:
+def _is_same_draw(call: Call, first: Tensor, second: Tensor) -> bool:
     if first.shape != second.shape:
         return False
+    first, second = (tensor.to(second.device if call.reference_on_device else "cpu") for tensor in (first, second))
     return joint_norm([widen(first) - widen(second)]) <= _SAME_DRAWS * joint_norm([first])
 
 
@@ -167,9 +171,9 @@ def record(call: Call, observed: Run) -> Recording:
         if dtype := autocast_dtype(call.device.type):
             recording.declared_dtypes.add(dtype)
 
-    recorder = _Recorder(recording, call.device)
+    recorder = _Recorder(recording, call)
     with eagerly(), transparent(note_finfo, note_autocast), _DtypeRecorder(recording), recorder:
         again = alone.run()
-    same_draws = all(_is_same_draw(output, again.outputs[name]) for name, output in observed.outputs.items())
+    same_draws = all(_is_same_draw(call, output, again.outputs[name]) for name, output in observed.outputs.items())
     recording.draws = recorder.draws if same_draws else None
     return recording

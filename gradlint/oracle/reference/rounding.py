@@ -16,8 +16,10 @@ from torch import Tensor
 
 from gradlint.call.call import Call
 from gradlint.call.tensors import address, overlaps
+from gradlint.device.arithmetic import flushes_subnormals, multiplies_in_bfloat16, rounded_partial_sums
 from gradlint.op_rules.arithmetic import (
     LARGER_INTERMEDIATES,
+    PRODUCTS,
     SAVED_DISTANCES,
     SEVERAL_KERNELS,
     is_pointwise,
@@ -25,6 +27,7 @@ from gradlint.op_rules.arithmetic import (
     summed_length,
 )
 from gradlint.oracle import constants
+from gradlint.oracle.chunks import chunks
 from gradlint.oracle.reference.float64 import Float64
 from gradlint.oracle.reference.recording import Recording
 from gradlint.torch_private import by_name, in_backward, op_name, written_arguments
@@ -47,12 +50,22 @@ def _half_ulp(values: Tensor, unit: float) -> Tensor:
     return (values.view(torch.int64) & _EXPONENT).view(torch.float64).mul_(unit)
 
 
-def _shortened(value: Any, unit: float) -> Any:
-    """Rounds a float64 tensor to the digits of this unit roundoff, as autocast and TF32 do to a product's operands."""
+def _shortened(value: Any, unit: float, *, truncates: bool, flushes: bool) -> Any:
+    """Cuts a product's float64 operand to the digits of this unit roundoff, and may flush float16's subnormals."""
     if not (isinstance(value, Tensor) and value.dtype == torch.float64 and value.layout == torch.strided):
         return value
-    mantissas, exponents = torch.frexp(value)
-    return (mantissas / unit).round_().mul_(unit).mul_(exponents.double().exp2_())
+    mantissas, exponents = torch.frexp(_flushed(value) if flushes else value)
+    digits = (mantissas / unit).trunc_() if truncates else (mantissas / unit).round_()
+    return digits.mul_(unit).mul_(exponents.double().exp2_())
+
+
+def _flushed(tensor: Tensor) -> Tensor:
+    return tensor.masked_fill(tensor.abs() < torch.finfo(torch.float16).tiny, 0.0)
+
+
+def _parts(tensor: Tensor) -> Iterable[Tensor]:
+    """Returns views that together are the tensor, and are small enough for cheap temporaries."""
+    return (part for (part,) in chunks(tensor)) if tensor.is_contiguous() else [tensor]
 
 
 class Rounded(Float64):
@@ -82,9 +95,11 @@ class Rounded(Float64):
         self._dtypes[address(tensor)] = dtype
         if dtype == torch.float64 or self._to_nearest:
             return tensor
-        is_exact = tensor.half() == tensor if is_constant else tensor.abs() == 1
-        shaken = (tensor * (1 + constants.FLOAT32_NOISE * self._noise(tensor))).float()
-        return tensor.copy_(tensor.where(is_exact | ~shaken.isfinite(), shaken))
+        for part in _parts(tensor):
+            is_exact = part.half() == part if is_constant else part.abs() == 1
+            shaken = (part * (1 + constants.FLOAT32_NOISE * self._noise(part))).float()
+            part.copy_(part.where(is_exact | ~shaken.isfinite(), shaken))
+        return tensor
 
     def widen_outsider(self, tensor: Tensor) -> Tensor:
         wide, self._made = super().widen_outsider(tensor), tensor.dtype.to_real()
@@ -105,8 +120,8 @@ class Rounded(Float64):
 
         args, kwargs = self.promote(args), self.promote(kwargs)
         given = by_name(op, args, kwargs)
-        if (unit := self.operand_unit(name)) and (self.autocast or dtype == torch.float32):
-            dtype, args = self.autocast or dtype, tuple(_shortened(value, unit) for value in args)
+        if name in PRODUCTS:
+            args, dtype = self._operands(name, args, dtype), self.autocast or dtype
         elif is_pointwise(op) and dtype not in (None, torch.float64):
             args = tuple(float(numpy.float32(v)) if type(v) is float and 1e-38 < abs(v) < 1e38 else v for v in args)
         elif name in SAVED_DISTANCES and given["p"] == torch.inf:
@@ -124,6 +139,9 @@ class Rounded(Float64):
                 # Part of this error is common to all elements, as that of a rounded mean is, and so adds up in a sum.
                 noise = self._noise(tensor).add_(self._shift * 2.0**-63)
                 tensor.addcmul_(size.nan_to_num(0.0, 0.0, 0.0), noise, value=2 * constants.FLOAT32_ROUNDOFF)
+        if name in PRODUCTS:
+            for tensor in fresh:
+                self._spoil_product(name, tensor, dtype, summed_length(op, given, tensor))
         statistics = set(map(address, fresh[1:])) if isinstance(result, tuple) and saves_statistics(op) else set()
         for at in map(address, fresh):
             self._dtypes[at] = torch.float32 if at in statistics and dtype in constants.HALF else dtype
@@ -136,6 +154,28 @@ class Rounded(Float64):
                 self._unrounded.discard(address(tensor))
             self._round(tensor, own, 1 if address(tensor) in statistics else summed_length(op, given, tensor))
         return result
+
+    def _operands(self, name: str, args: Any, dtype: torch.dtype | None) -> Any:
+        """Returns the arguments of a product as autocast and the device hand them to its multipliers."""
+        unit, dtype = self.operand_unit(name, dtype), self.autocast or dtype
+        flushes = flushes_subnormals(self.call.device, dtype) and unit <= constants.roundoff(torch.float16)
+        if not (unit or flushes):
+            return args
+        # Some kernels round to TF32, and others drop the low bits, which shrinks every product.
+        truncates = dtype == torch.float32 and not self._to_nearest
+        unit = unit or constants.roundoff(torch.float16)
+        return tuple(_shortened(value, unit, truncates=truncates, flushes=flushes) for value in args)
+
+    def _spoil_product(self, name: str, result: Tensor, dtype: torch.dtype | None, terms: int) -> None:
+        """Gives the result of a product the errors that its device declares, beyond one rounding."""
+        device = self.call.device
+        if flushes_subnormals(device, dtype) and not multiplies_in_bfloat16(
+            device, PRODUCTS[name], dtype, in_backward()
+        ):
+            result.copy_(_flushed(result))
+        count = rounded_partial_sums(device, dtype, terms, result.numel()) if PRODUCTS[name] == "matmul" else 0
+        if count and dtype:
+            result.addcmul_(result, self._noise(result), value=constants.roundoff(dtype) * count**0.5 / 2)
 
     def _real_dtype(self, operands: list[Tensor], asked: torch.dtype | None, in_function: bool) -> torch.dtype | None:
         """Returns the dtype that an op's result has in the real run, or None where nothing shows it."""
@@ -153,13 +193,12 @@ class Rounded(Float64):
         assert dtype is not None
         if tensor.is_complex():
             tensor = torch.view_as_real(tensor.conj() if tensor.is_conj() else tensor)
-        if self._to_nearest:
-            rounded = tensor.to(dtype)
-        else:
-            share = max(constants.FLOAT32_NOISE, min(terms * constants.DRIFT_PER_TERM, constants.DRIFT_CAP))
-            reach = torch.maximum(_half_ulp(tensor, constants.roundoff(dtype)), tensor.abs().mul_(share)).copysign_(
-                tensor
-            )
-            rounded = tensor.addcmul(reach, self._noise(tensor)).to(dtype)
-        # These runs are about digits and not range, so a value that would overflow, such as a mask, stays as it is.
-        tensor.copy_(tensor.where(~rounded.isfinite(), rounded))
+        share = max(constants.FLOAT32_NOISE, min(terms * constants.DRIFT_PER_TERM, constants.DRIFT_CAP))
+        for part in _parts(tensor):
+            if self._to_nearest:
+                rounded = part.to(dtype)
+            else:
+                reach = torch.maximum(_half_ulp(part, constants.roundoff(dtype)), part.abs().mul_(share))
+                rounded = part.addcmul(reach.copysign_(part), self._noise(part)).to(dtype)
+            # These runs are about digits and not range, so a value that would overflow, such as a mask, stays as it is.
+            part.copy_(part.where(~rounded.isfinite(), rounded))

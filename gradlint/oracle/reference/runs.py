@@ -2,7 +2,10 @@
 
 from __future__ import annotations
 
+import math
 from collections.abc import Iterator
+from contextlib import suppress
+from dataclasses import replace
 from functools import cached_property
 from typing import Any
 
@@ -12,6 +15,7 @@ from torch import Tensor
 from gradlint.call.call import Call, Run
 from gradlint.call.replay import Named, replay
 from gradlint.call.tensors import generator_for, random_signs, wide_copies, writable
+from gradlint.device.float64 import has_sound_float64
 from gradlint.errors import Unsupported, first_line
 from gradlint.op_rules.branches import BRANCHES
 from gradlint.oracle import constants
@@ -22,18 +26,16 @@ from gradlint.oracle.reference.rounding import Rounded
 
 # The real run's choice at a kink is followed where its values are within this many floors of float64's.
 _NEAR_FLOORS = 16
+# Up to this many elements the host is fast enough, and its reference shares no kernel with the device.
+_SMALL = 1 << 18
 
 
 class _NeedsRecording(Exception):
     pass
 
 
-def _dense_on_host(tensors: Named) -> Named:
-    return {name: tensor.detach().cpu().contiguous() for name, tensor in tensors.items()}
-
-
 class Reference:
-    """The call's formula, or else its own function, in float64 on the host. Make one with `reference_for`.
+    """The call's formula, or else its own function, in float64. Make one with `reference_for`.
 
     The exact run is made at once, and settles all of its attributes. Other runs are made on demand and kept.
     """
@@ -41,7 +43,8 @@ class Reference:
     def __init__(self, call: Call, grad_outputs: Named, recording: Recording | None = None, near: float = 0.0) -> None:
         self.call, self.recording, self._near = call, recording, near
         # These keep their own dtypes. Each run widens them anew, since it needs copies that it may change.
-        self.inputs, self.grad_outputs = _dense_on_host(call.inputs), _dense_on_host(grad_outputs)
+        self.inputs = {name: self._placed(t, call.placement.get(name, t.device)) for name, t in call.inputs.items()}
+        self.grad_outputs = {name: self._placed(tensor, call.device) for name, tensor in grad_outputs.items()}
         self._differentiated = [name for name, tensor in call.inputs.items() if tensor.requires_grad]
         # The coarsest dtype on the gradients' path. A constant, such as a mask, does not count.
         on_path = [self.inputs[name] for name in self._differentiated or self.inputs]
@@ -68,6 +71,16 @@ class Reference:
         declared = recording.declared_dtypes if recording and call.formula else ()
         # The unit roundoff of that dtype, or of a coarser one that autocast, TF32 or a cast in the forward declares.
         self.unit = max(self._exact_mode.declared_unit, *map(constants.roundoff, (self.dtype, *declared)))
+        # A ring rounds its partial sum at every rank.
+        self.unit *= math.sqrt(max(call.ranks / 2, 1))
+
+    @property
+    def device(self) -> torch.device:
+        return self.call.device if self.call.reference_on_device else torch.device("cpu")
+
+    def _placed(self, tensor: Tensor, real: torch.device) -> Tensor:
+        """Returns a dense tensor on the host, or on the device that the real run has it on."""
+        return tensor.detach().to(real if self.call.reference_on_device else "cpu").contiguous()
 
     @property
     def _has_strides(self) -> bool:
@@ -146,9 +159,11 @@ class Reference:
         # A kernel may round each term of a sum, and so be off by a share of the terms where they cancel.
         generator, share = generator_for(f"rounding {index}"), constants.floor(self.unit) / constants.MOVEMENT_SHARE
         for tensor in self._linear_parts(inputs, grad_outputs):
-            tensor.addcmul_(tensor, random_signs(tensor.shape, generator), value=share)
+            tensor.addcmul_(tensor, random_signs(tensor, generator), value=share)
         try:
             run = self.run(mode, inputs, grad_outputs)
+        except torch.cuda.OutOfMemoryError:
+            raise
         except Exception:  # rounding can push a value out of a function's domain
             return self.exact
         shapes = [{name: tensor.shape for name, tensor in each.outputs.items()} for each in (run, self.exact)]
@@ -163,7 +178,7 @@ class Reference:
             generator_for("flip"),
         )
         for tensor in self._linear_parts(inputs, grad_outputs):
-            tensor.mul_(random_signs(tensor.shape, generator))
+            tensor.mul_(random_signs(tensor, generator))
         return self.run(self.mode(), inputs, grad_outputs)
 
     @cached_property
@@ -180,20 +195,38 @@ class Reference:
         return bool(mode.in_custom_backward)
 
 
-def reference_for(call: Call, observed: Run, recorded: Call | None = None) -> Reference:
-    """Raises Unsupported, with the reason, if the call cannot run in float64 on the host.
-
-    `recorded` is the call that was observed, where that differs from `call` in how it runs.
-    """
+def _made(call: Call, observed: Run, recorded: Call | None) -> Reference:
     try:
         return Reference(call, observed.grad_outputs)
     except _NeedsRecording:
-        recording = record(recorded or call, observed)
+        recording = record(replace(recorded or call, reference_on_device=call.reference_on_device), observed)
     if recording.draws is None:
         raise Unsupported(
             "its random draws cannot be repeated: they come from compiled code, or from a generator of its own"
         )
     return Reference(call, observed.grad_outputs, recording)
+
+
+def element_count(call: Call, observed: Run) -> int:
+    return sum(tensor.numel() for tensor in (*call.inputs.values(), *observed.outputs.values()))
+
+
+def prefers_device(call: Call, observed: Run) -> bool:
+    """Returns whether the reference should run on the call's accelerator."""
+    is_large = call.device.type != "cpu" and element_count(call, observed) > _SMALL
+    return call.reference_on_device and is_large and has_sound_float64(call.device)
+
+
+def reference_for(call: Call, observed: Run, recorded: Call | None = None) -> Reference:
+    """Raises Unsupported, with the reason, if the call cannot run in float64.
+
+    `recorded` is the call that was observed, where that differs from `call` in how it runs.
+    """
+    # The device may lack the memory or a float64 kernel, and a formula may be written for the host.
+    with suppress(Unsupported, torch.cuda.OutOfMemoryError):
+        if prefers_device(call, observed):
+            return _made(call, observed, recorded)
+    return _made(replace(call, reference_on_device=False), observed, recorded)
 
 
 def following_real_run(reference: Reference, call: Call, observed: Run) -> Reference:
@@ -203,6 +236,7 @@ def following_real_run(reference: Reference, call: Call, observed: Run) -> Refer
     """
     if not call.may_rerun or not (call.formula or reference.may_branch):
         return reference
+    call = replace(call, reference_on_device=reference.call.reference_on_device)
     try:
         recording = record(call, observed)
         if not call.formula:
