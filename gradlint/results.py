@@ -314,6 +314,12 @@ class ReportRecord(Record):
         return any(result.status != "skip" for result in self.results)
 
     @property
+    def obstructed(self) -> bool:
+        """True if cases were skipped because something broke, such as a process group. Only such a skip has a cause."""
+        return any(result.status == "skip" and result.cause for result in self.results)
+
+    @property
     def ok(self) -> bool:
-        """True if something was judged, the run finished, and nothing is `fail` or `error`."""
-        return self.judged and not self.partial and all(r.status not in FAILURES for r in self.results)
+        """True if something was judged, the run finished unobstructed, and nothing is `fail` or `error`."""
+        is_complete = not (self.partial or self.obstructed)
+        return self.judged and is_complete and all(r.status not in FAILURES for r in self.results)

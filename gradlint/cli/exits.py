@@ -51,6 +51,8 @@ def outcome_of(statuses: Collection[Status], partial: bool, fail_on: FailOn) -> 
 def outcome(report: ReportRecord, fail_on: FailOn, changes: Changes | None = None) -> Outcome:
     """With `changes` from an earlier report, only new and worse findings count, and then cases that now skip."""
     plain = outcome_of({result.status for result in report.results}, report.partial, fail_on)
+    if changes is None and plain.status == ExitStatus.OK and report.obstructed:
+        return Outcome(ExitStatus.UNJUDGED, "no case failed, but some could not be run")
     if changes is None or plain.status in (ExitStatus.INTERRUPTED, ExitStatus.BAD_INPUT):
         return plain
     statuses = {regression.status for regression in changes.regressions}

@@ -4,8 +4,8 @@ from __future__ import annotations
 
 import os
 import sys
-from collections.abc import Callable, Iterator, Sequence
-from contextlib import contextmanager, suppress
+from collections.abc import Sequence
+from contextlib import suppress
 from pathlib import Path
 
 from gradlint import files
@@ -13,7 +13,6 @@ from gradlint.errors import InputError
 from gradlint.report import store, wording
 from gradlint.report.display import Report
 from gradlint.report.formats import layout
-from gradlint.results import Result
 
 
 def say(message: str) -> None:
@@ -58,18 +57,3 @@ def save(report: Report) -> None:
         store.save(report)
     except InputError as error:
         say(f"warning: this run was not saved: {error}")
-
-
-@contextmanager
-def progress(total: int) -> Iterator[Callable[[Result], None]]:
-    """Shows a progress bar if stderr is a terminal. Yields the function to call with each result."""
-    if not sys.stderr.isatty():
-        yield lambda result: None
-        return
-    from rich.console import Console
-    from rich.progress import BarColumn, MofNCompleteColumn, Progress, TextColumn, TimeElapsedColumn
-
-    columns = BarColumn(24), MofNCompleteColumn(), TimeElapsedColumn(), TextColumn("{task.description}", markup=False)
-    with Progress(*columns, console=Console(stderr=True), transient=True, refresh_per_second=4) as bar:
-        task = bar.add_task("starting torch", total=total)
-        yield lambda result: bar.update(task, advance=1, description=result.probe)

@@ -9,6 +9,7 @@ import typer
 
 from gradlint.cli import output
 from gradlint.cli.exits import ExitStatus, FailOn, Outcome, outcome
+from gradlint.cli.progress import progress
 from gradlint.errors import InputError
 from gradlint.report import store, summary, wording
 from gradlint.report.baseline.compare import Changes, compare
@@ -26,7 +27,7 @@ def scan_and_save(config: Config, args: Sequence[str], baseline: Report | None =
 
     # Under torchrun, only rank 0 prints.
     world = World.current()
-    report = scan(config, baseline, wording.shell(*args), None if world and world.rank else output.progress)
+    report = scan(config, baseline, wording.shell(*args), None if world and world.rank else progress)
     if report is None:
         raise typer.Exit(ExitStatus.OK)
     if report.results and not config.fault:

@@ -6,6 +6,7 @@ import typer
 
 from gradlint.cli import options, output, printing
 from gradlint.cli.exits import ExitStatus, FailOn, outcome_of
+from gradlint.cli.progress import progress
 from gradlint.faults import FAULTS, NONE, Fault
 from gradlint.probes.registry import installed
 from gradlint.report import wording
@@ -57,7 +58,7 @@ def selftest(
     config = Config({}, **options.settings(device=device, seed=seed, timeout=timeout))
     pairs = [(_case(fault, fault.name, config.seed), _case(fault, NONE, config.seed)) for fault in FAULTS]
     cases = [case for pair in pairs for case in pair]
-    with Runner(config.device, config.timeout) as runner, output.progress(len(cases)) as advance:
+    with Runner(config.device, config.timeout) as runner, progress(len(cases)) as advance:
         report = runner.report(cases, on_result=advance, command="gradlint selftest")
 
     results = {(result.id, result.fault): result for result in report.results}

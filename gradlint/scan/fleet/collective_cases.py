@@ -6,13 +6,14 @@ import hashlib
 from collections import deque
 from collections.abc import Iterator, Sequence
 
-from gradlint.results import Case, Result
+from gradlint.results import Case, Cause, Result
 from gradlint.scan.cases import make_case, probe_of
 from gradlint.scan.fleet.exchange import Abandoned, Exchange
 from gradlint.scan.fleet.world import World
 from gradlint.scan.runner import Runner
 from gradlint.scan.runner.messages import GroupRank
-from gradlint.scan.runner.ranks import run_on_ranks
+from gradlint.scan.runner.outcomes import no_group, same_outcome
+from gradlint.scan.runner.ranks import form_group, run_on_ranks
 from gradlint.scan.runner.worker_pool import StartupError
 
 # Every rank draws the inputs of the whole fleet, so a case that would grow past this keeps its local ranks.
@@ -44,9 +45,9 @@ def _has_worker(runner: Runner) -> bool:
     return True
 
 
-def _owns_its_gpu(runner: Runner, world: World) -> bool:
-    """NCCL refuses two ranks on one GPU, as when a node has too few, or `--device cuda:0` names one for all."""
-    return world.local_size == 1 or runner.environment.device == f"cuda:{world.local_rank}"
+def _owns_its_device(runner: Runner, world: World) -> bool:
+    """Ranks share a device when a node has too few, or when `--device cuda:0` names one for all."""
+    return world.local_size == 1 or runner.environment.device.endswith(f":{world.local_rank}")
 
 
 def _in_step(runner: Runner, exchange: Exchange, waiting: deque[Case]) -> Iterator[Result]:
@@ -57,18 +58,24 @@ def _in_step(runner: Runner, exchange: Exchange, waiting: deque[Case]) -> Iterat
         yield from (_skipped(case, "the ranks were not given the same cases") for case in waiting)
         return
     pool.stop_all()
-    nccl = not exchange.vote(not (_has_worker(runner) and pool.ready.nccl and _owns_its_gpu(runner, world)))
-    generation = 0
+    own_devices = not exchange.vote(not (_has_worker(runner) and _owns_its_device(runner, world)))
+    generation, is_formed = 0, False
     while waiting:
         case = waiting[0]
         if exchange.vote(bool(runner.limits.given_up(case)) or not _has_worker(runner)):
-            yield _skipped(waiting.popleft(), "some rank cannot start a worker, or this probe keeps hanging")
+            yield _skipped(waiting.popleft(), "some rank cannot start a worker, or keeps losing it to this probe")
             continue
-        group = GroupRank(
-            name=f"{world.prefix}/{generation}", rank=world.rank, size=world.size, torchrun=True, nccl=nccl
-        )
-        result, intact, crashed = run_on_ranks(pool, runner.limits, case, [group])
-        if exchange.vote(not intact):
+        if not is_formed:
+            name = f"{world.prefix}/{generation}"
+            group = GroupRank(name=name, rank=world.rank, size=world.size, torchrun=True, own_devices=own_devices)
+            failure = form_group(pool, runner.limits, case, [group])
+            if exchange.vote(failure is not None):
+                failure = failure or no_group(case, Cause.RAISED, "another rank could not join it")
+                yield from (same_outcome(failure, each) for each in waiting)
+                return
+        result, intact, crashed = run_on_ranks(pool, runner.limits, case, [world.rank])
+        is_formed = not exchange.vote(not intact)
+        if not is_formed:
             generation += 1
             pool.stop_all()
             if exchange.vote(crashed) and not crashed and not intact:

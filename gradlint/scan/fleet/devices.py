@@ -42,6 +42,8 @@ def side_by_side(runners: Sequence[Runner], cases: Sequence[Case], on_result: On
     """Runs the cases on all runners at once. `on_result` sees the first's results, and collective cases get no rank."""
     alone, together = spread(cases, len(runners))
     merger, lock = Merger(len(runners), folds(len(runners), len(cases))), threading.Lock()
+    for runner in runners:
+        runner.runners_on_host = len(runners)
 
     def examine(rank: int) -> None:
         member = merger.members[rank] = Member(rank=rank, host=socket.gethostname())

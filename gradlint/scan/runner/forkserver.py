@@ -16,12 +16,14 @@ import traceback
 from contextlib import suppress
 from pathlib import Path
 
-_DRIVERS = ("/dev/nvidia", "/dev/kfd", "/dev/dri/", "/dev/dxg")
+# Any other open file under /dev is taken for an accelerator's driver.
+_HARMLESS = ("/dev/null", "/dev/zero", "/dev/random", "/dev/urandom", "/dev/tty", "/dev/pts/", "/dev/shm/")
 
 
 def _driver_is_open() -> bool:
-    """Whether an import has started a GPU runtime, which would not survive a fork."""
-    return any(os.path.realpath(link).startswith(_DRIVERS) for link in Path("/proc/self/fd").iterdir())
+    """Whether an import has started an accelerator's runtime, which would not survive a fork."""
+    paths = map(os.path.realpath, Path("/proc/self/fd").iterdir())
+    return any(path.startswith("/dev/") and not path.startswith(_HARMLESS) for path in paths)
 
 
 def _fork(control: socket.socket, descriptors: list[int]) -> int:

@@ -16,6 +16,7 @@ from typing import IO, Any
 import psutil
 
 import gradlint
+from gradlint.device.backends import FALLBACK_VARIABLES
 
 CAN_FORK = sys.platform == "linux"
 STARTUP_SECONDS = 600.0
@@ -55,9 +56,8 @@ def _python(module: str, **streams: Any) -> subprocess.Popen[bytes]:
     path = sorted(map(os.path.abspath, sys.path), key=lambda entry: entry == os.getcwd())
     command = [sys.executable, "-c", _BOOTSTRAP, module, gradlint.__file__, os.pathsep.join(gradlint.__path__), *path]
     own_group = getattr(subprocess, "CREATE_NEW_PROCESS_GROUP", 0)
-    return subprocess.Popen(
-        command, env=_QUIET_THREADS | _KEPT_MEMORY | dict(os.environ), creationflags=own_group, **streams
-    )
+    inherited = {name: value for name, value in os.environ.items() if name not in FALLBACK_VARIABLES}
+    return subprocess.Popen(command, env=_QUIET_THREADS | _KEPT_MEMORY | inherited, creationflags=own_group, **streams)
 
 
 def kill_tree(process: subprocess.Popen[bytes]) -> int:

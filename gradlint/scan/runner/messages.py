@@ -19,8 +19,9 @@ class Ready(Record):
     environment: Environment | None = None
     # How many devices of this kind the machine has.
     devices: int = 1
-    nccl: bool = False
-    # Why the worker cannot start, where that is the user's input.
+    # The bytes that are free on the device, if it says.
+    free_memory: int | None = None
+    # Why the worker cannot start: the device is absent, or runs nothing.
     refusal: str | None = None
 
 
@@ -32,13 +33,14 @@ class GroupRank(Record):
     rank: int
     size: int
     torchrun: bool = False
-    # Every rank has a CUDA device of its own. NCCL refuses two ranks on one; gloo lets them share it.
-    nccl: bool = False
+    # No two ranks share a device, which NCCL and its relatives require.
+    own_devices: bool = False
 
 
 class Request(Record):
     case: Case
-    group: GroupRank | None = None
+    # With this, the worker only joins the group. It answers `pass`, or else with the reason why `case` cannot run.
+    join: GroupRank | None = None
 
 
 class Reply(Record):

@@ -10,15 +10,12 @@ import torch
 import torch.distributed as dist
 
 from gradlint.device.discovery import device_count
+from gradlint.device.runtime import collective_backends, select
 from gradlint.errors import Unsupported
 from gradlint.scan.runner.messages import GroupRank
 
 # The parent keeps the time limit, so torch's own must never be the first to end a case.
 _PATIENCE = timedelta(days=1)
-
-
-def has_nccl(device: torch.device) -> bool:
-    return device.type == "cuda" and dist.is_available() and dist.is_nccl_available()
 
 
 def _listen_on_loopback() -> None:
@@ -27,21 +24,21 @@ def _listen_on_loopback() -> None:
     os.environ.update(GLOO_SOCKET_IFNAME=loopback, NCCL_SOCKET_IFNAME=loopback)
 
 
-def select(device: torch.device) -> None:
-    if device.type in ("cuda", "xpu"):
-        torch.get_device_module(device.type).set_device(device)
+def _backend(device: torch.device, own_devices: bool) -> str:
+    """Returns the best backend for these ranks, or raises Unsupported. Only gloo lets ranks share a device."""
+    available = collective_backends(device)
+    if not available:
+        raise Unsupported(f"this torch has no collectives for {device.type} tensors")
+    if not own_devices and "gloo" not in available:
+        raise Unsupported(f"{available[0]} needs one {device.type} device for each rank")
+    return available[0] if own_devices else "gloo"
 
 
 def join(group: GroupRank, home: torch.device) -> torch.device:
     """Forms the default process group, and returns the device that this rank examines."""
-    if not (dist.is_available() and dist.is_gloo_available()):
-        raise Unsupported("this build of torch has no torch.distributed")
-    if home.type not in ("cpu", "cuda"):
-        raise Unsupported(f"gloo and NCCL have no collectives for {home.type} tensors")
-    own_gpu = group.nccl and not group.torchrun
-    device = torch.device("cuda", (home.index + group.rank) % device_count("cuda")) if own_gpu else home
-    if dist.is_initialized():
-        return device
+    backend, device = _backend(home, group.own_devices), home
+    if group.own_devices and not group.torchrun:
+        device = torch.device(home.type, (home.index + group.rank) % device_count(home.type))
     store: dist.Store
     if group.torchrun:
         server = dist.TCPStore(os.environ["MASTER_ADDR"], int(os.environ["MASTER_PORT"]), timeout=_PATIENCE)
@@ -50,6 +47,9 @@ def join(group: GroupRank, home: torch.device) -> torch.device:
         _listen_on_loopback()
         store = dist.FileStore(group.name, group.size)
     select(device)
-    backend = "nccl" if group.nccl else "gloo"
     dist.init_process_group(backend, store=store, rank=group.rank, world_size=group.size, timeout=_PATIENCE)
+    # NCCL and its relatives connect their ranks only at the first collective. Its result is for the probes to judge.
+    ones = torch.ones(1, device=device)
+    dist.all_reduce(ones)
+    ones.item()
     return device

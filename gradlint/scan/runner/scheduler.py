@@ -5,23 +5,24 @@ from __future__ import annotations
 from collections import deque
 from collections.abc import Iterable, Iterator
 
+from gradlint.device.backends import row_named
 from gradlint.results import Case, Result
-from gradlint.scan.cases import reference_key
 from gradlint.scan.runner.clock import Clock
 from gradlint.scan.runner.messages import Reply, Request
 from gradlint.scan.runner.outcomes import Limits, stray_crash, unjudged
 from gradlint.scan.runner.worker_handle import WorkerHandle
 from gradlint.scan.runner.worker_pool import StartupError, WorkerDeath, WorkerPool
 
+# Where a backend keeps what it compiles for each shape, a worker is replaced after this many cases.
+CASES_PER_WORKER = 500
+
 
 class Scheduler:
-    def __init__(self, pool: WorkerPool, limits: Limits, width: int, cases: Iterable[Case]) -> None:
+    """Gives each batch of cases to one worker, in order."""
+
+    def __init__(self, pool: WorkerPool, limits: Limits, width: int, batches: Iterable[Iterable[Case]]) -> None:
         self._pool, self._limits, self._width = pool, limits, width
-        # A worker caches the last reference, so cases that share one stay together.
-        shares: dict[str, deque[Case]] = {}
-        for case in cases:
-            shares.setdefault(reference_key(case), deque()).append(case)
-        self._waiting = deque(shares.values())
+        self._waiting = deque(map(deque, batches))
         # Cases that crashed a used worker wait here for a fresh one, each with the result to add if it then survives.
         self._suspects: deque[tuple[deque[Case], Result]] = deque()
         self._retrying: dict[WorkerHandle, Result] = {}
@@ -50,7 +51,15 @@ class Scheduler:
         while len(workers) < min(self._width, wanted):
             self._pool.add()
 
+    def _is_worn(self, worker: WorkerHandle) -> bool:
+        environment = self._pool.ready.environment
+        assert environment and environment.backend
+        return worker.examined >= CASES_PER_WORKER and row_named(environment.backend).caches_by_shape
+
     def _feed(self, worker: WorkerHandle) -> None:
+        if not worker.cases and self._is_worn(worker):
+            self._pool.remove(worker)
+            return
         if self._suspects and not worker.cases:
             if not worker.previous:
                 worker.cases, self._retrying[worker] = self._suspects.popleft()
@@ -72,10 +81,13 @@ class Scheduler:
         stray = self._retrying.pop(worker, None)
         if clock and isinstance(outcome, Reply):
             worker.previous = worker.cases.popleft()
+            worker.examined += 1
             self._done.append(outcome.result)
             if outcome.usable:
+                self._limits.survived(outcome.result)
                 self._done.extend([stray] if stray else [])
                 return
+            self._limits.cost_a_worker(outcome.result)
             self._pool.remove(worker)
         elif clock and isinstance(outcome, WorkerDeath):
             if worker.previous and not outcome.hung:
@@ -92,7 +104,7 @@ class Scheduler:
         """
         self._width -= 1
         if self._width < 1:
-            shares = [*self._waiting, *(cases for cases, _ in self._suspects)]
-            self._done.extend(unjudged(case, str(error)) for cases in shares for case in cases)
+            batches = [*self._waiting, *(cases for cases, _ in self._suspects)]
+            self._done.extend(unjudged(case, str(error)) for cases in batches for case in cases)
             self._waiting.clear()
             self._suspects.clear()

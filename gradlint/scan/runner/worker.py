@@ -17,13 +17,15 @@ import psutil
 import torch
 
 from gradlint.device.description import describe
-from gradlint.device.discovery import device_count, resolve_device
+from gradlint.device.discovery import device_count, resolve_device, start
 from gradlint.device.flags import apply_flags
-from gradlint.errors import InputError, Unsupported
+from gradlint.device.runtime import ask
+from gradlint.errors import InputError, Unsupported, first_line
 from gradlint.probes.registry import installed
-from gradlint.results import Cause, Record, Result
-from gradlint.scan.runner.messages import THREAD_VARIABLES, Ready, Reply, Request, Setup
-from gradlint.scan.runner.process_group import has_nccl, join, select
+from gradlint.results import Case, Cause, Record, Result
+from gradlint.scan.runner.messages import THREAD_VARIABLES, GroupRank, Ready, Reply, Request, Setup
+from gradlint.scan.runner.outcomes import no_group
+from gradlint.scan.runner.process_group import join
 
 _PR_SET_PDEATHSIG = 1
 # Some kernels wake every thread for each sample of a batch, which on a large server would pass for a hang.
@@ -90,14 +92,20 @@ def _usable(device: torch.device) -> bool:
     return True
 
 
-def _answer(request: Request, home: torch.device) -> Reply:
+def _joined(case: Case, group: GroupRank, home: torch.device) -> tuple[Result, torch.device]:
+    """Returns the answer to a request to join a group, and the device to examine from now on."""
+    try:
+        return Result(**dict(case), status="pass"), join(group, home)
+    except Unsupported as reason:
+        return Result(**dict(case), status="skip", message=str(reason)), home
+    except Exception as error:
+        return no_group(case, Cause.RAISED, first_line(error)), home
+
+
+def _answer(case: Case, device: torch.device) -> Reply:
     from gradlint.scan.run_case import examine
 
-    try:
-        device = join(request.group, home) if request.group else home
-    except Unsupported as reason:
-        return Reply(result=Result(**dict(request.case), status="skip", message=str(reason)))
-    result = examine(request.case, device)
+    result = examine(case, device)
     # The device is tested after any status, or a device-side assert would be blamed on the next case.
     if _usable(device):
         return Reply(result=result)
@@ -105,6 +113,23 @@ def _answer(request: Request, home: torch.device) -> Reply:
         message = f"The device refused all work after this case. {result.message}".strip()
         result = result.model_copy(update={"status": "error", "cause": Cause.CRASHED, "message": message})
     return Reply(result=result, usable=False)
+
+
+def _started_device(setup: Setup) -> torch.device:
+    """Returns this worker's device once it has run an op. Raises InputError with torch's reason if it cannot."""
+    device = resolve_device(setup.device)
+    if device.type != "cpu" and ":" not in (setup.device or ""):
+        device = torch.device(device.type, setup.local_rank % device_count(device.type))
+    start(device)
+    return device
+
+
+def _free_memory(device: torch.device) -> int | None:
+    try:
+        free_and_total = ask(device, "mem_get_info")
+    except RuntimeError:  # Some Intel GPUs cannot say.
+        return None
+    return free_and_total[0] if free_and_total else None
 
 
 def main() -> None:
@@ -117,22 +142,23 @@ def main() -> None:
         replies.flush()
 
     setup = Setup.model_validate_json(requests.readline())
+    apply_flags(setup.flags)
     try:
-        device = resolve_device(setup.device)
+        device = _started_device(setup)
     except InputError as error:
         send(Ready(refusal=str(error)))
         return
-    count = device_count(device.type)
-    if device.type != "cpu" and ":" not in (setup.device or ""):
-        device = torch.device(device.type, setup.local_rank % count)
     preload()
     from gradlint.native import where
 
     if torch.get_num_threads() > MOST_THREADS and not os.environ.keys() & THREAD_VARIABLES:
         torch.set_num_threads(MOST_THREADS)
-    apply_flags(setup.flags)
-    select(device)
     environment = describe(device).model_copy(update={"fixed_kernels": where(device)})
-    send(Ready(environment=environment, devices=count, nccl=has_nccl(device)))
+    send(Ready(environment=environment, devices=device_count(device.type), free_memory=_free_memory(device)))
     for line in requests:
-        send(_answer(Request.model_validate_json(line), device))
+        request = Request.model_validate_json(line)
+        if request.join:
+            result, device = _joined(request.case, request.join, device)
+            send(Reply(result=result))
+        else:
+            send(_answer(request.case, device))

@@ -27,8 +27,9 @@ class WorkerHandle:
         self.clock: Clock | None = Clock(STARTUP_SECONDS, [self.pid])
         # The cases assigned to this worker. While the clock runs, it is examining the first.
         self.cases: deque[Case] = deque()
-        # The last case that it finished.
+        # The last case that it finished, and how many it has.
         self.previous: Case | None = None
+        self.examined = 0
         self._process = process
         self._printed = 0
         threading.Thread(target=self._listen, args=(events,), daemon=True).start()
@@ -60,6 +61,9 @@ class WorkerHandle:
 
 
 def _ending(status: int) -> str:
+    # Windows has no signals, and reports a crash as an NTSTATUS code.
+    if status >= 0xC0000000:
+        return f"crashed (status 0x{status:X})"
     if status >= 0:
         return f"exited with status {status}"
     if status == -signal.SIGKILL:
