@@ -7,12 +7,12 @@ from contextlib import AbstractContextManager, nullcontext
 
 from gradlint.report.display import Report
 from gradlint.results import Result
-from gradlint.scan.axes.tf32 import with_tf32_off
 from gradlint.scan.config.model import Config
 from gradlint.scan.findings import with_known_issues, with_onsets
 from gradlint.scan.fleet import runner_for
 from gradlint.scan.recheck import with_rechecks
 from gradlint.scan.runner import Runner
+from gradlint.scan.tf32 import with_tf32_off
 
 # Takes the number of cases. The context that it returns gives the function to call with each result.
 Progress = Callable[[int], AbstractContextManager[Callable[[Result], object]]]

@@ -49,5 +49,5 @@ def test_the_bug_that_a_probe_is_for_fails_it(runner, name, settings):
 @pytest.mark.skipif(NO_FSDP2, reason="this torch has no FSDP2")
 def test_fsdp_is_skipped_where_ranks_share_a_gpu(monkeypatch):
     monkeypatch.setattr("torch.distributed.get_backend", lambda: "gloo")
-    with pytest.raises(Unsupported, match="a GPU for each rank"):
-        sharder(SimpleNamespace(is_cuda=True))
+    with pytest.raises(Unsupported, match="a device for each rank"):
+        sharder(SimpleNamespace(is_cpu=False))

@@ -10,9 +10,9 @@ from gradlint.device.flags import flags_in_force
 from gradlint.probes.registry import installed
 from gradlint.repro.script import code
 from gradlint.results import Environment
-from gradlint.scan.axes.tf32 import with_tf32_off
 from gradlint.scan.plan import plan
 from gradlint.scan.run_case import examine
+from gradlint.scan.tf32 import with_tf32_off
 from tests.oracle.planting import spoiled
 
 CPU = torch.device("cpu")
