@@ -9,6 +9,7 @@ import torch.nn.functional as F
 from torch import Tensor
 
 from gradlint.device.backends import backend_of
+from gradlint.torch_private import without_cudnn
 
 # Float64 runs in another order differ by far less than this, and any that is float32 in disguise by far more.
 _TOLERANCE = 1e-11
@@ -20,7 +21,7 @@ def _sample(device: torch.device) -> Tensor:
     shapes = ((2, 3, 9, 11), (5, 3, 3, 3), (9, 13))
     drawn = [torch.randn(shape, generator=generator, dtype=torch.float64, device="cpu") for shape in shapes]
     image, filters, weight = (tensor.to(device).requires_grad_() for tensor in drawn)
-    with torch.enable_grad():
+    with torch.enable_grad(), without_cudnn():
         hidden = F.layer_norm(F.gelu(F.conv2d(image, filters)) @ weight, (13,)).flatten(0, 2)
         rows = hidden[torch.arange(101, device=device) % 7]
         loss = (rows.softmax(-1) * rows.tanh()).sum() + hidden.logsumexp(0).square().mean()

@@ -101,7 +101,9 @@ def sensitivity(results: Sequence[Result]) -> str:
         parts.append(
             "compared in every element" if least == 1 else f"compared in at least {share(least)} of its elements"
         )
-    return f"Each passing tensor was {', and '.join(parts)}." if parts else ""
+    devices = summary.distinct(r.reference_device for r in results if r.reference_device != "cpu")
+    where = f" The float64 reference ran on {listed(devices, 3)}." if devices else ""
+    return f"Each passing tensor was {', and '.join(parts)}.{where}" if parts else ""
 
 
 def brief(report: ReportRecord) -> str:

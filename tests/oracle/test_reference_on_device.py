@@ -39,6 +39,7 @@ def test_a_large_sound_call_stays_on_the_device():
             assert counts.bytes_to_host < (x.nbytes + weight.nbytes) / 100, counts
             syncs.append(counts.syncs)
         assert max(syncs) < 60, syncs
+        assert "standin:0." in str(gradlint.check(torch.sin, x))
         assert result(torch.sin, leaf(100)).reference_device == "cpu"
 
         with gradlint.watch() as audit:
