@@ -82,7 +82,7 @@ class Watcher:
             raise
         finally:
             report = Report(
-                environment=describe(self._recorder.device),
+                environment=describe(self.context.device),
                 results=self.queue.results(),
                 coverage=self.queue.coverage(self._schedule.checked_steps),
                 partial=interrupted,

@@ -38,8 +38,3 @@ def is_plain(tensor: Tensor) -> bool:
 def local_shard(tensor: Tensor) -> Tensor:
     """Returns this rank's shard of a DTensor, and any other tensor as it is."""
     return tensor.detach().to_local() if hasattr(tensor, "to_local") else tensor  # type: ignore[attr-defined]
-
-
-def is_capturing_graph(device: torch.device) -> bool:
-    """Returns whether a CUDA graph is being captured, during which no value can be read."""
-    return device.type == "cuda" and torch.cuda.is_current_stream_capturing()

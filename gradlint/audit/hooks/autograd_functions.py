@@ -21,12 +21,16 @@ from gradlint.call.isolation import COLLECTIVE
 from gradlint.op_rules.watched import is_plumbing
 
 _DEFAULT_SETUP = Function.setup_context
+# `make_graphed_callables` wraps its replays in a Function of this name. A second run would repeat their side effects.
+_GRAPHED = "Graphed"
 
 
 def _describe(function: Any, forward: Any, args: Any, kwargs: Any) -> Invocation:
     call = Invocation("function", function.__name__, function.apply, args, kwargs, signature_of=forward)
     if "ProcessGroup" in call.obstacle:
         call.obstacle = COLLECTIVE
+    elif function.__name__ == _GRAPHED:
+        call.obstacle = "it replays a captured graph, which cannot run on other tensors"
     return call
 
 

@@ -19,7 +19,7 @@ from gradlint.audit.hooks.call_hooks import CallHooks
 from gradlint.audit.optimizer.lost_updates import LostUpdates
 from gradlint.audit.optimizer.step import RecordedStep, record_step, step_name
 from gradlint.audit.step.schedule import FIRST_STEPS, Schedule
-from gradlint.torch_private import BACKWARD_ENTRY, current_node, is_transforming, optimizer_step_depth
+from gradlint.torch_private import BACKWARD_ENTRY, current_node, is_transforming, optimizer_step_depth, unobserved
 
 
 class _OptimizerHistory:
@@ -76,8 +76,15 @@ class TrainingLoopHooks:
         """Whether the caller is the program's own loop, and not another thread, a backward pass or a check."""
         return self.call_hooks.on_watched_thread and current_node() is None and not self.context.in_own_code
 
+    def _note_device(self, tensors: list[Tensor]) -> None:
+        """Tells the context which device to ask about graph capture, which it cannot know between checked steps."""
+        with unobserved():
+            if tensors and is_plain(tensors[0]):
+                self.context.note_device(tensors[0].device)
+
     def _before_backward(self, roots: Any, accumulates: bool) -> None:
         if self._in_training_loop and not is_transforming():
+            self._note_device(_tensors(roots))
             self.context.guarded(self._read_roots)(_tensors(roots), accumulates)
 
     def _read_roots(self, roots: list[Tensor], accumulates: bool) -> None:
@@ -121,6 +128,7 @@ class TrainingLoopHooks:
         return args, kwargs | {"closure": hooked_closure}
 
     def _gradients_ready(self, optimizer: Optimizer) -> None:
+        self._note_device(optimizer.param_groups[0]["params"] if optimizer.param_groups else [])
         self._running_step = self.context.guarded(self._begin_step)(optimizer)
         # An optimizer that has no formula is still recorded call by call, so that at least its ops are checked.
         if self._running_step:

@@ -12,7 +12,7 @@ from torch import Tensor
 from torch.optim import Optimizer
 from torch.utils.weak import WeakIdKeyDictionary
 
-from gradlint.audit.capture.tensors import is_capturing_graph, is_plain, local_shard
+from gradlint.audit.capture.tensors import is_plain, local_shard
 from gradlint.audit.coverage.call_site import CallSite, Job
 from gradlint.audit.nan.findings import NanFindings, NonFiniteLoss
 from gradlint.audit.nan.origin import Origin
@@ -103,7 +103,7 @@ class NanMonitor:
     def _measure(self, tensors: Iterable[Tensor | None], effect_if_finite: str) -> None:
         """Settles whether the loss that is not finite has spread to any of these tensors."""
         loss, present = self.findings.loss, [tensor for tensor in tensors if tensor is not None]
-        if loss is None or not present or is_capturing_graph(present[0].device):
+        if loss is None or not present:
             return
         if all(map(_is_finite, present)):
             loss.effect = effect_if_finite
@@ -111,7 +111,7 @@ class NanMonitor:
             self.findings.loss_spread(loss)
 
     def _add_readings(self, values: list[Tensor], is_loss: bool) -> None:
-        if not values or is_capturing_graph(values[0].device):
+        if not values:
             return
         self._readings += [_Reading(self.queue.step, is_loss, value, self.queue.advice) for value in values]
         overdue = self._lag >= ACCELERATOR_LAG or len(self._readings) >= MOST_READINGS

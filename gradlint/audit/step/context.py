@@ -6,6 +6,8 @@ import time
 from collections.abc import Callable
 from typing import Any, TypeVar
 
+import torch
+
 from gradlint.audit.capture.copies import MemoryLimit
 from gradlint.audit.coverage.call_site import internal_failure
 from gradlint.audit.coverage.queue import CheckQueue
@@ -13,9 +15,11 @@ from gradlint.audit.nan.findings import NanFindings
 from gradlint.audit.nan.propagation import NanTracker
 from gradlint.audit.settings import Settings
 from gradlint.call.source_location import Locator
+from gradlint.device.runtime import is_capturing
 from gradlint.torch_private import next_sequence_number, unobserved
 
 T = TypeVar("T")
+_CAPTURED = "nothing can be read while it is captured, and its replays run no Python, so they are not counted as steps"
 
 
 class AuditContext:
@@ -24,6 +28,8 @@ class AuditContext:
         self.copies = MemoryLimit(settings.half_memory)
         self.nan_findings = NanFindings(self.queue, settings)
         self.nan_tracker = NanTracker(self.nan_findings, self.copies)
+        # This is the accelerator that the program last used, if it has used one.
+        self.device = torch.device("cpu")
         # Training is taken to begin with the first call that requires a gradient.
         self.training_began: float | None = None
         # This is the time that gradlint's own code has taken in this step.
@@ -35,17 +41,34 @@ class AuditContext:
     def note_training(self) -> None:
         self.training_began = self.training_began or time.perf_counter()
 
+    def note_device(self, device: torch.device) -> None:
+        if device.type not in ("cpu", "meta"):
+            self.device = device
+
+    def meets_graph_capture(self) -> bool:
+        """Returns whether the device is capturing a graph, and lists that graph as unchecked if so."""
+        if not is_capturing(self.device):
+            return False
+        self.queue.list_unchecked("a captured graph", _CAPTURED)
+        return True
+
     @property
     def in_own_code(self) -> bool:
         return self._guard_depth > 0
 
     def guarded(self, work: Callable[..., T]) -> Callable[..., T | None]:
-        """Wraps gradlint's own code, so that the program's modes do not see it and its failure is only a `skip`."""
+        """Wraps gradlint's own code, so that the program's modes do not see it and its failure is only a `skip`.
+
+        During a graph capture the code does not run. A wait for the device would end the capture with an error, and any
+        kernel would become part of the program's graph.
+        """
 
         def guard(*args: Any) -> T | None:
             started, first_node = time.perf_counter(), next_sequence_number()
             self._guard_depth += 1
             try:
+                if self.meets_graph_capture():
+                    return None
                 with unobserved():
                     return work(*args)
             except Exception as error:

@@ -6,10 +6,7 @@ from collections.abc import Callable
 from typing import Any, TypeVar
 from weakref import WeakSet
 
-import torch
-
 from gradlint.audit.capture.invocation import Invocation
-from gradlint.audit.capture.tensors import is_capturing_graph
 from gradlint.audit.coverage.unseen_nodes import UnseenNodes, grad_fns, mark_recorded
 from gradlint.audit.step.context import AuditContext
 from gradlint.audit.step.recorded_call import RecordedCall
@@ -37,8 +34,6 @@ class Recorder:
     def __init__(self, context: AuditContext) -> None:
         self.context, self.queue = context, context.queue
         self.unseen_nodes = UnseenNodes(context.queue)
-        # This is the accelerator that the program last used, if it has used one.
-        self.device = torch.device("cpu")
         # A record lives as long as the autograd nodes that it has hooked, unless it has copies.
         self._records: WeakSet[RecordedCall] = WeakSet()
         self.with_copies: list[RecordedCall] = []
@@ -62,11 +57,9 @@ class Recorder:
         tensors = call.take_tensors()
         if not any(tensor.is_floating_point() or tensor.is_complex() for tensor in tensors.values()):
             return None
-        if is_capturing_graph(call.device):
-            self.queue.list_unchecked(call.name, "it ran while a CUDA graph was being captured")
+        self.context.note_device(call.device)
+        if self.context.meets_graph_capture():
             return None
-        if call.device.type not in ("cpu", "meta"):
-            self.device = call.device
         if call.name in self.context.settings.ignore:
             call.obstacle = "it was ignored on request"
         return RecordedCall(self.context, call, tensors), tensors

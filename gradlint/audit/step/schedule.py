@@ -71,7 +71,10 @@ class Schedule:
     def end_step(self) -> None:
         queue, last_step = self.queue, self.context.settings.steps
         self._set_recording(False)
-        if self.checked:
+        if self.context.meets_graph_capture():
+            # Its time is not that of a step. It was checked only if a backward pass ran before the capture began.
+            self.checked_steps += self.checked and self.recorder.passes > 0
+        elif self.checked:
             self.checked_steps += 1
         else:
             self._plain_seconds = time.perf_counter() - self._step_began
