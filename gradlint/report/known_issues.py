@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import re
 from functools import cache
 from importlib.resources import files
 
@@ -16,6 +17,8 @@ class IssuePattern(KnownIssue):
     probes: tuple[str, ...]
     # For each of target, dtype, cause, status, a param or an axis: the values that a finding may have.
     when: dict[str, tuple[JsonValue, ...]] = Field({})
+    # A regular expression that a part of its message must match.
+    message: str = ""
 
     def matches(self, result: Result, backend: str) -> bool:
         """Ignores versions, because vendors backport, and a fault that comes back is the same fault."""
@@ -24,6 +27,7 @@ class IssuePattern(KnownIssue):
         return (
             named
             and (not self.backends or backend in self.backends)
+            and re.search(self.message, result.message) is not None
             and all(facts.get(name) in values for name, values in ({"status": ("fail", "warn")} | self.when).items())
         )
 
@@ -47,5 +51,5 @@ def known_issue(result: Result, environment: Environment) -> KnownIssue | None:
     if result.is_finding and not result.fault:
         for entry in entries():
             if entry.matches(result, backend(environment)):
-                return KnownIssue(**entry.model_dump(exclude={"probes", "when"}))
+                return KnownIssue(**entry.model_dump(exclude={"probes", "when", "message"}))
     return None

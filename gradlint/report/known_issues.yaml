@@ -1,5 +1,6 @@
 # Upstream reports that a finding may resemble. The first entry that matches is attached to it.
 # `when` lists the values that a finding's target, dtype, cause, status, params or axes may have.
+# `message` is a regular expression that a part of the finding's message must match.
 # `versions` is for the reader alone: it never decides a match.
 
 - title: The roi_align backward adds each gradient many times
@@ -7,7 +8,7 @@
   probes: [roi_align]
   backends: [mps]
   when: {cause: [over-accumulated]}
-  versions: torchvision 0.16 to 0.28
+  versions: torchvision up to 0.28
   workaround: Upgrade torchvision to 0.29, or use gradlint.ops.roi_align.
 
 - title: The backward of the other RoI ops adds each gradient many times
@@ -15,7 +16,7 @@
   probes: [roi_pool, ps_roi_pool, ps_roi_align]
   backends: [mps]
   when: {cause: [over-accumulated]}
-  versions: torchvision 0.16 to 0.28
+  versions: torchvision up to 0.28
   workaround: Upgrade torchvision to 0.29, or run the op on the CPU.
 
 - title: The embedding backward overflows in float16 partial sums
@@ -23,7 +24,7 @@
   probes: [embedding, embedding_bag]
   backends: [cuda]
   when: {dtype: [float16], cause: [overflow], indices: [3080]}
-  versions: development builds of mid-2019
+  versions: development builds of mid-2019, until this revert
   workaround: Keep the table in float32.
 
 - title: embedding_bag divides a row by another row's frequency
@@ -47,7 +48,7 @@
   probes: [sync_batch_norm]
   backends: [cuda, rocm]
   when: {cause: [disagrees with its forward]}
-  versions: torch 1.2 to 1.4
+  versions: torch up to 1.4
   workaround: Give every rank the same batch size.
 
 - title: The layer norm backward rounds its mean and rstd to half precision
@@ -58,13 +59,13 @@
   versions: fixed in November 2024
   workaround: Run layer norm in float32, or use gradlint.ops.layer_norm.
 
-- title: The layer norm backward drops partial sums on GPUs with 32-lane wavefronts
-  link: https://github.com/ROCm/pytorch/pull/3407
-  probes: [layer_norm]
+- title: Layer norm and RMSNorm leave half of their weight and bias gradients unwritten on RDNA GPUs
+  link: https://github.com/pytorch/pytorch/issues/183861
+  probes: [layer_norm, rms_norm]
   backends: [rocm]
-  when: {cause: [zeroed or dropped]}
-  versions: reported on nightly builds of July 2026
-  workaround: Use gradlint.ops.layer_norm.
+  when: {cause: [zeroed or dropped, garbage values, NaN from finite values, overflow, varies between runs]}
+  versions: torch 2.12 and 2.12.1; fixed in May 2026 by pull request 183864
+  workaround: Upgrade to torch 2.13, use gradlint.ops.layer_norm, or write RMSNorm in plain ops.
 
 - title: GradScaler raises on MPS
   link: https://github.com/pytorch/pytorch/issues/142397
@@ -79,8 +80,8 @@
   probes: [grad_scaler]
   backends: [mps]
   when: {target: [unscale], dtype: [float16, bfloat16]}
-  versions: torch 2.8 to 2.12
-  workaround: Upgrade to torch 2.13, or keep parameters in float32.
+  versions: a fix was proposed in 2026
+  workaround: Upgrade torch, or keep parameters in float32.
 
 - title: Fused SGD spoils its momentum buffer when GradScaler skips the first step
   link: https://github.com/LibreYOLO/libreyolo/pull/771
@@ -94,8 +95,8 @@
   probes: [grad_scaler]
   backends: [mps]
   when: {target: [fused]}
-  versions: torch up to 2.12
-  workaround: Upgrade to torch 2.13, or do not pass fused=True.
+  versions: a fix was proposed in 2026
+  workaround: Upgrade torch, or do not pass fused=True.
 
 - title: Fused SGD leaves whole vector blocks of half-precision parameters unchanged
   link: https://github.com/pytorch/pytorch/issues/191763
@@ -110,8 +111,16 @@
   probes: [index]
   backends: [cpu, xpu]
   when: {dtype: [float16, bfloat16], cause: [low-precision sum, overflow]}
-  versions: reported in June 2025
+  versions: reported in June 2025; the XPU kernel has since been changed to sum in float32
   workaround: Index a float32 copy of the tensor, and cast the result back.
+
+- title: Scattered sums are made by atomic adds, each of which rounds to half precision
+  link: https://github.com/pytorch/pytorch/pull/84981
+  probes: [gather, index_select, index_add, scatter, scatter_reduce]
+  backends: [cuda, rocm]
+  when: {dtype: [float16, bfloat16], cause: [low-precision sum]}
+  versions: by design; the link adds the bfloat16 instruction
+  workaround: Where indices repeat often, run the op on a float32 copy, and cast the result back.
 
 - title: scatter_reduce gives src a wrong gradient when the index is smaller than src
   link: https://github.com/pytorch/pytorch/pull/188843
@@ -126,6 +135,15 @@
   when: {mode: [nearest], scale: [2.01]}
   versions: reported in March 2023
   workaround: Pass size= instead of scale_factor=.
+
+- title: Memory-efficient attention reads misaligned memory from a tensor with a storage offset
+  link: https://github.com/pytorch/pytorch/issues/183484
+  probes: [attention, masked_attention, grouped_query_attention]
+  backends: [cuda]
+  when: {status: [error], target: [efficient]}
+  message: misaligned address|_ptr is not correctly aligned
+  versions: reported on torch 2.11
+  workaround: Clone a query, key or value that does not start on a 16-byte boundary.
 
 - title: Attention gives NaN for a row that is wholly masked
   link: https://github.com/pytorch/pytorch/issues/103749
@@ -148,3 +166,18 @@
   when: {ceil_mode: [true], cause: [compiled only]}
   versions: reported on torch 2.14
   workaround: Wrap the pooling in torch.compiler.disable.
+
+- title: Checkpointing does not restore the random state, so dropout is recomputed with another mask
+  link: https://github.com/pytorch/pytorch/pull/194478
+  probes: [checkpoint]
+  backends: [mps]
+  versions: a fix was proposed in August 2026
+  workaround: Keep dropout out of checkpointed blocks.
+
+- title: Copies between two GPUs report success and deliver wrong data behind an IOMMU
+  link: https://github.com/pytorch/pytorch/issues/84803
+  probes: [copy]
+  backends: [cuda]
+  when: {target: [peer]}
+  versions: any; the cause is the machine's PCIe setup
+  workaround: Turn off the IOMMU or PCIe access control (ACS), or copy through the host.

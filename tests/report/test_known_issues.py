@@ -35,3 +35,24 @@ def test_rocm_is_told_from_cuda():
     assert known_issue(finding, Environment(torch="", device="cuda:0", libraries={"rocm": "6.2"})).link.endswith(
         "140259"
     )
+
+
+MISALIGNED = {"probe": "attention", "target": "efficient", "status": "error", "cause": "raised"}
+
+
+@pytest.mark.parametrize(
+    ("backend", "change", "number"),
+    [
+        ("rocm", {"probe": "rms_norm", "cause": "NaN from finite values"}, "183861"),
+        ("rocm", {"probe": "layer_norm", "cause": "garbage values"}, "183861"),
+        ("cuda", {"probe": "gather", "dtype": "bfloat16", "cause": "low-precision sum"}, "84981"),
+        ("cuda", {"probe": "gather", "dtype": "float32", "cause": "low-precision sum"}, None),
+        ("cuda", MISALIGNED | {"message": "AcceleratorError: CUDA error: misaligned address"}, "183484"),
+        ("cuda", MISALIGNED | {"message": "AcceleratorError: CUDA error: an illegal memory access"}, None),
+        ("cuda", {"probe": "copy", "target": "peer", "cause": "zeroed or dropped"}, "84803"),
+        ("cuda", {"probe": "copy", "target": "to_host", "cause": "zeroed or dropped"}, None),
+    ],
+)
+def test_a_gpu_finding_gets_its_own_issue(backend, change, number):
+    issue = known_issue(FINDING.model_copy(update=change), Environment(torch="", device="cuda:0", backend=backend))
+    assert (issue and issue.link.rpartition("/")[2]) == number
