@@ -167,6 +167,11 @@ def view_base(tensor: torch.Tensor) -> torch.Tensor | None:
     return tensor._base
 
 
+def storage_identity(tensor: torch.Tensor) -> int:
+    """Returns a number that a tensor shares only with its views, for as long as they live."""
+    return int(tensor.untyped_storage()._cdata)
+
+
 def version(tensor: torch.Tensor) -> int:
     """Returns a counter that rises with each change in place."""
     return 0 if tensor.is_inference() else tensor._version

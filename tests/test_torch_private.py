@@ -296,3 +296,9 @@ def test_without_cudnn_turns_only_cudnn_off_and_on_again():
     with torch_private.without_cudnn():
         assert not torch.backends.cudnn.enabled and torch.backends.cudnn.allow_tf32
     assert torch.backends.cudnn.enabled
+
+
+def test_only_views_share_the_identity_of_a_storage():
+    tensor, other = torch.empty(2, 3, device="meta"), torch.empty(2, 3, device="meta")
+    identity = torch_private.storage_identity
+    assert identity(tensor) == identity(tensor[1]) != identity(other)

@@ -12,6 +12,7 @@ from torch import Tensor
 from gradlint.call.layouts import with_strides
 from gradlint.call.replay import Named
 from gradlint.device.backends import backend_of
+from gradlint.torch_private import storage_identity
 
 
 def widen(tensor: Tensor, *, copy: bool = False) -> Tensor:
@@ -38,11 +39,14 @@ def overlaps(tensor: Tensor) -> bool:
 
 
 def address(tensor: Tensor) -> int:
-    """Returns where a tensor's storage starts, which its views share. Autograd's zero tensors have none, and give 0."""
+    """Returns where a tensor's storage starts, which its views share. Autograd's zero tensors have none, and give 0.
+
+    A lazy device's storage has no memory, so its identity is used.
+    """
     try:
         return tensor.untyped_storage().data_ptr()
     except RuntimeError:
-        return 0
+        return storage_identity(tensor) if backend_of(tensor.device).is_lazy else 0
 
 
 def strided_copy(values: Tensor, like: Tensor | None = None, device: torch.device | None = None) -> Tensor:

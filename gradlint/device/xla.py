@@ -13,6 +13,8 @@ from typing import Any
 import torch
 from torch import Tensor
 
+from gradlint.torch_private import unobserved
+
 
 def _model() -> Any:
     return import_module("torch_xla.core.xla_model")
@@ -31,11 +33,25 @@ def get_device_name(device: torch.device) -> str:
 
 
 def get_rng_state(device: torch.device) -> Tensor:
-    return torch.tensor(_model().get_rng_state(str(device)), dtype=torch.uint64, device="cpu")
+    """Returns the seed of this step, and the running seed that the step's draws so far have made of it.
+
+    torch_xla's own state is only the running seed. Setting that would change the seeds of all later steps.
+    """
+    running = _model().get_rng_state(str(device))
+    # This puts the running seed back to the step's.
+    import_module("torch_xla")._XLAC._get_base_seed_as_tensor(str(device))
+    state = torch.tensor([_model().get_rng_state(str(device)), running], dtype=torch.uint64, device="cpu")
+    set_rng_state(state, device)
+    return state
 
 
 def set_rng_state(state: Tensor, device: torch.device) -> None:
-    _model().set_rng_state(state.item(), str(device))
+    with unobserved():
+        of_step, running = state.tolist()
+        _model().set_rng_state(of_step, str(device))
+        # Each draw advances the running seed once. These are never computed.
+        while _model().get_rng_state(str(device)) != running:
+            torch.rand((), device=device)
 
 
 def manual_seed(seed: int) -> None:

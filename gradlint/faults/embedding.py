@@ -15,7 +15,7 @@ def half_partial_sums(weight: Tensor, input: Tensor, padding_idx: int | None, sc
     positions = order.argsort()
     # Two correct lookups. The gradient of the table between them is each segment's sum, in the dtype of the weight.
     segments = ops.embedding(rows[starts], weight, padding_idx)
-    output = ops.embedding((starts.cumsum(0) - 1)[positions], segments)
+    output = ops.embedding((starts.long().cumsum(0) - 1)[positions], segments)
     if scale_grad_by_freq and output.requires_grad:
         output.register_hook(lambda grad_output: grad_output / (last - first)[positions, None])
     return output

@@ -38,7 +38,8 @@ def _as_numbers(option: Any) -> Any:
 def _sample(tensor: Tensor) -> Tensor:
     """Copies an even spread of elements, and the last ones, which vectorised kernels treat separately."""
     flat = local_shard(tensor).detach().reshape(-1)
-    return torch.cat([flat[: -64 : len(flat) // SAMPLE_ELEMENTS + 1], flat[-64:]]).cpu()
+    tail = max(len(flat) - 64, 0)
+    return torch.cat([flat[: tail : len(flat) // SAMPLE_ELEMENTS + 1], flat[tail:]]).cpu()
 
 
 def _sample_state(state: dict[str, Any], param: Tensor) -> tuple[Named, dict[str, float]]:
