@@ -2,21 +2,26 @@
 
 The floor is what no check against float64 can do without: the real pass, one in float64, and one more float64 forward.
 
-python benchmarks/check.py [NAME ...]
+python benchmarks/check.py [NAME ...] [--device D]
 """
 
-import sys
+import argparse
 import time
 from copy import deepcopy
 from functools import partial
+from itertools import product
 
 import torch
 import torch.nn.functional as F
 from torch import nn
-from torchvision.models import resnet18
-from torchvision.ops import roi_align
 
 import gradlint
+from gradlint.device.discovery import resolve_device
+from gradlint.device.runtime import select, supported_dtype, synchronize
+
+
+class WrongVerdict(Exception):
+    pass
 
 
 class Doubled(torch.autograd.Function):
@@ -33,7 +38,15 @@ def leaves(*shapes, dtype=torch.float32):
     return [torch.randn(shape).to(dtype).requires_grad_() for shape in shapes]
 
 
+def resnet18():
+    import torchvision
+
+    return torchvision.models.resnet18()
+
+
 def pooled(rois):
+    from torchvision.ops import roi_align
+
     corners = torch.randint(0, 100, (rois, 2)).float()
     boxes = torch.cat([torch.zeros(rois, 1), corners, corners + 56], 1)
     return lambda x: roi_align(x, boxes.to(x.dtype), 7, 0.25, 2)
@@ -65,11 +78,12 @@ WORKLOADS = {
 }
 
 
-def fastest(call, seconds=0.3):
+def fastest(device, call, seconds=0.3):
     times, until = [], time.perf_counter() + seconds
     while len(times) < 3 or time.perf_counter() < until:
         started = time.perf_counter()
         call()
+        synchronize(device)
         times.append(time.perf_counter() - started)
     return min(times)
 
@@ -87,7 +101,9 @@ def measure(fn, inputs):
     """Milliseconds for a pass, and then in passes: the floor, check, check of a wrong backward, and gradcheck."""
     outputs, is_module = fn(*inputs), isinstance(fn, nn.Module)
     seeds = [torch.randn_like(output) for output in (outputs if isinstance(outputs, tuple) else [outputs])]
-    wide = deepcopy(fn).double() if is_module else fn
+    device = inputs[0].device
+    timed, has_float64 = partial(fastest, device), supported_dtype(device, "float64")
+    wide = deepcopy(fn).double() if is_module and has_float64 else fn
 
     def floor():
         one_pass(fn, inputs, seeds)
@@ -100,18 +116,42 @@ def measure(fn, inputs):
     def checked(function, status):
         (result,) = gradlint.check(function, *inputs).results
         if result.status != status:
-            raise SystemExit(f"expected {status}, not {result.status}: {result.message}")
+            raise WrongVerdict(f"expected {status}, not {result.status}: {result.message}")
 
-    plain = fastest(partial(one_pass, fn, inputs, seeds))
-    calls = [floor, partial(checked, fn, "pass"), partial(checked, faulty, "fail")]
+    def gradcheck():
+        torch.autograd.gradcheck(fn, widened(inputs), fast_mode=True, nondet_tol=1e-6)
+
+    plain = timed(partial(one_pass, fn, inputs, seeds))
+    calls = [floor if has_float64 else None, partial(checked, fn, "pass"), partial(checked, faulty, "fail")]
     # It does not see a module's parameters, and after any mismatch it builds the whole Jacobian.
-    peer = "" if is_module else fastest(lambda: torch.autograd.gradcheck(fn, widened(inputs), fast_mode=True))
-    return [f"{plain * 1e3:.2f}", *(f"{fastest(call) / plain:.1f}" for call in calls), peer and f"{peer / plain:.1f}"]
+    calls.append(gradcheck if has_float64 and not is_module else None)
+    return [f"{plain * 1e3:.2f}", *(f"{timed(call) / plain:.1f}" if call else "" for call in calls)]
+
+
+def main():
+    parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter)
+    parser.add_argument("names", nargs="*", metavar="NAME", help="part of a function's name; default: all")
+    parser.add_argument("--device", default="cpu")
+    options = parser.parse_args()
+    device, wrong = resolve_device(options.device), []
+    select(device)
+    chosen = [name for name in WORKLOADS if not options.names or any(word in name for word in options.names)]
+    print("| function | batch | one pass, ms | floor | `check` | on a finding | `gradcheck` |\n|---" + "|--:" * 6 + "|")
+    for name, times in product(chosen, (1, 10)):
+        torch.manual_seed(0)
+        try:
+            with device:
+                fn, inputs = WORKLOADS[name](times)
+            cells = measure(fn, inputs)
+        except ModuleNotFoundError as error:
+            cells = [f"not run: {error}"]
+        except WrongVerdict as error:
+            wrong.append(name)
+            cells = [str(error)]
+        print(f"| {name} | {times} | {' | '.join(cells)} |", flush=True)
+    if wrong:
+        raise SystemExit(f"wrong verdicts: {'; '.join(dict.fromkeys(wrong))}")
 
 
 if __name__ == "__main__":
-    print("| function | batch | one pass, ms | floor | `check` | on a finding | `gradcheck` |\n|---" + "|--:" * 6 + "|")
-    for name, make in WORKLOADS.items():
-        for times in (1, 10) if not sys.argv[1:] or any(word in name for word in sys.argv[1:]) else ():
-            torch.manual_seed(0)
-            print(f"| {name} | {times} | {' | '.join(measure(*make(times)))} |", flush=True)
+    main()
