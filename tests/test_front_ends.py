@@ -1,5 +1,6 @@
 """The same function gets the same verdict as a probe, through `check` and under `watch`."""
 
+import platform
 from itertools import count
 
 import pytest
@@ -100,6 +101,7 @@ def test_a_detach_in_a_compiled_graph_is_no_finding_in_the_audit():
     assert [each.status for each in watcher.report.results if each.op == "compiled graph"] == ["pass"]
 
 
+@pytest.mark.skipif(platform.libc_ver()[0] != "glibc", reason="needs glibc's malloc")
 def test_the_audit_finds_unwritten_memory_that_happens_to_hold_zeros():
     def backward(g, x):
         gradient = torch.zeros_like(x) if x.dtype == torch.float32 else torch.empty_like(x)

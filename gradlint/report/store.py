@@ -8,6 +8,7 @@ import os
 import time
 from contextlib import suppress
 from datetime import datetime, timezone
+from itertools import count
 from pathlib import Path
 
 from pydantic import ValidationError
@@ -25,6 +26,8 @@ KEEP_BYTES = 256 << 20
 MAX_BYTES = 512 << 20
 _LONGEST_KEY = 80
 _ABANDONED_AFTER_SECONDS = 3600
+# On Windows the clock moves in steps of 16 ms, so the time alone does not tell two saves apart.
+_save_numbers = count()
 
 
 def parse(content: bytes, name: str) -> Report:
@@ -68,8 +71,10 @@ def save(report: Report) -> Path:
         FOLDER.mkdir(exist_ok=True)
     except OSError as error:
         raise InputError(f"{FOLDER}: cannot create it: {error.strerror}") from None
-    files.write(FOLDER / ".gitignore", "*\n")
-    path = FOLDER / f"run-{datetime.now(timezone.utc):%Y%m%dT%H%M%S.%f}-{os.getpid()}.json"
+    # Windows refuses to replace a file that another run is replacing too. A disk that refuses all shows below.
+    with suppress(InputError):
+        files.write(FOLDER / ".gitignore", "*\n")
+    path = FOLDER / f"run-{datetime.now(timezone.utc):%Y%m%dT%H%M%S.%f}-{os.getpid()}-{next(_save_numbers):04}.json"
     files.write(path, report.model_dump_json())
     _prune(path)
     return path
@@ -78,10 +83,10 @@ def save(report: Report) -> Path:
 def _prune(newest: Path) -> None:
     # Another run may be pruning too.
     total = 0
-    for count, path in enumerate([newest, *(path for path in saved() if path != newest)]):
+    for place, path in enumerate([newest, *(path for path in saved() if path != newest)]):
         with suppress(OSError):
             total += path.stat().st_size
-            if count and (count >= KEEP_RUNS or total > KEEP_BYTES):
+            if place and (place >= KEEP_RUNS or total > KEEP_BYTES):
                 path.unlink()
     for path in FOLDER.glob(f".*{files.PARTIAL_SUFFIX}"):
         with suppress(OSError):

@@ -59,7 +59,9 @@ def test_a_script_that_raises_behaves_as_under_python_and_leaves_a_report():
     assert plain.stderr in audited.stderr
     report = store.load(store.saved()[0])
     assert report.coverage.steps == 3 == json.loads(Path("out.json").read_text())["coverage"]["steps"]
-    assert any(result.op == "layer_norm" and result.source == "app/train.py:19" for result in report.results)
+    assert any(
+        result.op == "layer_norm" and Path(result.source) == Path("app/train.py:19") for result in report.results
+    )
 
 
 def test_steps_stops_a_script_on_the_fixed_kernels():
@@ -69,7 +71,7 @@ def test_steps_stops_a_script_on_the_fixed_kernels():
     assert [result.status for result in results if result.op == "layer_norm"] == ["pass"]
 
 
-@pytest.mark.skipif(sys.platform == "win32", reason="needs POSIX signals")
+@pytest.mark.posix
 def test_a_terminated_script_leaves_a_partial_report():
     command = [*GRADLINT, "run", "app/train.py", "--wait"]
     with subprocess.Popen(command, stdin=subprocess.PIPE, stdout=subprocess.PIPE, text=True) as process:

@@ -79,8 +79,9 @@ def test_a_format_may_be_named_by_its_suffix(capsys):
     assert capsys.readouterr().out.startswith("<?xml")
 
 
+@pytest.mark.posix
 def test_closed_streams_keep_the_status():
-    args = ["probe", "relu", "--dtype", "fp32"]
+    args = ["probe", "relu", "--dtype", "fp32", "--device", "cpu"]
     assert subprocess.run(["sh", "-c", '"$@" >&- 2>&-', "sh", sys.executable, "-m", "gradlint", *args]).returncode == 0
 
 

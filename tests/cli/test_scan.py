@@ -50,7 +50,9 @@ def _with_plugin(tmp_path, monkeypatch):
 
 
 def start(args):
-    command = [sys.executable, "-m", "gradlint", *args.split()]
+    # These verdicts are the CPU's, and the default device is the machine's accelerator.
+    device = ["--device", "cpu"] if args.startswith(("scan", "probe")) else []
+    command = [sys.executable, "-m", "gradlint", *args.split(), *device]
     return subprocess.Popen(command, stdout=subprocess.PIPE, stderr=subprocess.PIPE, text=True)
 
 
@@ -97,7 +99,7 @@ def test_results_are_printed_where_they_cannot_be_saved():
     assert status == 0 and out.endswith("1 pass. Exit status 0: no case failed.\n") and "was not saved" in err
 
 
-@pytest.mark.skipif(sys.platform == "win32", reason="sends SIGINT")
+@pytest.mark.posix
 def test_ctrl_c_saves_what_there_is():
     process = start("probe double --wait false,true")
     while not Path("waiting").exists() and process.poll() is None:

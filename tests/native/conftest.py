@@ -5,6 +5,7 @@ import ctypes
 import os
 import shutil
 import subprocess
+import sys
 from dataclasses import dataclass
 from enum import IntEnum
 from functools import cache
@@ -82,6 +83,8 @@ class EmulatedDriver:
 @pytest.fixture
 def emulated(compiled, monkeypatch):
     """Sends every launch but the float64 reference's through the GPU launcher, to an emulated device 1."""
+    if sys.platform != "linux":
+        pytest.skip("the emulator needs Linux's ucontext")
 
     def image(dtype, architecture):
         storage, wide = FORMATS[dtype]

@@ -3,6 +3,8 @@
 gradlint must fail a case exactly where the formula finds the installed torch wrong, so these hold on any version.
 """
 
+import os
+import shutil
 from functools import partial
 
 import pytest
@@ -480,6 +482,8 @@ def measured(kind):
 
 @pytest.mark.parametrize("kind", KINDS)
 def test_a_case_is_a_finding_exactly_where_a_formula_shows_torch_wrong(kind):
+    if "compile" in case_of(kind).axes and os.name == "nt" and not shutil.which("cl"):
+        pytest.skip("Inductor needs MSVC on the path")
     result = examine(case_of(kind), CPU)
     if result.status == "skip" and "not implemented" in result.message:
         pytest.skip(result.message)

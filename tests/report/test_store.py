@@ -2,6 +2,8 @@ import json
 import os
 import subprocess
 from concurrent.futures import ThreadPoolExecutor
+from datetime import datetime
+from types import SimpleNamespace
 
 import pytest
 
@@ -41,6 +43,13 @@ def test_saves_at_the_same_time_are_all_whole(report, result):
     with ThreadPoolExecutor(8) as pool:
         list(pool.map(store.save, [report(result(seed=seed)) for seed in range(16)]))
     assert sorted(store.load(path).results[0].seed for path in store.saved()) == list(range(16))
+
+
+def test_saves_within_one_tick_of_the_clock_keep_their_order(report, result, monkeypatch):
+    monkeypatch.setattr(store, "datetime", SimpleNamespace(now=lambda zone: datetime(2027, 1, 1)))
+    for seed in range(3):
+        store.save(report(result(seed=seed)))
+    assert [store.load(path).results[0].seed for path in store.saved()] == [2, 1, 0]
 
 
 def test_the_folder_ignores_itself(mixed):

@@ -174,6 +174,7 @@ def test_any_other_file_is_refused(folder, name, repro, tmp_path):
     assert_refused(repro(call={"saved": str(saved_in(tmp_path / folder, name))}))
 
 
+@pytest.mark.posix
 def test_a_link_out_of_the_folder_is_refused(repro, tmp_path):
     private = saved_in(tmp_path / "data")
     (tmp_path / ".gradlint").mkdir()

@@ -37,6 +37,8 @@ def shared_runner(misbehaving_folder):
 def runner(shared_runner, misbehaving_folder, monkeypatch):
     """One fork server serves every test, and each test starts with no worker."""
     monkeypatch.syspath_prepend(misbehaving_folder)
+    # Where workers are spawned, each reads the environment as it is then.
+    monkeypatch.setenv("OMP_NUM_THREADS", "2")
     shared_runner.limits = Limits(60)
     shared_runner.pool.stop_all()
     return shared_runner

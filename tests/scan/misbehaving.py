@@ -27,6 +27,9 @@ def misbehave(how):
     import torch
 
     if how == "segfault" or (how == "victim" and corrupted):
+        if os.name == "nt":
+            # There ctypes turns an access violation into an exception, so this exits with the status of one.
+            os._exit(0xC0000005 - 2**32)
         ctypes.string_at(0)
     elif how == "corrupt":
         corrupted = True

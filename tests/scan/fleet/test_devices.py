@@ -1,6 +1,8 @@
 import signal
 import threading
 
+import pytest
+
 from gradlint.probes.registry import installed
 from gradlint.scan.fleet.collective_cases import spread
 from gradlint.scan.fleet.devices import side_by_side
@@ -21,6 +23,7 @@ def test_a_case_too_large_for_the_whole_fleet_keeps_its_local_ranks():
     assert [(case.params["batch"], case.ranks) for case in (*alone, *together)] == [(4097, 2), (5, 512)]
 
 
+@pytest.mark.posix
 def test_devices_run_side_by_side_until_interrupted(case, misbehaving_folder, monkeypatch):
     monkeypatch.syspath_prepend(misbehaving_folder)
     with Runner("cpu", workers=1) as first:

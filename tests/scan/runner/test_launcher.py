@@ -9,6 +9,8 @@ from contextlib import suppress
 import psutil
 import pytest
 
+pytestmark = pytest.mark.posix
+
 
 def alive(process):
     with suppress(psutil.NoSuchProcess):

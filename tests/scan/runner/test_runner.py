@@ -52,10 +52,10 @@ def test_cases_that_share_a_reference_stay_together(runner, case, monkeypatch):
 @pytest.mark.parametrize(
     ("how", "said"),
     [
-        ("segfault", "Segmentation fault"),
+        ("segfault", "Segmentation fault" if os.name == "posix" else "0xC0000005"),
         ("abort", "free(): invalid pointer"),
         ("exit", "exited with status 0"),
-        ("killed", "memory"),
+        pytest.param("killed", "memory", marks=pytest.mark.posix),
     ],
 )
 def test_a_crash_is_an_error_that_names_its_case(runner, case, how, said):
@@ -136,6 +136,7 @@ def test_compiling_gets_a_longer_limit(case):
     assert Limits(5).seconds(case(axes={"compile": "inductor"})) > Limits(5).seconds(case()) == 5
 
 
+@pytest.mark.posix
 def test_a_worker_killed_while_idle_costs_no_case(runner, case, wait_until):
     (first,) = runner.run([case()])
     os.kill(pid(first), signal.SIGKILL)
