@@ -203,6 +203,10 @@ def _graded_tensors(call: Call, observed: Run, reference: Reference) -> list[_Gr
 
 
 def _verdict(call: Call, observed: Run, reference: Reference, explain: bool) -> Verdict:
+    return _graded_verdict(call, observed, reference, explain).after_fallback(observed.fell_back)
+
+
+def _graded_verdict(call: Call, observed: Run, reference: Reference, explain: bool) -> Verdict:
     _require_comparable(observed, reference.exact)
     everything = _graded_tensors(call, observed, reference)
     gradients = [graded for graded in everything if not graded.is_forward]

@@ -5,26 +5,11 @@ import pytest
 import torch
 
 from gradlint.device.description import describe
-from gradlint.device.discovery import resolve_device
-from gradlint.device.flags import apply_flags, tf32_enabled, tf32_requested
+from gradlint.device.flags import TF32_KINDS, apply_flags, has_autocast, tf32_enabled, tf32_requested, without_tf32
 from gradlint.device.runtime import supported_dtype
-from gradlint.errors import InputError
 from gradlint.results import Flags
 
 CPU = torch.device("cpu")
-
-
-def test_devices_as_people_write_them():
-    assert resolve_device(" CPU ") == resolve_device("cpu:0") == CPU
-    assert (resolve_device(None).type == "cuda") == torch.cuda.is_available()
-
-
-@pytest.mark.parametrize(
-    ("name", "said"), [("cdua", "did you mean 'cuda'"), ("cuda:x", "a number"), ("cuda:99", "not available")]
-)
-def test_a_bad_device_is_refused(name, said):
-    with pytest.raises(InputError, match=said):
-        resolve_device(name)
 
 
 def test_flags_take_effect_and_are_described(monkeypatch):
@@ -80,3 +65,24 @@ def test_only_a_gpu_that_has_tf32_is_allowed_its_error(monkeypatch, hip, capabil
     monkeypatch.setattr(torch.version, "hip", hip)
     monkeypatch.setattr(torch.cuda, "get_device_capability", lambda device: capability)
     assert tf32_enabled(torch.device("cuda", 0), "conv") == has_tf32
+
+
+def test_tf32_is_off_inside_the_block_and_restored_after_an_error():
+    before = [tf32_requested(kind) for kind in TF32_KINDS]
+    with pytest.raises(KeyError), without_tf32():
+        assert not any(map(tf32_requested, TF32_KINDS))
+        raise KeyError
+    assert [tf32_requested(kind) for kind in TF32_KINDS] == before == [False, True, True]
+
+
+def test_autocast_is_measured():
+    assert has_autocast("cpu", torch.bfloat16)
+    # For the first torch warns and carries on without autocast, and for the second it raises.
+    assert not has_autocast("cpu", torch.float64)
+    assert not has_autocast("meta", torch.bfloat16)
+
+
+def test_a_mac_is_named_by_its_chip(monkeypatch):
+    monkeypatch.setattr("platform.system", lambda: "Darwin")
+    monkeypatch.setattr("subprocess.getoutput", lambda command: "Apple M4 Pro" if "brand_string" in command else "")
+    assert describe(torch.device("mps", 1)).device_name == "Apple M4 Pro"
