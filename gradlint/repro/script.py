@@ -39,6 +39,7 @@ _SETTINGS = {
     "tf32_conv": "torch.backends.cudnn.allow_tf32 = {}",
     "cudnn_benchmark": "torch.backends.cudnn.benchmark = {}",
 }
+_MKLDNN_SETTINGS = _SETTINGS | {"tf32_conv": "torch.backends.mkldnn.allow_tf32 = {}"}
 
 
 def header(result: Result, environment: Environment, remarks: Sequence[str] = ()) -> str:
@@ -210,10 +211,11 @@ class _Writer:
         lines = ["print('torch', torch.__version__, 'on', DEVICE)"]
         if self.environment.threads:
             lines.append(f"torch.set_num_threads({self.environment.threads})")
+        settings = _MKLDNN_SETTINGS if self.backend.switches == "mkldnn" else _SETTINGS
         for name, value in self.environment.flags.items():
-            if name in _SETTINGS and (value or "tf32" in name):  # the others are off by default
+            if name in settings and (value or "tf32" in name):  # the others are off by default
                 is_turned_off = "tf32" in name and "tf32" in self.result.axes
-                lines.append(_SETTINGS[name].format(bool(value) and not is_turned_off))
+                lines.append(settings[name].format(bool(value) and not is_turned_off))
         if self.result.cause == Cause.HUNG:
             self.listing.imports.add("import faulthandler")
             lines.append(f"faulthandler.dump_traceback_later({max(round(self.result.seconds), 10)}, exit=True)")

@@ -42,7 +42,7 @@ def test_recycled_device_memory_is_poisoned_within_a_bound():
 
 def test_an_op_that_falls_back_to_the_cpu_never_passes_for_the_device():
     source = """
-        import warnings
+        import sys, warnings
         import pytest, torch, gradlint
         from torch.nn.functional import adaptive_avg_pool3d
 
@@ -64,6 +64,21 @@ def test_an_op_that_falls_back_to_the_cpu_never_passes_for_the_device():
         with gradlint.watch() as audit:
             adaptive_avg_pool3d(x.sin(), 2).backward(torch.ones(1, 2, 2, 2, 2, device="standin"))
         assert {r.op: r.status for r in audit.report.results} == {"sin": "pass", "adaptive_avg_pool3d": "skip"}
+
+        def falling_back(*arguments, **options):
+            adaptive_avg_pool3d(x.detach(), 2)
+            sgd(*arguments, **options)
+
+        module = sys.modules["torch.optim.sgd"]
+        sgd, module.sgd = module.sgd, None
+        with gradlint.watch(), pytest.raises(TypeError):
+            torch.optim.SGD([x], lr=0.5).step()
+        module.sgd = falling_back
+        with gradlint.watch() as audit:
+            torch.optim.SGD([x], lr=0.5).step()
+        steps = [r for r in audit.report.results if r.op == "SGD.step" and "fell back" in r.message]
+        assert [step.status for step in steps] == ["skip"], audit.report.results
+        assert not torch.is_warn_always_enabled()
     """
     script("apple", source, PYTORCH_ENABLE_MPS_FALLBACK="1")
 

@@ -64,8 +64,15 @@ class TrainingLoopHooks:
 
         stack.enter_context(patch.object(torch.amp.GradScaler, "update", hooked_update))
         stack.enter_context(patch.object(*BACKWARD_ENTRY, eager(hooked_backward, recursive=False)))
+        stack.callback(self._drop_running_step)
         stack.enter_context(register_optimizer_step_pre_hook(eager(self._before_step)))
         stack.enter_context(register_optimizer_step_post_hook(eager(self._after_step)))
+
+    def _drop_running_step(self) -> None:
+        """Forgets a step that never reached its end, because it raised."""
+        if self._running_step:
+            self._running_step.stop_watching()
+        self._running_step = None
 
     def finish(self) -> None:
         for history in self._histories.values():
@@ -129,6 +136,7 @@ class TrainingLoopHooks:
 
     def _gradients_ready(self, optimizer: Optimizer) -> None:
         self._note_device(optimizer.param_groups[0]["params"] if optimizer.param_groups else [])
+        self._drop_running_step()
         self._running_step = self.context.guarded(self._begin_step)(optimizer)
         # An optimizer that has no formula is still recorded call by call, so that at least its ops are checked.
         if self._running_step:

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 from collections import defaultdict
+from contextlib import ExitStack
 from dataclasses import dataclass, field, replace
 from functools import partial
 from typing import Any
@@ -19,6 +20,7 @@ from gradlint.call.call import Call, Run
 from gradlint.call.isolation import isolated
 from gradlint.call.replay import Named
 from gradlint.call.source_location import Location
+from gradlint.device.fallback import cpu_fallbacks
 from gradlint.op_rules.optimizers import StepReference, step_reference
 from gradlint.oracle.judge import judge
 from gradlint.oracle.reference.runs import Reference
@@ -62,6 +64,7 @@ class _Update:
     independent: bool
     before: Named
     after: Named = field(default_factory=dict)
+    fell_back: tuple[str, ...] = ()
 
     def formula(self, **tensors: Tensor) -> Named:
         new = self.rule(tensors)
@@ -75,7 +78,7 @@ class _Update:
             # This is exact, as the difference of two nearby numbers of a coarser dtype.
             update = self.after["param"].double() - self.before["param"].double()
             state = {name: self.after[name] for name in reference.exact.outputs if name in self.after}
-            verdict = judge(call, Run({"update": update.float(), **state}, {}), reference)
+            verdict = judge(call, Run({"update": update.float(), **state}, {}, fell_back=self.fell_back), reference)
         return (verdict if self.independent else replace(verdict.noting(_OWN_STEP), route="float64")).fields()
 
     def size(self) -> UpdateSize:
@@ -97,6 +100,7 @@ class RecordedStep:
         self.optimizer, self.queue, self.op = optimizer, context.queue, step_name(optimizer)
         self.source, queue = context.locator.here().source, context.queue
         self.updates: dict[Tensor, _Update] = {}
+        self._watch, self._fell_back = ExitStack(), list[list[str]]()
         # A GradScaler leaves it to a fused optimizer to unscale, and to skip the step.
         found_inf, scale = scaler_state(optimizer)
         if found_inf:
@@ -122,9 +126,16 @@ class RecordedStep:
                     rule = partial(reference.formula, options, numbers)
                     update = _Update(site, location, use, param.numel(), rule, reference.independent, before)
                     self.updates[param] = update
+        for device in {param.device.type: param.device for param in self.updates}.values():
+            self._fell_back.append(self._watch.enter_context(cpu_fallbacks(device)))
+
+    def stop_watching(self) -> None:
+        """Stops looking for ops that fall back to the CPU. It must be called even if the step raised."""
+        self._watch.close()
 
     def finish(self, lost_updates: LostUpdates) -> None:
         """Samples the parameters again after the step, queues their checks, and measures what rounding took away."""
+        self.stop_watching()
         queue, by_dtype = self.queue, defaultdict(list)
         for param, update in self.updates.items():
             update.site.turn += 1
@@ -132,6 +143,7 @@ class RecordedStep:
                 update.site.give_up("its inputs were not finite")
                 continue
             update.after = {"param": _sample(param), **_sample_state(self.optimizer.state.get(param, {}), param)[0]}
+            update.fell_back = tuple(dict.fromkeys(op for ops in self._fell_back for op in ops))
             queue.add(Job(update.site, update.location, queue.step, update.check, update.use))
             by_dtype[update.site.dtype].append(update)
         for dtype, updates in by_dtype.items():
