@@ -333,7 +333,7 @@ def test_tf32_in_an_rnn_is_allowed_only_under_its_flag(monkeypatch):
     torch.manual_seed(0)
     layer = nn.GRU(16, 8)
     assert result(gru, leaf(5, 3, 16)).is_finding
-    monkeypatch.setattr("gradlint.oracle.reference.float64.tf32_enabled", lambda device, kind: kind == "rnn")
+    monkeypatch.setattr("gradlint.device.arithmetic.tf32_enabled", lambda device, kind: kind == "rnn")
     assert result(gru, leaf(5, 3, 16)).status == "pass"
 
 

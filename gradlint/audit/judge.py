@@ -134,11 +134,7 @@ def _screened(capture: Capture, whole: Slice) -> Verdict:
     if screen and screen.status == "pass":
         return screen
     verdict = _judged(capture, whole)
-    if verdict.status == "skip" and not (screen and screen.route == "differences"):
-        # Among many ties, such as a pooling's after a ReLU, differences always cross some kink. Among few they do not.
-        screen = _on_slices(capture, whole, SLICE_ELEMENTS // 16)
-    is_telling = screen is not None and (screen.status == "pass" or screen.route == "differences")
-    return screen if screen and is_telling and verdict.status == "skip" else verdict
+    return screen if screen and screen.route == "differences" and verdict.status == "skip" else verdict
 
 
 def verdict_on(capture: Capture, memory: int, *, screen: bool = True) -> Verdict:

@@ -1,6 +1,6 @@
 """The shortcuts in a matrix product or a convolution that a device's flags and documents declare.
 
-The facts are from torch's note "Numerical accuracy". TF32 is in `flags`.
+The facts are from torch's note "Numerical accuracy".
 """
 
 from __future__ import annotations
@@ -10,9 +10,10 @@ import os
 import torch
 
 from gradlint.device.backends import backend_of
-from gradlint.device.flags import Tf32Kind
+from gradlint.device.flags import Tf32Kind, tf32_enabled
 from gradlint.device.runtime import capability
 
+TF32_ROUNDOFF, _BFLOAT16_ROUNDOFF = 2.0**-11, 2.0**-8
 # A library splits a sum only to keep the device busy, so the splits times the results stay under this.
 _PARALLEL_RESULTS = 1 << 22
 _MOST_SPLITS, _SHORTEST_SPLIT = 256, 64
@@ -24,17 +25,22 @@ def _is_mi200(device: torch.device) -> bool:
     return backend_of(device).name == "rocm" and capability(device) == (9, 0)
 
 
-def multiplies_in_bfloat16(device: torch.device, kind: Tf32Kind, dtype: torch.dtype | None, is_backward: bool) -> bool:
-    """Returns whether operands of this dtype are cast to bfloat16, as an MI200 does to float16 in a backward pass."""
+def operand_roundoff(device: torch.device, kind: Tf32Kind, dtype: torch.dtype | None, is_backward: bool) -> float:
+    """Returns the unit roundoff to which the device shortens a product's operands of this dtype, or 0 if it does not.
+
+    That is TF32's under its flag, and bfloat16's for float16 on an MI200, by default in a backward pass only.
+    """
+    if dtype == torch.float32:
+        return TF32_ROUNDOFF if tf32_enabled(device, kind) else 0.0
     if dtype != torch.float16 or not _is_mi200(device):
-        return False
-    variable = "ROCBLAS_INTERNAL_FP16_ALT_IMPL" if kind == "matmul" else "MIOPEN_DEBUG_CONVOLUTION_ATTRIB_FP16_ALT_IMPL"
-    return os.environ.get(variable, "1" if is_backward else "0") != "0"
+        return 0.0
+    variable = "MIOPEN_DEBUG_CONVOLUTION_ATTRIB_FP16_ALT_IMPL" if kind == "conv" else "ROCBLAS_INTERNAL_FP16_ALT_IMPL"
+    return 0.0 if os.environ.get(variable, "1" if is_backward else "0") == "0" else _BFLOAT16_ROUNDOFF
 
 
-def flushes_subnormals(device: torch.device, dtype: torch.dtype | None) -> bool:
+def flushes_subnormals(device: torch.device, kind: Tf32Kind, dtype: torch.dtype | None, is_backward: bool) -> bool:
     """Returns whether a product in this dtype takes subnormal operands and results for zeros."""
-    return dtype == torch.float16 and _is_mi200(device)
+    return dtype == torch.float16 and _is_mi200(device) and not operand_roundoff(device, kind, dtype, is_backward)
 
 
 def rounded_partial_sums(device: torch.device, dtype: torch.dtype | None, terms: int, results: int) -> int:

@@ -131,8 +131,26 @@ def _glu_backward(given: Given) -> Tensor:
     return torch.cat([grad_output * sigmoid, of_gate], given["dim"])
 
 
-# These ops are several kernels, with a rounding after each. An entry takes the arguments and runs those kernels.
-SEVERAL_KERNELS: dict[str, Callable[[Given], Tensor]] = {"glu_backward": _glu_backward}
+def _convolution(given: Given) -> Tensor | None:
+    """torch adds the bias to the result that cuDNN or MIOpen has rounded."""
+    if given["bias"] is None:
+        return None
+    output = torch.ops.aten.convolution(**given | {"bias": None})
+    return output.add_(given["bias"].view(-1, *[1] * (output.dim() - 2)))
+
+
+def _foreach_norm(given: Given) -> list[Tensor]:
+    """Each tensor's norm is a long sum of its own."""
+    return [torch.linalg.vector_norm(tensor, given.get("ord", 2), dtype=given.get("dtype")) for tensor in given["self"]]
+
+
+# These ops are several kernels, with a rounding after each. An entry takes the arguments and runs those kernels, or
+# returns None where these arguments need only one.
+SEVERAL_KERNELS: dict[str, Callable[[Given], Any]] = {
+    "glu_backward": _glu_backward,
+    "convolution": _convolution,
+    "_foreach_norm": _foreach_norm,
+}
 
 # With p=inf, these find the largest difference again by its equality with their last argument, the saved distance.
 # Rounding that alone would part the two, as no real kernel does, so each entry computes it anew.

@@ -14,7 +14,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from gradlint.torch_private import Given
+from gradlint.torch_private import Given, op_name
 
 # Takes a float64 tensor and another like it, and says in which elements they differ by no more than roundoff.
 IsNear = Callable[[Tensor, Tensor], Tensor]
@@ -48,21 +48,31 @@ def _by_operands(*names: str, is_comparison: bool = False) -> Branch:
     return Branch(lambda given, result: [given[name] for name in _floats(given, names)], follow)
 
 
-def _by_indices(pooled_dims: int = 0) -> Branch:
-    """The rule for an op that returns values and their indices, along a `dim` or over its last `pooled_dims`."""
+# These ops return some of their input's values, and the indices of those. The number is how many of the last dimensions
+# the op pools over, or 0 if it selects along a `dim`.
+SELECTIONS = {
+    **dict.fromkeys(("max", "min", "median", "mode", "kthvalue", "topk", "sort", "cummax", "cummin"), 0),
+    **dict.fromkeys(("max_pool2d_with_indices", "adaptive_max_pool2d"), 2),
+    **dict.fromkeys(("max_pool3d_with_indices", "adaptive_max_pool3d"), 3),
+}
 
-    def follow(op: Any, given: Given, real: Sequence[Tensor], is_near: IsNear) -> Any:
-        result, input = op(**given), given["self"]
-        if not (real and input.dim() and input.is_floating_point()):
-            return result
-        (values, own), dim = result, given.get("dim", -1)
-        if pooled_dims:
-            chosen = input.flatten(-pooled_dims).gather(-1, real[0].flatten(-pooled_dims))
-        else:
-            chosen = input.gather(dim, real[0] if real[0].dim() == input.dim() else real[0].unsqueeze(dim))
-        return values, torch.where(is_near(values, chosen.view_as(values)), real[0], own)
 
-    return Branch(lambda given, result: result[1:] if isinstance(result, tuple) else [], follow)
+def selected(name: str, given: Given, indices: Tensor) -> Tensor:
+    """Returns the values that an op of SELECTIONS gives with these indices."""
+    input, dim = torch.atleast_1d(given["self"]), given.get("dim", -1)
+    if pooled_dims := SELECTIONS[name]:
+        values = input.flatten(-pooled_dims).gather(-1, indices.flatten(-pooled_dims))
+    else:
+        values = input.gather(dim, indices if indices.dim() == input.dim() else indices.unsqueeze(dim))
+    return values.view_as(indices)
+
+
+def _follow_indices(op: Any, given: Given, real: Sequence[Tensor], is_near: IsNear) -> Any:
+    result = op(**given)
+    if not (real and given["self"].is_floating_point()):
+        return result
+    values, own = result
+    return values, torch.where(is_near(values, selected(op_name(op), given, real[0])), real[0], own)
 
 
 def _by_signs(columns: int, rows: int | None = None) -> Branch:
@@ -104,9 +114,9 @@ BRANCHES: dict[str, Branch] = {
     ),
     "_prelu_kernel_backward": _by_operands("self"),
     "elu_backward": _by_operands("self_or_result"),
-    **dict.fromkeys(("max", "min", "median", "mode", "kthvalue", "topk", "sort", "cummax", "cummin"), _by_indices()),
-    **dict.fromkeys(("max_pool2d_with_indices", "adaptive_max_pool2d"), _by_indices(pooled_dims=2)),
-    **dict.fromkeys(("max_pool3d_with_indices", "adaptive_max_pool3d"), _by_indices(pooled_dims=3)),
+    **dict.fromkeys(
+        SELECTIONS, Branch(lambda _, result: result[1:] if isinstance(result, tuple) else [], _follow_indices)
+    ),
     **dict.fromkeys(
         ("grid_sampler_2d_backward", "grid_sampler_3d_backward"), Branch(lambda _, result: result[1:], _follow_pixels)
     ),

@@ -7,12 +7,14 @@ that torch documents. Differences are taken of that formula, so the op is still 
 from __future__ import annotations
 
 from collections.abc import Callable
+from functools import partial
 from typing import Any
 
 import torch
 from torch import Tensor
 
-from gradlint.torch_private import Given
+from gradlint.op_rules.branches import SELECTIONS, selected
+from gradlint.torch_private import Given, in_function_forward
 
 # Returns the value that a tensor had at the point under test, before the inputs were moved. It acts like `detach`.
 Fixed = Callable[[Tensor], Tensor]
@@ -104,12 +106,16 @@ def _unpool(run: Callable[[Given], Any], given: Given, fixed: Fixed) -> Any:
     return result.flatten(-dims).scatter_add(-1, given["indices"].flatten(-dims), change.flatten(-dims)).view_as(result)
 
 
-def _mode(run: Callable[[Given], Any], given: Given, fixed: Fixed) -> Any:
-    """The commonest value jumps when its ties are parted, and the gradient is for the one element that the op names."""
-    values, indices = map(fixed, run(given))
-    change, dim = torch.atleast_1d(given["self"] - fixed(given["self"])), given.get("dim", -1)
-    chosen = change.gather(dim, indices if indices.dim() == change.dim() else indices.unsqueeze(dim))
-    return values + chosen.view_as(values), indices
+def _selection(name: str, run: Callable[[Given], Any], given: Given, fixed: Fixed) -> Any:
+    """The gradient is for the elements that the op names, however many others tie with them or nearly do.
+
+    A custom Function may share its gradient among ties, so there the op is left as it is.
+    """
+    result = run(given)
+    if not isinstance(result, tuple) or in_function_forward() or not result[0].numel():
+        return result
+    indices = fixed(result[1])
+    return result[0].copy_(selected(name, given, indices)), indices
 
 
 def _fake_quantize(run: Callable[[Given], Any], given: Given, fixed: Fixed) -> Any:
@@ -128,7 +134,7 @@ CONVENTIONS: dict[str, Convention] = {
     "_standard_gamma": _gamma,
     "_sample_dirichlet": _dirichlet,
     **dict.fromkeys(("max_unpool2d", "max_unpool3d"), _unpool),
-    "mode": _mode,
+    **{name: partial(_selection, name) for name in SELECTIONS},
     "fake_quantize_per_tensor_affine_cachemask": _fake_quantize,
     "fake_quantize_per_channel_affine_cachemask": _fake_quantize,
     "_fake_quantize_per_tensor_affine_cachemask_tensor_qparams": _fake_quantize,

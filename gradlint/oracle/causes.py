@@ -10,6 +10,7 @@ from torch.linalg import vector_norm
 
 from gradlint.call import variations
 from gradlint.call.call import Call, Run
+from gradlint.device.arithmetic import TF32_ROUNDOFF
 from gradlint.oracle import constants
 from gradlint.oracle.compare.budget import Budget
 from gradlint.oracle.compare.grading import Grade, grade
@@ -64,7 +65,7 @@ class _Evidence:
 
     @property
     def only_in_half(self) -> bool:
-        is_narrow = self.reference.dtype in constants.HALF or self.budget.unit > constants.TF32_ROUNDOFF
+        is_narrow = self.reference.dtype in constants.HALF or self.budget.unit > TF32_ROUNDOFF
         return is_narrow and self.is_cured_by_float32 is not False
 
     def reads_new_memory(self) -> bool:

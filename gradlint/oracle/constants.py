@@ -9,7 +9,6 @@ from gradlint.results import PASSING_EXCESS
 
 HALF = (torch.float16, torch.bfloat16)
 FLOAT32_ROUNDOFF = 2.0**-24
-TF32_ROUNDOFF = 2.0**-11
 
 # Excess is error over budget. Up to PASS is a pass; past FAIL, or past PASS with an error of FAIL_ERROR, is a fail.
 PASS = PASSING_EXCESS

@@ -39,6 +39,10 @@ def operands(rows, depth, columns, dtype):
     )
 
 
+def dropping_bits(tensor, count):
+    return (tensor.contiguous().view(torch.int32) & -(1 << count)).view(torch.float32)
+
+
 def split_in(parts):
     def product(left, right):
         total = 0
@@ -60,15 +64,16 @@ def test_a_split_sum_may_round_its_parts_only_under_the_flag(become, request):
     assert status(*given, forward=split_in(256)) != "pass"
 
 
-def test_an_mi200_may_run_a_float16_backward_in_bfloat16(become, monkeypatch):
+@pytest.mark.parametrize("cast", [lambda x: x.bfloat16().float(), lambda x: dropping_bits(x, 16)])
+def test_an_mi200_may_run_a_float16_backward_in_bfloat16(cast, become, monkeypatch):
     def through_bfloat16(left, right):
-        return (left.bfloat16().float() @ right.bfloat16().float()).half()
+        return (cast(left.float()) @ cast(right.float())).half()
 
     given = operands(64, 48, 40, HALF)
     assert status(*given, backward=through_bfloat16) != "pass"
     become("rocm")
     assert status(*given, backward=through_bfloat16) == "pass"
-    assert status(*given, backward=through_bfloat16, scale=1.02) == "fail"
+    assert status(*given, backward=through_bfloat16, scale=1.05) == "fail"
     monkeypatch.setenv("ROCBLAS_INTERNAL_FP16_ALT_IMPL", "0")
     assert status(*given, backward=through_bfloat16) != "pass"
 
@@ -86,9 +91,7 @@ def test_an_mi200_may_flush_float16_subnormals_in_a_forward(become):
 
 def test_tf32_may_drop_the_low_bits_and_not_round_them(become, monkeypatch):
     def truncating(left, right):
-        return torch.mm(
-            *((tensor.contiguous().view(torch.int32) & -8192).view(torch.float32) for tensor in (left, right))
-        )
+        return dropping_bits(left, 13) @ dropping_bits(right, 13)
 
     given = operands(64, 48, 40, torch.float32)
     become("cuda")

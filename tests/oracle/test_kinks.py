@@ -73,6 +73,21 @@ def test_what_autograd_makes_of_a_kink_is_sound(name):
     assert result(ON_KINKS[name], with_zeros()).status == "pass"
 
 
+@pytest.mark.parametrize("shape", [(1, 2, 6, 6), (2, 16, 32, 32), (4, 64, 32, 32)])
+def test_a_max_pool_over_the_zeros_of_a_relu_is_sound(shape):
+    after_relu = (leaf(*shape).detach() - 1).relu().requires_grad_()
+    assert result(lambda x: F.max_pool2d(x, 3, 2, 1), after_relu).status == "pass"
+    assert result(lambda x: F.max_pool2d(spoiled(lambda g: g * 1.01)(x), 3, 2, 1), after_relu).status == "fail"
+
+
+def test_a_function_may_share_the_gradient_of_a_maximum_among_ties():
+    def shared(g, x):
+        is_top = x == x.amax(1, keepdim=True)
+        return g[:, None] * is_top / is_top.sum(1, keepdim=True)
+
+    assert result(custom(lambda x: x.max(1).values, shared), torch.ones(4, 5, requires_grad=True)).status == "pass"
+
+
 def test_a_kink_hides_no_gradient_that_is_wrong_at_the_exact_point_of_other_elements():
     def softplus(x):
         return x.clamp(min=0) + torch.log1p(torch.exp(-x.abs()))

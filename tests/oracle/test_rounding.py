@@ -1,10 +1,13 @@
 """What earns an allowance in a rounded run, and what does not."""
 
+from dataclasses import replace
+
 import pytest
 import torch
 import torch.nn.functional as F
 from torch.utils.checkpoint import checkpoint
 
+from gradlint.oracle.judge import judge
 from gradlint.oracle.reference.runs import reference_for
 from tests.oracle.planting import custom, leaf, observed, result, spoiled
 
@@ -119,3 +122,16 @@ def test_a_float32_coordinate_may_be_off_by_a_rounding_of_the_largest():
 def test_a_python_number_is_a_float32_to_the_kernel():
     near = (leaf(500).detach() * 1e-3 + 0.1).half().requires_grad_()
     assert result(lambda x: (x.float() - 0.1) * 1000, near).status == "pass"
+
+
+def test_a_convolution_may_round_before_it_adds_a_bias_that_cancels_it():
+    input, weight = (leaf(*shape, dtype=torch.float16) for shape in [(2, 1, 50), (3, 1, 1)])
+    input.detach().mul_(0.01).add_(1)
+    call, run = observed(F.conv1d, input=input, weight=weight, bias=(-weight.detach().flatten()).requires_grad_())
+    rounded_twice = (F.conv1d(input, weight) - weight.view(3, 1)).detach()
+    assert judge(call, replace(run, outputs={"output": rounded_twice}), explain=False).status == "pass"
+
+
+def test_each_norm_of_a_list_drifts_as_it_would_alone():
+    values = torch.full([1 << 20], 0.1, requires_grad=True)
+    assert movements(lambda x: torch._foreach_norm([x])[0], values) == movements(torch.linalg.vector_norm, values)

@@ -55,11 +55,6 @@ class WithConventions(Float64):
         if is_untracked and not (in_function_forward() or self.has_returned):
             args = self._cut(op, args)
         args, kwargs = self.promote(args), self.promote(kwargs)
-        if name in CONVENTIONS:
-            return CONVENTIONS[name](lambda given: self.compute(op, (), given), by_name(op, args, kwargs), self._fixed)
-        if name in SOFTMAXES and args[0].numel():
-            top = args[0].amax(args[1])
-            self.base.has_masked_row |= bool(((top <= constants.MASK) & top.isfinite()).any())
         if is_step(name, kwargs) and isinstance(args[0], Tensor) and args[0].is_floating_point():
             self.base.steps[calling_code().source] = None
             if name in ROUNDINGS:
@@ -67,6 +62,11 @@ class WithConventions(Float64):
                 result = self.compute(op, args, kwargs)
                 rounded = self._fixed(result)
                 return result.copy_(rounded + change) if self.straight_through else result
+        if name in CONVENTIONS:
+            return CONVENTIONS[name](lambda given: self.compute(op, (), given), by_name(op, args, kwargs), self._fixed)
+        if name in SOFTMAXES and args[0].numel():
+            top = args[0].amax(args[1])
+            self.base.has_masked_row |= bool(((top <= constants.MASK) & top.isfinite()).any())
         return self.compute(op, args, kwargs)
 
     def _cut(self, op: Any, args: Any) -> Any:

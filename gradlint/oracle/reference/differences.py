@@ -27,7 +27,7 @@ _BETWEEN_JUMPS = 2.0**-36
 # The steps for a forward that works in float32 out of sight, in native code.
 _COARSE_STEPS = (2.0**-10, 2.0**-3)
 _JITTER = 1e-3
-# An element on a kink has two sides if it has one of two slopes at this many other points, each this much nearer.
+# An element on a kink has two sides if its own side decides its slope at this many other points, each this much nearer.
 _NEIGHBOURS, _NEIGHBOUR_FACTOR = 12, 1e-6
 # An element's scale is at most this many times its size.
 _STRETCH = 256.0
@@ -150,18 +150,26 @@ class Point:
         """Returns the gradient and the nearest sound one, if an element on a kink has a slope that neither side has.
 
         A sound slope lies among those of the two sides, their sum, and zero, which is what autograd makes of a function
-        that is put together from one-sided pieces. Only an element that has exactly two sides is held to that.
+        that is put together from one-sided pieces. That holds only where each element on a kink has two sides of
+        its own. Among ties, as in a max pool after a ReLU, an element's slope depends on where the others move.
         """
         here, first, second = (point._gradients[name] for point in (self, one, other))
         sound = torch.stack([first, second, first + second, torch.zeros_like(first)])
         nearest, width = here.clamp(sound.amin(0), sound.amax(0)), (first - second).abs_()
-        chosen = ((here - nearest).abs_() > width / 4) & (width > sound.abs().amax(0) / 8)
+        on_kink = width > sound.abs().amax(0) / 8
+        chosen = on_kink & ((here - nearest).abs_() > width / 4)
+        if not chosen.any():
+            return None
+        first_is_above = one.inputs[name] > self.inputs[name]
         for draw in range(1, 1 + _NEIGHBOURS):
-            if not chosen.any():
+            third = self.jittered([name], _NEIGHBOUR_FACTOR, draw)
+            of_its_side = first.where((third.inputs[name] > self.inputs[name]) == first_is_above, second)
+            slope = third._gradients[name]
+            # An element that is only near a kink keeps its slope over so short a way.
+            is_only_near = ~chosen & ((slope - here).abs_() < width / 16)
+            if (on_kink & ~is_only_near & ((slope - of_its_side).abs_() >= width / 16)).any():
                 return None
-            third = self.jittered([name], _NEIGHBOUR_FACTOR, draw)._gradients[name]
-            chosen &= torch.minimum((third - first).abs_(), (third - second).abs_()) < width / 16
-        return (here, nearest.where(chosen, here)) if chosen.any() else None
+        return here, nearest.where(chosen, here)
 
     def _slope(self, directions: Named, step: float) -> float:
         """Returns a one-sided difference, which is NaN if the step leaves the function's domain."""

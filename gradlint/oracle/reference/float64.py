@@ -14,8 +14,8 @@ from torch.overrides import TorchFunctionMode
 from gradlint.call.call import Call
 from gradlint.call.replay import MOST_NODES
 from gradlint.call.tensors import widen
-from gradlint.device.arithmetic import multiplies_in_bfloat16
-from gradlint.device.flags import autocast_dtype, tf32_enabled
+from gradlint.device.arithmetic import operand_roundoff
+from gradlint.device.flags import Tf32Kind, autocast_dtype
 from gradlint.errors import Unsupported
 from gradlint.op_rules import random_ops
 from gradlint.op_rules.arithmetic import ALLOCATORS, ATTENTION_SOFTMAX, PRODUCTS, READ_STRIDES, RECURRENT
@@ -54,6 +54,8 @@ class Float64(EagerDispatchMode):
 
     # What `torch.empty` and its kin return.
     unwritten = 0.0
+    # It rounds each op's result, and so must see every op.
+    rounds = False
 
     def __init__(self, call: Call, dtype: torch.dtype, recording: Recording | None, near: float = 0.0) -> None:
         super().__init__()
@@ -128,19 +130,21 @@ class Float64(EagerDispatchMode):
             return in_function_forward()
         return self._op_count < MOST_NODES and isinstance(current_node(), torch.autograd.function.FunctionCtx)
 
+    def kind_of_product(self, name: str) -> Tf32Kind:
+        return "rnn" if self.in_rnn else PRODUCTS[name]
+
+    def device_unit(self, name: str, dtype: torch.dtype | None) -> float:
+        """Returns the unit roundoff to which the device shortens a product's operands of this dtype, or else 0."""
+        # A formula may write as a matrix product what the real function runs as a convolution.
+        recorded = self.recording.operand_roundoff if self.call.formula and self.recording else 0.0
+        own = operand_roundoff(self.call.device, self.kind_of_product(name), self.autocast or dtype, in_backward())
+        return max(own, recorded)
+
     def operand_unit(self, name: str, dtype: torch.dtype | None) -> float:
         """Returns the unit roundoff to which autocast or the device shortens operands of this dtype, or else 0."""
         if name not in PRODUCTS:
             return 0.0
-        device, kind = self.call.device, "rnn" if self.in_rnn else PRODUCTS[name]
-        if multiplies_in_bfloat16(device, kind, self.autocast or dtype, in_backward()):
-            return constants.roundoff(torch.bfloat16)
-        if self.autocast:
-            return constants.roundoff(self.autocast)
-        # A formula may write as a matrix product what the real function runs as a convolution.
-        as_recorded = self.call.formula and self.recording and self.recording.uses_tf32
-        is_tf32 = dtype == torch.float32 and (as_recorded or tf32_enabled(device, kind))
-        return constants.TF32_ROUNDOFF if is_tf32 else 0.0
+        return max(self.device_unit(name, dtype), constants.roundoff(self.autocast) if self.autocast else 0.0)
 
     def widen_outsider(self, tensor: Tensor) -> Tensor:
         """Returns the float64 copy of a tensor that the function captured, or that a factory made."""
@@ -227,7 +231,7 @@ class _FunctionWatcher(TorchFunctionMode):
             self.run.note_autocast()
         name, kwargs = getattr(fn, "__name__", ""), kwargs or {}
         self.run.in_rnn |= name in RECURRENT
-        if name in CHOOSE_UNOBSERVED and type(self.run) is Float64:
+        if name in CHOOSE_UNOBSERVED and not self.run.rounds:
             with unobserved():
                 return fn(*self.run.promote(args), **self.run.promote(kwargs))
         result = fn(*args, **kwargs)

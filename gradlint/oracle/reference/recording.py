@@ -18,7 +18,8 @@ from torch.utils.checkpoint import CheckpointFunction
 
 from gradlint.call.call import Call, Run
 from gradlint.call.tensors import widen
-from gradlint.device.flags import autocast_dtype, tf32_enabled
+from gradlint.device.arithmetic import operand_roundoff
+from gradlint.device.flags import autocast_dtype
 from gradlint.op_rules import random_ops
 from gradlint.op_rules.arithmetic import PRODUCTS
 from gradlint.op_rules.branches import BRANCHES
@@ -52,8 +53,13 @@ class Recording:
     numbers: set[float] = field(default_factory=set)
     # The half-precision dtypes that the forward declared, by autocast or by a cast outside any custom Function.
     declared_dtypes: set[torch.dtype] = field(default_factory=set)
-    # The device's flags let one of its products work in TF32.
-    uses_tf32: bool = False
+    # The coarsest unit roundoff to which the device may have shortened the operands of one of its products.
+    operand_roundoff: float = 0.0
+
+    @property
+    def declared_unit(self) -> float:
+        """The coarsest unit roundoff that the forward or the device declared, or 0 if neither declared any."""
+        return max([self.operand_roundoff, *map(constants.roundoff, self.declared_dtypes)])
 
 
 def declares_precision() -> bool:
@@ -133,7 +139,8 @@ class _Recorder(EagerDispatchMode):
             choice = BRANCHES[name].choice(by_name(op, args, kwargs), result)
             recording.choices[name].append([self._kept(tensor) for tensor in choice])
         elif name in PRODUCTS:
-            recording.uses_tf32 |= tf32_enabled(self.call.device, PRODUCTS[name])
+            roundoff = operand_roundoff(self.call.device, PRODUCTS[name], args[0].dtype, in_backward())
+            recording.operand_roundoff = max(recording.operand_roundoff, roundoff)
         elif dtype := declared_cast(op, args, kwargs):
             recording.declared_dtypes.add(dtype)
         return result

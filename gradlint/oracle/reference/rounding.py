@@ -16,7 +16,7 @@ from torch import Tensor
 
 from gradlint.call.call import Call
 from gradlint.call.tensors import address, overlaps
-from gradlint.device.arithmetic import flushes_subnormals, multiplies_in_bfloat16, rounded_partial_sums
+from gradlint.device.arithmetic import flushes_subnormals, rounded_partial_sums
 from gradlint.op_rules.arithmetic import (
     LARGER_INTERMEDIATES,
     PRODUCTS,
@@ -71,6 +71,8 @@ def _parts(tensor: Tensor) -> Iterable[Tensor]:
 class Rounded(Float64):
     """The `index`th rounded run. It tracks the real dtype of each storage: a cast's, or else the coarsest operand's."""
 
+    rounds = True
+
     def __init__(self, call: Call, dtype: torch.dtype, recording: Recording | None, near: float, index: int) -> None:
         super().__init__(call, dtype, recording, near)
         # Rounding at random has no bias, so the first run rounds to the nearest value, as a sum that stalls does.
@@ -110,7 +112,8 @@ class Rounded(Float64):
         name, in_function = op_name(op), self.in_custom_function()
         if name in SEVERAL_KERNELS:
             with self:
-                return SEVERAL_KERNELS[name](by_name(op, args, kwargs))
+                if (result := SEVERAL_KERNELS[name](by_name(op, args, kwargs))) is not None:
+                    return result
         originals = list(_floats((*args, *kwargs.values())))
         for tensor in originals:
             if address(tensor) in self._unrounded and (tensor.grad_fn is not None or not in_function):
@@ -157,21 +160,21 @@ class Rounded(Float64):
 
     def _operands(self, name: str, args: Any, dtype: torch.dtype | None) -> Any:
         """Returns the arguments of a product as autocast and the device hand them to its multipliers."""
-        unit, dtype = self.operand_unit(name, dtype), self.autocast or dtype
-        flushes = flushes_subnormals(self.call.device, dtype) and unit <= constants.roundoff(torch.float16)
+        unit, flushes = self.operand_unit(name, dtype), self._flushes(name, self.autocast or dtype)
         if not (unit or flushes):
             return args
-        # Some kernels round to TF32, and others drop the low bits, which shrinks every product.
-        truncates = dtype == torch.float32 and not self._to_nearest
+        # Autocast rounds. A device may instead drop the low bits, which shrinks every product.
+        truncates = bool(self.device_unit(name, dtype)) and not self._to_nearest
         unit = unit or constants.roundoff(torch.float16)
         return tuple(_shortened(value, unit, truncates=truncates, flushes=flushes) for value in args)
+
+    def _flushes(self, name: str, dtype: torch.dtype | None) -> bool:
+        return flushes_subnormals(self.call.device, self.kind_of_product(name), dtype, in_backward())
 
     def _spoil_product(self, name: str, result: Tensor, dtype: torch.dtype | None, terms: int) -> None:
         """Gives the result of a product the errors that its device declares, beyond one rounding."""
         device = self.call.device
-        if flushes_subnormals(device, dtype) and not multiplies_in_bfloat16(
-            device, PRODUCTS[name], dtype, in_backward()
-        ):
+        if self._flushes(name, dtype):
             result.copy_(_flushed(result))
         count = rounded_partial_sums(device, dtype, terms, result.numel()) if PRODUCTS[name] == "matmul" else 0
         if count and dtype:

@@ -68,9 +68,9 @@ class Reference:
         self.ops = self._exact_mode.ops
         # The real run may have taken another branch: at a kink, or where the forward looks at a dtype.
         self.may_branch = self._exact_mode.reads_dtype or bool(self.ops & BRANCHES.keys())
-        declared = recording.declared_dtypes if recording and call.formula else ()
+        recorded = recording.declared_unit if recording and call.formula else 0.0
         # The unit roundoff of that dtype, or of a coarser one that autocast, TF32 or a cast in the forward declares.
-        self.unit = max(self._exact_mode.declared_unit, *map(constants.roundoff, (self.dtype, *declared)))
+        self.unit = max(self._exact_mode.declared_unit, constants.roundoff(self.dtype), recorded)
         # A ring rounds its partial sum at every rank.
         self.unit *= math.sqrt(max(call.ranks / 2, 1))
 
@@ -241,8 +241,7 @@ def following_real_run(reference: Reference, call: Call, observed: Run) -> Refer
         recording = record(call, observed)
         if not call.formula:
             return Reference(call, observed.grad_outputs, recording, _NEAR_FLOORS * constants.floor(reference.unit))
-        narrower = any(constants.roundoff(dtype) > reference.unit for dtype in recording.declared_dtypes)
-        if narrower or recording.uses_tf32:
+        if recording.operand_roundoff or recording.declared_unit > reference.unit:
             return Reference(call, observed.grad_outputs, recording)
     except Exception:  # a function that will not run under a dispatch mode cannot be followed
         pass
