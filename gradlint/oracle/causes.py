@@ -73,9 +73,6 @@ class _Evidence:
         return zeroed is not None and zeroed.nan != self.measure.nan
 
     def varies(self) -> bool:
-        # Half-precision atomics vary too, but their fault is the precision.
-        if not self.is_broken and self.error <= _ROUNDING_ERROR / 2 and self.is_cured_by_float32:
-            return False
         again = self.repeated(self.call)
         if again is None or torch.equal(again.got, self.measure.got):
             return False
@@ -138,7 +135,11 @@ def cause_of(budget: Budget, found: Grade, call: Call, observed: Run, *, is_forw
         if (evidence.error > GARBAGE_ERROR and not evidence.is_scaled) or evidence.reads_new_memory():
             return Cause.GARBAGE_VALUES
         if evidence.varies():
-            return Cause.VARIES_BETWEEN_RUNS
+            # Half-precision atomics vary too, but their fault is the precision.
+            is_rounding = not evidence.is_broken and evidence.error <= _ROUNDING_ERROR / 2
+            return (
+                Cause.LOW_PRECISION_SUM if is_rounding and evidence.is_cured_by_float32 else Cause.VARIES_BETWEEN_RUNS
+            )
     experiments = {
         Cause.COMPILED_ONLY: variations.eager(call),
         Cause.LAYOUT_DEPENDENT: variations.contiguous(call, observed),

@@ -44,10 +44,13 @@ def single_process(
     input: Tensor, grad_output: Tensor, first: Tensor, bias: Tensor, second: Tensor, shares: tuple[int, ...], **_: Any
 ) -> dict[str, Tensor]:
     """Returns the gradients of `network` on the whole batch, divided by the number of ranks, as DDP and FSDP do."""
-    hidden = (input @ first.mT + bias).tanh()
-    grad_hidden = (grad_output @ second) * (1 - hidden.square())
-    sums = {"first": grad_hidden.mT @ input, "bias": grad_hidden.sum(0), "second": grad_output.mT @ hidden}
-    return {name: total / len(shares) for name, total in sums.items()}
+    import torch
+
+    # The products must run in a backward pass, where some devices multiply in another way.
+    weights = {"first": first, "bias": bias, "second": second}
+    first, bias, second = (weight.detach().requires_grad_() for weight in weights.values())
+    sums = torch.autograd.grad((input @ first.mT + bias).tanh() @ second.mT, (first, bias, second), grad_output)
+    return {name: total / len(shares) for name, total in zip(weights, sums, strict=True)}
 
 
 def sharder(like: Tensor) -> Callable[..., Any]:

@@ -96,7 +96,9 @@ def _judged(case: Case, device: torch.device) -> dict[str, Any]:
         distinct = [run for run in runs if run is runs[0] or not run.equals(runs[0])]
         verdicts = [judge(call, run, shared.reference) for run in distinct]
         verdict = min(verdicts, key=lambda each: STATUSES.index(each.status)).noting(notes[0])
-        if verdict.status in FINDINGS and not call.is_step and any(each.status == "pass" for each in verdicts):
+        # Half-precision atomics vary too, but their fault is the precision.
+        is_explained = call.is_step or verdict.cause == Cause.LOW_PRECISION_SUM
+        if verdict.status in FINDINGS and not is_explained and any(each.status == "pass" for each in verdicts):
             verdict = replace(verdict, cause=Cause.VARIES_BETWEEN_RUNS)
         if backend_of(device).is_lazy and any(axis.endswith(".layout") for axis in case.axes):
             verdict = verdict.noting(f"tensors on {device.type} have no strides, so the layout changed nothing")

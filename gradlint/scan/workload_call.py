@@ -19,6 +19,7 @@ from gradlint.call.workload import Input, Workload
 from gradlint.device.backends import backend_of
 from gradlint.device.generators import GeneratorStates
 from gradlint.device.runtime import ask
+from gradlint.errors import Unsupported
 
 
 class Values:
@@ -55,7 +56,11 @@ class Values:
             return partial(then_sum(fn) if workload.summed else fn, **workload.options)
 
         def grad_output(name: str, output: Tensor) -> Tensor:
-            return self._tensor(f"grad_{name}", replace(workload.grad_output, shape=tuple(output.shape)))
+            drawn = self._tensor(f"grad_{name}", replace(workload.grad_output, shape=tuple(output.shape)))
+            # cuDNN's recurrent layers give float16 under any autocast.
+            if drawn.dtype != output.dtype and drawn.to(output.dtype).isinf().any():
+                raise Unsupported(f"its {name} is {output.dtype}, which cannot hold a grad_output this large")
+            return drawn
 
         inputs = {
             name: self._tensor(name, declared, name in workload.float32_inputs).requires_grad_(declared.grad)

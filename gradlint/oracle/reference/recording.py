@@ -58,8 +58,11 @@ class Recording:
 
     @property
     def declared_unit(self) -> float:
-        """The coarsest unit roundoff that the forward or the device declared, or 0 if neither declared any."""
-        return max([self.operand_roundoff, *map(constants.roundoff, self.declared_dtypes)])
+        """The coarsest unit roundoff that the forward or the device declared, or 0 if neither declared any.
+
+        A device may truncate its operands, which has twice the unit roundoff of rounding them.
+        """
+        return max([2 * self.operand_roundoff, *map(constants.roundoff, self.declared_dtypes)])
 
 
 def declares_precision() -> bool:

@@ -241,7 +241,7 @@ def following_real_run(reference: Reference, call: Call, observed: Run) -> Refer
         recording = record(call, observed)
         if not call.formula:
             return Reference(call, observed.grad_outputs, recording, _NEAR_FLOORS * constants.floor(reference.unit))
-        if recording.operand_roundoff or recording.declared_unit > reference.unit:
+        if recording.declared_unit > reference.unit:
             return Reference(call, observed.grad_outputs, recording)
     except Exception:  # a function that will not run under a dispatch mode cannot be followed
         pass

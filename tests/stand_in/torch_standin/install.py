@@ -33,14 +33,18 @@ def ops_with_kernel(key):
     return set(torch._C._dispatch_get_registrations_for_dispatch_key(key))
 
 
+def family(op):
+    """Returns "aten::add" for "aten::add.out" and for "aten::add_.Tensor"."""
+    return op.partition(".")[0].rstrip("_")
+
+
 def register_kernels():
-    # Torch builds these from their `out` forms, so each op is imitated in one place.
-    built_on_out = ops_with_kernel("CompositeExplicitAutogradNonFunctional")
-    on_host = {op for op in ops_with_kernel("CPU") if op.startswith("aten::")} - built_on_out
+    missing = apple.ops_without_kernel() if chosen.backend == "mps" else set()
+    # Left alone, torch builds an op from its `out` form. So only that form needs to be imitated, or to be missing.
+    altered = set(map(family, missing | ops_with_kernel("PrivateUse2")))
+    built_on_out = {op for op in ops_with_kernel("CompositeExplicitAutogradNonFunctional") if family(op) in altered}
+    on_host = {op for op in ops_with_kernel("CPU") if op.startswith("aten::")} - missing - built_on_out
     on_host |= {f"aten::{op}" for op in CONVOLUTIONS}
-    if chosen.backend == "mps":
-        on_host -= apple.ops_without_kernel()
-        register_fallback("PrivateUse1", "mps_fallback")
     views = {f"aten::{op}" for op in VIEWS}
     for op in on_host - views:
         register(op, "PrivateUse1", "host")
@@ -75,12 +79,13 @@ def install():
         native.standin_set_default_generator(index, ctypes.c_void_p(generator._cdata))
         module.default_generators.append(generator)
 
+    for name in IMITATIONS:
+        importlib.import_module(f"torch_standin.imitations.{name}")
     register_kernels()
     register_fallback("AutocastPrivateUse1", "fallthrough")
     native.standin_register_autocast(b"AutocastMPS" if chosen.backend == "mps" else b"AutocastCUDA")
-    for name in IMITATIONS:
-        importlib.import_module(f"torch_standin.imitations.{name}")
     if chosen.backend == "mps":
+        register_fallback("PrivateUse1", "mps_fallback")
         apple.let_grad_scaler_unscale()
     else:
         register_collectives()

@@ -37,9 +37,9 @@ def uses_tf32(kind):
     return switches.fp32_precision == "tf32"
 
 
-def uses_alternate_float16(kind):
+def uses_alternate_float16(kind, may_be_backward=True):
     """By default, the MI250 takes it inside any backward pass (ROCmBackwardPassGuard, in cuda/CUDABlas.cpp)."""
-    in_backward = torch._C._current_graph_task_id() != -1
+    in_backward = may_be_backward and torch._C._current_graph_task_id() != -1
     return os.environ.get(ALTERNATE_VARIABLES[kind], "1" if in_backward else "0") != "0"
 
 
@@ -47,13 +47,13 @@ def flushed(values):
     return values.masked_fill(values.abs() < torch.finfo(values.dtype).tiny, 0)
 
 
-def operand(tensor, kind):
+def operand(tensor, kind, may_be_backward=True):
     """Returns the values that the unit reads for a "matmul", a "conv" or an "rnn", in the dtype that it sums in."""
     if tensor.dtype == torch.float32 and uses_tf32(kind):
         return rounded_to_tf32(tensor)
     if chosen.backend != "rocm" or tensor.dtype not in HALVES:
         return widened(tensor)
-    if tensor.dtype == torch.bfloat16 or not uses_alternate_float16(kind):
+    if tensor.dtype == torch.bfloat16 or not uses_alternate_float16(kind, may_be_backward):
         return flushed(tensor).float()
     # rocBLAS truncates, as the host reference in its testing_gemm_ex.hpp shows. MIOpen does not say how it converts.
     return tensor.bfloat16().float() if kind == "conv" else truncated(tensor.float(), BFLOAT16_DROPPED_BITS)

@@ -45,7 +45,9 @@ class Linear(torch.autograd.Function):
     @staticmethod
     def forward(context, input, weight):
         context.save_for_backward(input, weight.to(input.dtype))
-        return operand(input, "rnn") @ operand(weight.to(input.dtype), "rnn").T
+        # The library keeps the forward's values for the backward pass, where this imitation computes them again.
+        read = partial(operand, kind="rnn", may_be_backward=False)
+        return read(input) @ read(weight.to(input.dtype)).T
 
     @staticmethod
     def backward(context, grad_output):
