@@ -76,10 +76,9 @@ def _run_script(script: Path, result: Result, environment: Environment, seconds:
 
 def _agrees(result: Result, ending: Ending) -> bool:
     lines = ending.stdout.splitlines()
-    if result.status == "pass":
-        return ending.status == 0 and ALL_RIGHT in lines
+    # The last line counts, and not the status: a device's autograd thread can abort a process that is already exiting.
     if result.status != "error":
-        return ending.status == 1 and SOME_WRONG in lines
+        return (ALL_RIGHT if result.status == "pass" else SOME_WRONG) in lines
     if result.cause == Cause.HUNG:
         return "Timeout (" in ending.stderr  # as faulthandler prints it
     if result.cause == Cause.CRASHED:

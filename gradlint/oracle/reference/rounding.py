@@ -77,6 +77,8 @@ class Rounded(Float64):
         super().__init__(call, dtype, recording, near)
         # Rounding at random has no bias, so the first run rounds to the nearest value, as a sum that stalls does.
         self._to_nearest = index == 0
+        # A device that shortens operands may drop their low bits, which shrinks every product. One run does the same.
+        self._truncates = index == 1
         # The others shift each value's noise by equal steps, so that together they push it both ways.
         self._shift = (2 * index - 1) % (2 * constants.ROUNDED_RUNS - 2) * 2**63 // (constants.ROUNDED_RUNS - 1) - 2**63
         self._dtypes: dict[int, torch.dtype | None] = {}
@@ -163,8 +165,7 @@ class Rounded(Float64):
         unit, flushes = self.operand_unit(name, dtype), self._flushes(name, self.autocast or dtype)
         if not (unit or flushes):
             return args
-        # Autocast rounds. A device may instead drop the low bits, which shrinks every product.
-        truncates = bool(self.device_unit(name, dtype)) and not self._to_nearest
+        truncates = self._truncates and bool(self.device_unit(name, dtype))
         unit = unit or constants.roundoff(torch.float16)
         return tuple(_shortened(value, unit, truncates=truncates, flushes=flushes) for value in args)
 

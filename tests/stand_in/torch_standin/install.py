@@ -1,8 +1,10 @@
 """Registers the device with torch."""
 
+import atexit
 import ctypes
 import importlib
 import os
+import time
 
 import torch
 
@@ -74,6 +76,8 @@ def install():
     torch._register_device_module(module.NAME, module)
     torch.utils.generate_methods_for_privateuse1_backend()
     native.standin_start()
+    # torch aborts if its autograd thread frees the last pass's tensors after Python has begun to shut down.
+    atexit.register(time.sleep, 0.1)
     for index in range(state.device_count):
         generator = torch.Generator(f"{module.NAME}:{index}")
         native.standin_set_default_generator(index, ctypes.c_void_p(generator._cdata))
