@@ -137,7 +137,7 @@ def test_a_formula_gets_the_tf32_allowance_of_the_op_that_it_stands_for(monkeypa
     instance = configured(BY_NAME["conv1d"], {})
     monkeypatch.setattr(type(instance), "workload", lambda self: workload)
     assert examined(instance, 200).is_finding
-    monkeypatch.setattr("gradlint.oracle.reference.recording.tf32_enabled", lambda device, kind: kind == "conv")
+    monkeypatch.setattr("gradlint.device.arithmetic.tf32_enabled", lambda device, kind: kind == "conv")
     assert examined(instance, 201).status == "pass"
 
 
