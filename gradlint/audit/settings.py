@@ -2,8 +2,10 @@
 
 from __future__ import annotations
 
-from dataclasses import dataclass
+from dataclasses import dataclass, field
+from pathlib import Path
 
+from gradlint.audit.references import Formulas, References
 from gradlint.errors import InputError
 
 
@@ -23,12 +25,18 @@ class Settings:
     save_tensors: bool = False
     # The program is stopped after this many steps.
     steps: int | None = None
+    # These are plain-torch formulas for custom Functions, and a Python file whose `REFERENCES` has more of them.
+    references: Formulas = field(default_factory=dict)
+    references_file: str | Path | None = None
+    # This looks a formula up in both.
+    formulas: References = field(init=False, repr=False, compare=False)
 
     def __post_init__(self) -> None:
         given = [("every", self.every), ("budget", self.budget), ("memory", self.memory), ("steps", self.steps)]
         for name, value in [*given, *(("at", step) for step in self.at)]:
             if value is not None and not value > 0:
                 raise InputError(f"{name} must be more than 0, not {value}")
+        object.__setattr__(self, "formulas", References(self.references, self.references_file))
 
     @property
     def half_memory(self) -> int:
