@@ -220,6 +220,11 @@ def around_compiled_calls(enter: Any) -> AbstractContextManager[Any]:
 
     from torch._dynamo.eval_frame import OptimizeContext
 
+    # It is an attribute of each instance, so only the code that sets it shows that it exists.
+    constructors = [vars(kind)["__init__"] for kind in OptimizeContext.__mro__[:-1] if "__init__" in vars(kind)]
+    if not any("enter_exit_hooks" in init.__code__.co_names for init in constructors):
+        raise AttributeError("Dynamo's contexts have no attribute 'enter_exit_hooks'")
+
     class Hooks(list[Any]):
         """Iterates over one more hook, while the hooks that Dynamo appends still go to its own list."""
 

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import threading
 from collections.abc import Callable
-from contextlib import ExitStack
+from contextlib import AbstractContextManager, ExitStack
 from functools import partial, wraps
 from typing import Any
 from unittest.mock import patch
@@ -13,12 +13,13 @@ import torch
 from torch import nn
 
 from gradlint.audit.hooks.autograd_functions import FunctionHook
+from gradlint.audit.hooks.optional import install_optional
 from gradlint.audit.hooks.torch_functions import RecordingMode
 from gradlint.audit.step.recorder import Recorder
 from gradlint.torch_private import around_compiled_calls
 
 # In inference these modules use fused kernels, which give other bits, unless they find a function mode.
-_FAST_PATH_MODULES = (nn.MultiheadAttention, nn.TransformerEncoderLayer, nn.TransformerEncoder)
+_FAST_PATH_MODULES = ("MultiheadAttention", "TransformerEncoderLayer", "TransformerEncoder")
 
 
 class CallHooks:
@@ -49,15 +50,14 @@ class CallHooks:
         self._thread = None
 
     def _install(self) -> ExitStack:
-        scaler = torch.amp.GradScaler
         with ExitStack() as stack:
-            stack.enter_context(around_compiled_calls(self._enter_compiled))
-            stack.enter_context(FunctionHook(self.mode).installed())
-            stack.enter_context(patch.object(scaler, "scale", self._noting_scaler(scaler.scale)))
-            for kind in _FAST_PATH_MODULES:
-                stack.enter_context(patch.object(kind, "forward", self._keeping_fast_path(kind.forward)))
-            self.mode.set_on_stack(True)
-            stack.callback(self.mode.set_on_stack, False)
+            install = partial(install_optional, stack, self.context.queue)
+            if install("calls of torch functions", self.mode.installed, hides_gradients=True):
+                install("calls of compiled functions", partial(around_compiled_calls, self._enter_compiled))
+                install("custom Functions", FunctionHook(self.mode).installed)
+                install("GradScaler.scale", self._noting_scaler)
+                for name in _FAST_PATH_MODULES:
+                    install(name, partial(self._keeping_fast_path, name))
             return stack.pop_all()
 
     def _enter_compiled(self) -> Callable[[], None]:
@@ -79,16 +79,21 @@ class CallHooks:
         change_depth(1)
         return partial(change_depth, -1)
 
-    def _noting_scaler(self, scale: Any) -> Any:
+    def _noting_scaler(self) -> AbstractContextManager[Any]:
+        scale = torch.amp.GradScaler.scale
+
         @wraps(scale)
         def hooked_scale(scaler: Any, outputs: Any) -> Any:
             if scaler.is_enabled():
                 self.context.nan_findings.note_scaler()
             return scale(scaler, outputs)
 
-        return hooked_scale
+        return patch.object(torch.amp.GradScaler, "scale", hooked_scale)
 
-    def _keeping_fast_path(self, forward: Any) -> Any:
+    def _keeping_fast_path(self, name: str) -> AbstractContextManager[Any]:
+        kind = getattr(nn, name)
+        forward = kind.forward
+
         @wraps(forward)
         def hooked_forward(module: nn.Module, *args: Any, **kwargs: Any) -> Any:
             if module.training or (torch.is_grad_enabled() and any(p.requires_grad for p in module.parameters())):
@@ -98,4 +103,4 @@ class CallHooks:
             with self.mode.suspended():
                 return forward(module, *args, **kwargs)
 
-        return hooked_forward
+        return patch.object(kind, "forward", hooked_forward)

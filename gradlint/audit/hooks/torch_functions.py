@@ -50,6 +50,14 @@ class RecordingMode(TorchFunctionMode):
         set_function_modes(modes)
 
     @contextmanager
+    def installed(self) -> Iterator[None]:
+        self.set_on_stack(True)
+        try:
+            yield
+        finally:
+            self.set_on_stack(False)
+
+    @contextmanager
     def suspended(self) -> Iterator[None]:
         present = self.on_stack
         self.set_on_stack(False)
@@ -60,6 +68,9 @@ class RecordingMode(TorchFunctionMode):
 
     def __torch_function__(self, fn: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
         kwargs = kwargs or {}
+        # The compiler meets this mode only if the hook that removes it for compiled calls could not be installed.
+        if torch.compiler.is_dynamo_compiling():
+            return fn(*args, **kwargs)
         if self.enabled and fn in _BACKWARD:
             return self._backward(fn, args, kwargs)
         if not self.enabled or kwargs.get("out") is not None or not is_watched(fn):

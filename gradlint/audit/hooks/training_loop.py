@@ -2,8 +2,8 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable
-from contextlib import ExitStack
+from collections.abc import Callable, Iterator
+from contextlib import AbstractContextManager, ExitStack, contextmanager
 from functools import wraps
 from typing import Any
 from unittest.mock import patch
@@ -16,10 +16,13 @@ from torch.utils.weak import WeakIdKeyDictionary
 
 from gradlint.audit.capture.tensors import is_plain
 from gradlint.audit.hooks.call_hooks import CallHooks
+from gradlint.audit.hooks.optional import install_optional
 from gradlint.audit.optimizer.lost_updates import LostUpdates
 from gradlint.audit.optimizer.step import RecordedStep, record_step, step_name
 from gradlint.audit.step.schedule import FIRST_STEPS, Schedule
 from gradlint.torch_private import BACKWARD_ENTRY, current_node, is_transforming, optimizer_step_depth, unobserved
+
+_eager: Callable[..., Any] = torch.compiler.disable
 
 
 class _OptimizerHistory:
@@ -46,15 +49,14 @@ class TrainingLoopHooks:
 
     def install(self, stack: ExitStack) -> None:
         """Adds the hooks until `stack` closes. Each is hidden from the compiler, which would otherwise trace it."""
-        eager: Callable[..., Any] = torch.compiler.disable
-        update, scale_updated = torch.amp.GradScaler.update, eager(self._scale_updated)
-        backward = getattr(*BACKWARD_ENTRY)
-        before_backward, after_backward = eager(self._before_backward), eager(self._after_backward)
+        stack.callback(self._drop_running_step)
+        install_optional(stack, self.queue, "backward passes", self._backward_hook, hides_gradients=True)
+        install_optional(stack, self.queue, "optimizer steps", self._step_hooks)
+        install_optional(stack, self.queue, "GradScaler.update", self._scaler_hook)
 
-        @wraps(update)
-        def hooked_update(scaler: Any, *args: Any, **kwargs: Any) -> None:
-            update(scaler, *args, **kwargs)
-            scale_updated(scaler)
+    def _backward_hook(self) -> AbstractContextManager[Any]:
+        backward = getattr(*BACKWARD_ENTRY)
+        before_backward, after_backward = _eager(self._before_backward), _eager(self._after_backward)
 
         def hooked_backward(roots: Any, *args: Any, **kwargs: Any) -> Any:
             before_backward(roots, kwargs.get("accumulate_grad"))
@@ -62,11 +64,25 @@ class TrainingLoopHooks:
             after_backward(roots, kwargs.get("accumulate_grad"))
             return gradients
 
-        stack.enter_context(patch.object(torch.amp.GradScaler, "update", hooked_update))
-        stack.enter_context(patch.object(*BACKWARD_ENTRY, eager(hooked_backward, recursive=False)))
-        stack.callback(self._drop_running_step)
-        stack.enter_context(register_optimizer_step_pre_hook(eager(self._before_step)))
-        stack.enter_context(register_optimizer_step_post_hook(eager(self._after_step)))
+        return patch.object(*BACKWARD_ENTRY, _eager(hooked_backward, recursive=False))
+
+    @contextmanager
+    def _step_hooks(self) -> Iterator[None]:
+        with (
+            register_optimizer_step_pre_hook(_eager(self._before_step)),
+            register_optimizer_step_post_hook(_eager(self._after_step)),
+        ):
+            yield
+
+    def _scaler_hook(self) -> AbstractContextManager[Any]:
+        update, scale_updated = torch.amp.GradScaler.update, _eager(self._scale_updated)
+
+        @wraps(update)
+        def hooked_update(scaler: Any, *args: Any, **kwargs: Any) -> None:
+            update(scaler, *args, **kwargs)
+            scale_updated(scaler)
+
+        return patch.object(torch.amp.GradScaler, "update", hooked_update)
 
     def _drop_running_step(self) -> None:
         """Forgets a step that never reached its end, because it raised."""
