@@ -300,3 +300,13 @@ def without_cudnn() -> Iterator[None]:
         yield
     finally:
         torch._C._set_cudnn_enabled(before)
+
+
+def traced_value(node: Any) -> Any:
+    """Returns the fake tensor, or other value, that Dynamo computed for a node of its graph."""
+    return node.meta.get("example_value")
+
+
+def is_transform_node(node: Any) -> bool:
+    """Returns whether this node of Dynamo's graph enters a torch.func transform or forward-mode AD."""
+    return getattr(node.target, "__name__", "").endswith(("_increment_nesting", "_enter_dual_level"))

@@ -302,3 +302,17 @@ def test_only_views_share_the_identity_of_a_storage():
     tensor, other = torch.empty(2, 3, device="meta"), torch.empty(2, 3, device="meta")
     identity = torch_private.storage_identity
     assert identity(tensor) == identity(tensor[1]) != identity(other)
+
+
+def test_a_traced_node_has_its_value_and_shows_a_transform():
+    graphs = []
+
+    def backend(graph, inputs):
+        graphs.append([(torch_private.traced_value(n), torch_private.is_transform_node(n)) for n in graph.graph.nodes])
+        return graph
+
+    torch.compile(lambda x: x.sin(), backend=backend)(torch.ones(3))
+    torch.compile(torch.func.grad(lambda x: x.cos().sum()), backend=backend)(torch.ones(3))
+    plain, transformed = graphs
+    assert plain[0][0].shape == (3,)
+    assert [any(shows for _, shows in nodes) for nodes in (plain, transformed)] == [False, True]

@@ -2,62 +2,18 @@
 
 from __future__ import annotations
 
+import atexit
 import builtins
 import os
 import runpy
 import sys
-from collections.abc import Callable, Iterator, Sequence
-from contextlib import contextmanager
-from functools import partial
-from importlib.machinery import ModuleSpec, SourceFileLoader
+import threading
+from collections.abc import Sequence
+from importlib.machinery import SourceFileLoader
 from pathlib import Path
 from types import ModuleType, TracebackType
-from typing import Any
 
 _OURS = (f"{Path(__file__).parents[1]}{os.sep}", runpy.run_path.__code__.co_filename)
-_AWAITED = ("torch", "torchvision")
-
-
-class _ImportFinder:
-    """Calls `start` once torch has been imported, or once torchvision has, if that is what imports torch."""
-
-    def __init__(self, start: Callable[[], None]) -> None:
-        self._start, self._depth, self.waiting = start, 0, True
-
-    def find_spec(self, name: str, path: Any = None, target: Any = None) -> ModuleSpec | None:
-        if name not in _AWAITED or not self.waiting:
-            return None
-        specs = (finder.find_spec(name, path, target) for finder in sys.meta_path if finder is not self)
-        spec = next(filter(None, specs), None)
-        if spec and spec.loader:
-            spec.loader.exec_module = partial(self._execute, spec.loader.exec_module)  # type: ignore[method-assign]
-        return spec
-
-    def _execute(self, exec_module: Callable[[ModuleType], None], module: ModuleType) -> None:
-        self._depth += 1
-        try:
-            exec_module(module)
-        finally:
-            self._depth -= 1
-        self.start_if_imported()
-
-    def start_if_imported(self) -> None:
-        if self.waiting and not self._depth and "torch" in sys.modules:
-            self.waiting = False
-            self._start()
-
-
-@contextmanager
-def once_torch_is_imported(start: Callable[[], None]) -> Iterator[None]:
-    """A script may set OMP_NUM_THREADS and the like before it imports torch, so gradlint must not import it first."""
-    finder = _ImportFinder(start)
-    sys.meta_path.insert(0, finder)
-    try:
-        finder.start_if_imported()
-        yield
-    finally:
-        finder.waiting = False
-        sys.meta_path[:] = [other for other in sys.meta_path if other is not finder]
 
 
 def run_main(target: str, arguments: Sequence[str], as_module: bool) -> None:
@@ -68,6 +24,9 @@ def run_main(target: str, arguments: Sequence[str], as_module: bool) -> None:
     """
     main = sys.modules["__main__"] = ModuleType("__main__")
     vars(main)["__builtins__"] = builtins
+    # A script that starts itself again by `orig_argv` must not start a second gradlint command.
+    options = [word for word in sys.orig_argv[1 : -len(sys.argv)] if word != "-m"]
+    sys.orig_argv = [sys.executable, *options, *(["-m"] if as_module else []), target, *arguments]
     sys.argv = [target, *arguments]
     if as_module:
         sys.path[0] = os.getcwd()
@@ -97,9 +56,22 @@ def exit_status(error: BaseException) -> int:
     """Prints what Python prints for an exception that ends a program, and returns the status that it exits with."""
     if isinstance(error, SystemExit):
         if error.code is None or isinstance(error.code, int):
-            return error.code or 0
+            # Only the low byte leaves the process, so `sys.exit(256)` is a success.
+            return (error.code or 0) % 256 if os.name == "posix" else error.code or 0
         print(error.code, file=sys.stderr)
     else:
         error.__traceback__ = _without_our_frames(error.__traceback__)
         sys.excepthook(type(error), error, error.__traceback__)
     return 1
+
+
+def has_children_to_join() -> bool:
+    """Returns whether Python will wait for a multiprocessing child before it exits."""
+    multiprocessing = sys.modules.get("multiprocessing")
+    return bool(multiprocessing and any(not process.daemon for process in multiprocessing.active_children()))
+
+
+def run_exit_handlers() -> None:
+    """Does now what Python does as it exits: it joins the threads, and runs the `atexit` functions."""
+    threading._shutdown()  # type: ignore[attr-defined]
+    atexit._run_exitfuncs()

@@ -4,13 +4,16 @@ from __future__ import annotations
 
 import math
 import os
-from collections.abc import Iterable
+from collections.abc import Callable, Iterable
 from contextlib import ExitStack, suppress
+from functools import partial
 
 from gradlint.audit.hooks.call_hooks import CallHooks
 from gradlint.audit.hooks.dynamo import recording_graphs
+from gradlint.audit.hooks.optional import install_optional
 from gradlint.audit.hooks.torch_functions import RecordingMode
 from gradlint.audit.hooks.training_loop import TrainingLoopHooks
+from gradlint.audit.references import Formulas
 from gradlint.audit.settings import Settings
 from gradlint.audit.step.context import AuditContext
 from gradlint.audit.step.recorder import Recorder
@@ -25,6 +28,10 @@ from gradlint.scan.runner.runner import stamping
 _watching: list[Watcher] = []
 
 
+def current_watcher() -> Watcher | None:
+    return _watching[0] if _watching else None
+
+
 def _current_mode() -> RecordingMode | None:
     return _watching[0].call_hooks.mode if _watching else None
 
@@ -32,7 +39,7 @@ def _current_mode() -> RecordingMode | None:
 def _stop_in_child() -> None:
     """Ends the audit in a forked process, such as a DataLoader's worker, which starts as a copy of its parent."""
     if _watching:
-        _watching.pop().call_hooks.close()
+        _watching[0].remove_hooks()
 
 
 if hasattr(os, "register_at_fork"):
@@ -45,6 +52,15 @@ class Watcher:
     def __init__(self, settings: Settings, save: bool = False) -> None:
         self.settings, self._save = settings, save
         self._report: Report | None = None
+        # With this, a `watch` block may begin while this audit runs. It gets the new watcher, and must end this one.
+        self.give_way: Callable[[Watcher], None] | None = None
+        # This gets the report when the block ends.
+        self.on_report: Callable[[Report], None] | None = None
+
+    @property
+    def steps(self) -> int:
+        """How many training steps have ended."""
+        return self.queue.step - 1
 
     @property
     def report(self) -> Report:
@@ -53,6 +69,8 @@ class Watcher:
         return self._report
 
     def __enter__(self) -> Watcher:
+        if _watching and _watching[0].give_way:
+            _watching[0].give_way(self)
         if _watching:
             raise InputError("gradlint is watching already: watch() cannot be nested, or used under `gradlint run`")
         self.context = AuditContext(self.settings)
@@ -63,31 +81,44 @@ class Watcher:
         self._stamp = stamping(None)
         with ExitStack() as stack:
             stack.callback(self.call_hooks.close)
-            stack.enter_context(recording_graphs(_current_mode))
+            install_optional(stack, self.queue, "compiled graphs", partial(recording_graphs, _current_mode))
             self._loop_hooks.install(stack)
             self._schedule.begin_step()
             self._installed = stack.pop_all()
         _watching.append(self)
         return self
 
-    def __exit__(self, kind: type[BaseException] | None, *details: object) -> None:
+    def remove_hooks(self) -> None:
         self._installed.close()
-        _watching.clear()
+        if self in _watching:
+            _watching.clear()
+
+    def end(self, seconds: float) -> None:
+        """Stops watching, and gives the checks that wait this much time."""
+        self.remove_hooks()
+        self.context.guarded(self._loop_hooks.finish)()
+        self.context.guarded(self._schedule.finish)(seconds)
+
+    def report_so_far(self, interrupted: bool = False) -> Report:
+        report = Report(
+            environment=describe(self.context.device),
+            results=self.queue.results(),
+            coverage=self.queue.coverage(self._schedule.checked_steps),
+            partial=interrupted,
+        )
+        return store.encodable(with_known_issues(self._stamp(report)))
+
+    def __exit__(self, kind: type[BaseException] | None, *details: object) -> None:
         interrupted = kind is not None and issubclass(kind, KeyboardInterrupt)
         try:
-            self.context.guarded(self._loop_hooks.finish)()
-            self.context.guarded(self._schedule.finish)(0 if interrupted else math.inf)
+            self.end(0 if interrupted else math.inf)
         except KeyboardInterrupt:
             interrupted = True
             raise
         finally:
-            report = Report(
-                environment=describe(self.context.device),
-                results=self.queue.results(),
-                coverage=self.queue.coverage(self._schedule.checked_steps),
-                partial=interrupted,
-            )
-            self._report = with_known_issues(self._stamp(report))
+            self._report = self.report_so_far(interrupted)
+            if self.on_report:
+                self.on_report(self._report)
             if self._save:
                 with suppress(InputError):  # The report is still on the watcher.
                     store.save(self._report)
@@ -100,6 +131,7 @@ def watch(
     budget: float = Settings.budget,
     memory: int = Settings.memory,
     ignore: Iterable[str] = (),
+    references: Formulas | None = None,
     save_tensors: bool = False,
     save: bool = True,
 ) -> Watcher:
@@ -108,7 +140,9 @@ def watch(
     The first steps are checked, then each `every`th. Checks take `budget` times as long as the step itself, and at most
     `memory` MiB on the host. The steps in `at` are checked in every layer, however long that takes. `ignore` names ops,
     as the report does, that are not to be judged. `save` keeps the report under .gradlint/, and `save_tensors` the
-    values behind each finding.
+    values behind each finding. `references` maps a custom Function, or its name, to a formula in plain torch that takes
+    the arguments of its `apply`.
     """
     names = (ignore,) if isinstance(ignore, str) else tuple(ignore)
-    return Watcher(Settings(every, tuple(at), budget, memory, names, save_tensors), save)
+    formulas = {} if references is None else references
+    return Watcher(Settings(every, tuple(at), budget, memory, names, save_tensors, references=formulas), save)

@@ -17,7 +17,7 @@ from gradlint.report.formats import layout
 
 
 def say(message: str) -> None:
-    with suppress(OSError):
+    with suppress(OSError, ValueError):
         print(f"gradlint: {wording.printable(message)}", file=sys.stderr, flush=True)
 
 

@@ -10,9 +10,10 @@ from contextlib import suppress
 from datetime import datetime, timezone
 from itertools import count
 from pathlib import Path
+from typing import Any
 
 from pydantic import ValidationError
-from pydantic_core import from_json
+from pydantic_core import PydanticSerializationError, from_json
 
 from gradlint import files
 from gradlint.errors import InputError
@@ -58,6 +59,23 @@ def parse(content: bytes, name: str) -> Report:
 
 def load(path: Path) -> Report:
     return parse(files.read(path, MAX_BYTES), str(path))
+
+
+def _escaped(value: Any) -> Any:
+    if isinstance(value, dict):
+        return {_escaped(name): _escaped(item) for name, item in value.items()}
+    if isinstance(value, (list, tuple)):
+        return [_escaped(item) for item in value]
+    return value.encode(errors="backslashreplace").decode() if isinstance(value, str) else value
+
+
+def encodable(report: Report) -> Report:
+    """Escapes what JSON cannot hold: the surrogates that stand for the bytes of a file name that is not UTF-8."""
+    try:
+        report.model_dump_json()
+    except PydanticSerializationError:
+        return Report.model_validate(_escaped(report.model_dump()))
+    return report
 
 
 def saved() -> list[Path]:

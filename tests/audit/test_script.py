@@ -95,9 +95,15 @@ def test_a_module_keeps_its_status_and_nothing_judged_is_no_success(ending, stat
         (["missing.py"], "no such script"),
         (["-o", "nowhere/out.json", "app/train.py"], "folder does not exist"),
         (["--budget", "0", "app/train.py"], "more than 0"),
+        (["--baseline", "app/helper.py", "app/train.py"], "not a gradlint report"),
+        (["--baseline", "scan.json", "app/train.py"], "cannot be the baseline"),
+        (["--baseline", "scan.json", "-o", "scan.json", "app/train.py"], "would overwrite"),
+        (["--references", "missing.py", "app/train.py"], "cannot read the references"),
     ],
 )
 def test_bad_input_is_refused_before_the_script_runs(arguments, words, capsys):
+    scan = {"schema_version": 1, "environment": {"torch": "2", "device": "cpu"}, "results": []}
+    Path("scan.json").write_text(json.dumps(scan))
     assert main(["run", *arguments]) == 2
     assert words in capsys.readouterr().err
 
@@ -109,3 +115,17 @@ def test_the_audit_starts_however_torch_is_first_imported(first):
     Path("app/late.py").write_text(f"{first}\n{body}")
     done = call(*GRADLINT, "run", "app/late.py")
     assert done.returncode == 0 and "2 of the 2 with a backward pass" in done.stdout
+
+
+def test_a_baseline_accepts_a_finding_that_has_moved_and_no_other():
+    def audit(padding, rows, more, *options):
+        lookup = f"torch.nn.Embedding(2, 8).bfloat16()(torch.zeros({rows}).long()).sum().backward()"
+        Path("app/moving.py").write_text(f"{padding}import torch\n{lookup}\n{more}")
+        return call(*GRADLINT, "run", *options, "app/moving.py")
+
+    assert audit("", 4096, "", "-o", "base.json").returncode == 1
+    moved = audit("\n\n", 4000, "", "--baseline", "base.json")
+    assert moved.returncode == 0 and "No finding changed" in moved.stdout
+    norm = "torch.nn.LayerNorm(8).bfloat16()(torch.arange(8.0).expand(65536, 8).bfloat16()).sum().backward()"
+    grown = audit("", 4096, norm, "--baseline", "base.json")
+    assert grown.returncode == 1 and "Against the baseline: 1 new" in grown.stdout

@@ -7,10 +7,11 @@ from dataclasses import dataclass
 from typing import Any, Literal
 
 from gradlint.report import summary
+from gradlint.report.baseline.call_sites import aligned
 from gradlint.report.baseline.growth import Measurement
 from gradlint.report.baseline.index import Index, Regression, finding_key
 from gradlint.report.summary import Group
-from gradlint.results import Case, Kind, ReportRecord, Result
+from gradlint.results import Case, Cause, Kind, ReportRecord, Result
 
 ChangeKind = Literal["new", "worse", "fixed", "better", "unchecked"]
 
@@ -95,7 +96,13 @@ def _only_in(ours: Index, theirs: Index) -> list[Result]:
     return [results[0] for case, results in ours.judged.items() if case not in theirs.judged]
 
 
+def _is_new_gap(skip: Result, before: Index) -> bool:
+    """Returns whether a skip fails the gate. No baseline excuses a process of an audit that was lost."""
+    return before.judged_before(skip) or (skip.kind is Kind.AUDIT and skip.cause == Cause.CRASHED)
+
+
 def compare(old: ReportRecord, new: ReportRecord) -> Changes:
+    old = aligned(old, new)
     before, after = Index(old, new), Index(new, old)
     kinds: dict[ChangeKind, list[Regression]] = {"new": [], "worse": [], "fixed": [], "better": [], "unchecked": []}
     overruled = []
@@ -120,7 +127,7 @@ def compare(old: ReportRecord, new: ReportRecord) -> Changes:
         new,
         changes,
         regressions,
-        newly_skipped=[result for result in new.results if result.status == "skip" and before.judged_before(result)],
+        newly_skipped=[result for result in new.results if result.status == "skip" and _is_new_gap(result, before)],
         no_longer_judged=_only_in(before, after),
         newly_judged=_only_in(after, before),
         shared=len(before.judged.keys() & after.judged.keys()),

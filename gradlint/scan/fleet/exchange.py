@@ -10,7 +10,7 @@ from contextlib import suppress
 from typing import TYPE_CHECKING
 
 from gradlint.report.display import Report
-from gradlint.results import Environment, Member, Record, Result
+from gradlint.results import Coverage, Environment, Member, Record, Result
 from gradlint.scan.fleet.merge import Merger, encode, folds
 from gradlint.scan.fleet.world import World
 from gradlint.scan.runner.launcher import STARTUP_SECONDS
@@ -36,6 +36,8 @@ class Label(Record):
 
     member: Member | None = None
     last: bool = False
+    # The last parcel of an audit has this.
+    coverage: Coverage | None = None
 
 
 class Collector:
@@ -68,6 +70,8 @@ class Collector:
         label = Label.model_validate_json(first)
         self.merger.members[rank] = label.member or self.merger.members[rank]
         self.merger.add(rank, results)
+        if label.coverage:
+            self.merger.coverages.append(label.coverage)
         self._next[rank] += 1
         self.awaited[rank] = 0 if label.last else SILENCE_SECONDS
 
@@ -94,7 +98,7 @@ class Exchange:
     def publish(self, result: Result) -> None:
         self._outbox.append(encode(result, brief=self._fold and self.world.rank > 0))
 
-    def _send(self, closing: bool = False) -> None:
+    def _send(self, closing: bool = False, coverage: Coverage | None = None) -> None:
         while True:
             results = bytearray()
             while self._outbox and len(results) < _PARCEL_BYTES:
@@ -102,7 +106,10 @@ class Exchange:
             drained = len(results) < _PARCEL_BYTES
             # A rank has finished only once all its results are out.
             news = self._member if self._member is not self._announced and drained else None
-            label = Label(member=news, last=closing and drained).model_dump_json(exclude_defaults=True)
+            last = closing and drained
+            label = Label(member=news, last=last, coverage=coverage if last else None).model_dump_json(
+                exclude_defaults=True
+            )
             self.store.set(f"parcel/{self.world.rank}/{self._parcels}", f"{label}\n{results.decode()}")
             self._parcels, self._announced = self._parcels + 1, news or self._announced
             if drained:
@@ -133,13 +140,13 @@ class Exchange:
             raise Abandoned from None
         return tally > self.world.size
 
-    def close(self, finished: bool) -> Report | None:
+    def close(self, finished: bool, coverage: Coverage | None = None) -> Report | None:
         """Returns the report on rank 0, which waits for the other ranks unless it was cut short or is interrupted."""
         self._closing.set()
         self._thread.join(SILENCE_SECONDS)
         self._member = self._member.model_copy(update={"finished": finished})
         with suppress(RuntimeError):
-            self._send(closing=True)
+            self._send(closing=True, coverage=coverage)
             if self._collector:
                 with suppress(KeyboardInterrupt):
                     self._collect(float("inf") if finished else 0)

@@ -4,13 +4,13 @@ from __future__ import annotations
 
 import json
 from collections import Counter
-from collections.abc import Iterable
+from collections.abc import Iterable, Sequence
 from dataclasses import dataclass
 
 from gradlint.errors import InputError
 from gradlint.report.display import Report
 from gradlint.report.fleet import spans
-from gradlint.results import Member, Result
+from gradlint.results import Coverage, Member, Result
 
 # Up to this many results, a report keeps every one. Beyond it, ranks that agree on a case share one result.
 MOST_KEPT = 20_000
@@ -30,6 +30,15 @@ def encode(result: Result, brief: bool = False) -> bytes:
     return f"{outcome}\n{result.model_dump_json(exclude_defaults=True, exclude=figures)}\n".encode()
 
 
+def merged_coverage(parts: Sequence[Coverage]) -> Coverage | None:
+    """Adds up the counts of several processes. Their steps run side by side, so those of the longest run are given."""
+    if len(parts) < 2:
+        return parts[0] if parts else None
+    longest = max(parts, key=lambda part: (part.steps, part.checked_steps))
+    counts = Coverage.model_fields.keys() - {"steps", "checked_steps"}
+    return longest.model_copy(update={name: sum(getattr(part, name) or 0 for part in parts) for name in counts})
+
+
 @dataclass(slots=True)
 class _StoredResult:
     rank: int
@@ -46,6 +55,7 @@ class Merger:
 
     def __init__(self, size: int, fold: bool) -> None:
         self.members = [Member(rank=rank) for rank in range(size)]
+        self.coverages: list[Coverage] = []
         self._fold = fold
         self._kept: list[_StoredResult] = []
         self._folded: dict[bytes, _StoredResult] = {}
@@ -78,4 +88,5 @@ class Merger:
         kinds = [repr(e.model_copy(update={"device": e.device.partition(":")[0]})) for e in environments]
         common = environments[kinds.index(Counter(kinds).most_common(1)[0][0])]
         partial = not all(member.finished for member in self.members)
-        return Report(environment=common, results=results, fleet=tuple(self.members), partial=partial)
+        fleet, coverage = tuple(self.members), merged_coverage(self.coverages)
+        return Report(environment=common, results=results, fleet=fleet, partial=partial, coverage=coverage)

@@ -17,22 +17,18 @@ from gradlint.scan.runner.runner import in_case_order, stamping
 from gradlint.scan.runner.worker_pool import StartupError
 
 
-def gather(report: Report) -> Report | None:
+def gather(report: Report, world: World) -> Report | None:
     """Every rank of a torchrun job calls this once. Rank 0 gets one report of them all, and the others None.
 
-    Rank 0 waits for the others, unless its own report is partial. Outside torchrun, this returns `report`.
+    Rank 0 waits for the others, unless its own report is partial.
     """
-    world = World.current()
-    if not world:
-        return report
-    with sigterm_interrupts():
-        exchange = Exchange(world.connect(), world, len(report.results))
-        exchange.announce(report.environment)
-        for result in report.results:
-            exchange.publish(result)
-        merged = exchange.close(finished=not report.partial)
+    exchange = Exchange(world.connect(), world, len(report.results))
+    exchange.announce(report.environment)
+    for result in report.results:
+        exchange.publish(result)
+    merged = exchange.close(finished=not report.partial, coverage=report.coverage)
     return merged and report.model_copy(
-        update={name: getattr(merged, name) for name in ("environment", "results", "fleet", "partial")}
+        update={name: getattr(merged, name) for name in ("environment", "results", "fleet", "partial", "coverage")}
     )
 
 
