@@ -290,6 +290,18 @@ class Coverage(Record):
     checked: int
     backward_calls: int = Field(description="Those of the calls that a backward pass went through.")
     backward_checked: int
+    backward_passes: int | None = Field(None, description="The backward passes that ran, checked or not.")
+    weights: int = Field(0, description="Elements of the parameters that a checked backward pass reached.")
+    judged_weights: int = Field(0, description="Those of them whose whole gradient path was judged.")
+    unjudged: int = Field(0, description="Calls that carried a gradient, and were neither judged nor ignored.")
+    not_judged: Items[str] = Field((), description="The first of those calls and of the ignored ones, by name.")
+
+    @property
+    def gap(self) -> str | None:
+        """Says what keeps the audit from being complete, if anything does."""
+        if self.backward_passes == 0:
+            return "no backward pass ran"
+        return "a call that carries a gradient was not judged" if self.unjudged else None
 
 
 class ReportRecord(Record):
@@ -320,6 +332,6 @@ class ReportRecord(Record):
 
     @property
     def ok(self) -> bool:
-        """True if something was judged, the run finished unobstructed, and nothing is `fail` or `error`."""
-        is_complete = not (self.partial or self.obstructed)
+        """True if the run finished, judged all that it had to, and has no `fail` or `error`."""
+        is_complete = not (self.partial or self.obstructed or (self.coverage and self.coverage.gap))
         return self.judged and is_complete and all(r.status not in FAILURES for r in self.results)

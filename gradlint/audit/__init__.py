@@ -1,5 +1,5 @@
 """Checks a user's own training steps.
 
-Each part imports only from those before it: `settings`, `coverage`, `capture`, the judging, `nan`, `step`, `optimizer`,
-`hooks`, `session`. `settings` and `script` do not import torch.
+Each part imports only from those before it: `settings`, `coverage`, `capture`, `large`, the judging, `nan`, `step`,
+`optimizer`, `hooks`, `session`. `settings` and `script` do not import torch.
 """

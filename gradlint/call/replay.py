@@ -16,26 +16,32 @@ GradOutput = Callable[[str, "Tensor"], "Tensor | None"]
 MOST_NODES = 20_000
 
 
-def named_tensors(value: Any, name: str = "") -> Named:
-    """The floating-point tensors in a function's result, by name. A complex number counts as two real ones."""
+def tensors_in(value: Any, name: str = "") -> Named:
+    """The tensors of real or complex numbers in a function's result, by name."""
     import dataclasses
     from collections.abc import Mapping
 
     import torch
 
     if isinstance(value, torch.Tensor):
-        dense = value if value.layout == torch.strided else value.to_dense()
-        real = torch.view_as_real(dense.resolve_conj()) if dense.is_complex() else dense
-        return {name or "output": real} if real.is_floating_point() else {}
+        return {name or "output": value} if value.is_floating_point() or value.is_complex() else {}
     if isinstance(value, Mapping):
         parts = {f"{name}.{key}" if name else str(key): part for key, part in value.items()}
     elif isinstance(value, tuple | list):
         parts = {f"{name or 'output'}[{index}]": part for index, part in enumerate(value)}
     elif dataclasses.is_dataclass(value):
-        return named_tensors({field.name: getattr(value, field.name) for field in dataclasses.fields(value)}, name)
+        return tensors_in({field.name: getattr(value, field.name) for field in dataclasses.fields(value)}, name)
     else:
         return {}
-    return {key: tensor for label, part in parts.items() for key, tensor in named_tensors(part, label).items()}
+    return {key: tensor for label, part in parts.items() for key, tensor in tensors_in(part, label).items()}
+
+
+def named_tensors(value: Any, name: str = "") -> Named:
+    """The same tensors, dense and real. A complex number counts as two real ones."""
+    import torch
+
+    dense = {key: t if t.layout == torch.strided else t.to_dense() for key, t in tensors_in(value, name).items()}
+    return {key: torch.view_as_real(t.resolve_conj()) if t.is_complex() else t for key, t in dense.items()}
 
 
 def then_sum(fn: Callable[..., Any]) -> Callable[..., Any]:

@@ -51,6 +51,10 @@ def outcome_of(statuses: Collection[Status], partial: bool, fail_on: FailOn) -> 
 def outcome(report: ReportRecord, fail_on: FailOn, changes: Changes | None = None) -> Outcome:
     """With `changes` from an earlier report, only new and worse findings count, and then cases that now skip."""
     plain = outcome_of({result.status for result in report.results}, report.partial, fail_on)
+    # An audit that saw calls and could judge none has left them unjudged, like any other.
+    gap = report.coverage.gap if report.coverage and fail_on != FailOn.never else None
+    if gap and plain.status in (ExitStatus.OK, ExitStatus.BAD_INPUT):
+        return Outcome(ExitStatus.UNJUDGED, gap)
     if changes is None and plain.status == ExitStatus.OK and report.obstructed:
         return Outcome(ExitStatus.UNJUDGED, "no case failed, but some could not be run")
     if changes is None or plain.status in (ExitStatus.INTERRUPTED, ExitStatus.BAD_INPUT):
@@ -58,6 +62,6 @@ def outcome(report: ReportRecord, fail_on: FailOn, changes: Changes | None = Non
     statuses = {regression.status for regression in changes.regressions}
     if fail_on.trips(statuses):
         return Outcome(ExitStatus.FINDINGS, "new or worse findings")
-    if changes.newly_skipped:
-        return Outcome(ExitStatus.UNJUDGED, "cases that were judged before now skip")
+    if changes.newly_skipped or gap:
+        return Outcome(ExitStatus.UNJUDGED, gap or "cases that were judged before now skip")
     return Outcome(ExitStatus.OK, "--fail-on never" if FailOn.fail.trips(statuses) else "no new failure")

@@ -17,6 +17,7 @@ from gradlint.torch_private import Given, op_name
 # Autocast and TF32 shorten the operands of these ops. Each has the name of its TF32 flag.
 PRODUCTS: dict[str, Tf32Kind] = {
     **dict.fromkeys(("mm", "bmm", "mv", "dot", "addmm", "addbmm", "baddbmm", "addmv"), "matmul"),
+    "_grouped_mm": "matmul",
     **dict.fromkeys(("_addmm_activation", "_trilinear", "deform_conv2d", "_deform_conv2d_backward"), "matmul"),
     **dict.fromkeys(("convolution", "convolution_backward"), "conv"),
     **dict.fromkeys(("_cudnn_rnn", "miopen_rnn"), "rnn"),

@@ -87,14 +87,22 @@ def passed(results: Sequence[Result], most: int = 100) -> str:
 
 def environment(report: ReportRecord) -> list[str]:
     """Returns the lines of a report's heading: torch and the device, other versions, and any coverage."""
-    return environment_of(report.environment) + ([coverage(report.coverage)] if report.coverage else [])
+    return environment_of(report.environment) + (coverage(report.coverage) if report.coverage else [])
 
 
-def coverage(of: Coverage) -> str:
+def _weights(of: Coverage) -> str:
+    # It is rounded down, so that 100% means all.
+    share = f"{1000 * of.judged_weights // of.weights / 10:g}%"
+    return f"Judged the whole gradient path of {share} of {count(of.weights, 'trainable weight')}"
+
+
+def coverage(of: Coverage) -> list[str]:
     calls = f"{of.checked:,} of {count(of.calls, 'distinct call')}"
     backward = f"{of.backward_checked:,} of the {of.backward_calls:,} with a backward pass"
     steps = f", on {of.checked_steps:,} of {count(max(of.steps, of.checked_steps), 'step')}" if of.checked_steps else ""
-    return f"Checked {calls}, and {backward}{steps}"
+    lines = [_weights(of)] if of.weights else ["No backward pass ran"] if of.backward_passes == 0 else []
+    lines += [f"Not judged: {listed(of.not_judged, 6)}"] if of.not_judged else []
+    return [*lines, f"Checked {calls}, and {backward}{steps}"]
 
 
 def environment_of(env: Environment) -> list[str]:

@@ -216,7 +216,7 @@ def test_inference_keeps_its_fused_path(audit):
 
 
 def test_a_failure_of_its_own_leaves_training_alone(net, train, monkeypatch):
-    monkeypatch.setattr(judge, "verdict_on", lambda *_: 1 / 0)
+    monkeypatch.setattr(judge, "verdict_on_whole", lambda *_: 1 / 0)
     monkeypatch.setattr(RecordedCall, "_on_grad_outputs", lambda *_: [][0])
     with gradlint.watch(save=False) as watcher:
         train(net(), 3)

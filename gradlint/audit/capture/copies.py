@@ -3,19 +3,22 @@
 from __future__ import annotations
 
 import weakref
+from collections.abc import Iterable
+from copy import copy
+from dataclasses import dataclass, field
 
 import torch
 from torch import Tensor
 
 from gradlint.audit.capture.invocation import Invocation
-from gradlint.audit.capture.slicing import BYTES_TO_JUDGE, SLICE_ELEMENTS, Slice, bytes_to_judge, slices
 from gradlint.call.replay import Named
+from gradlint.call.tensors import strided_copy
 from gradlint.device.generators import GeneratorStates
 from gradlint.errors import Unsupported
 
-TOO_BIG = "it is too big for the memory limit (--memory), and cannot be sliced to fit"
-# A copy holds a value and a gradient for each element, at 4 bytes each.
-_BYTES_TO_COPY = 8
+TOO_BIG = "it is too big for the memory limit (--memory), and does not split into parts that fit"
+# The oracle holds this much at its peak, for each element that goes into or comes out of a call.
+BYTES_TO_JUDGE = 128
 
 
 class NoRoom(Exception):
@@ -38,12 +41,51 @@ class MemoryLimit:
         self.used -= size
 
 
-class Capture:
-    """The copies of one call: a single Slice that holds all of it, or several if it is too big for that.
+def element_count(tensors: Iterable[Tensor]) -> int:
+    return sum(tensor.numel() for tensor in tensors)
+
+
+def bytes_to_copy(call: Invocation, inputs: Named, outputs: Named) -> int:
+    """Returns the size of these tensors and of their gradients."""
+    with_gradients = [*(inputs[name] for name in call.trainable), *outputs.values()] if call.trainable else []
+    return sum(tensor.numel() * tensor.itemsize for tensor in (*inputs.values(), *outputs.values(), *with_gradients))
+
+
+def to_host(tensor: Tensor) -> Tensor:
+    """Returns a copy on the host. It keeps the strides, unless they span far more memory than the values need."""
+    tensor = tensor.detach().to_dense()
+    span = sum((size - 1) * stride for size, stride in zip(tensor.shape, tensor.stride(), strict=True))
+    if tensor.is_contiguous() or span > 4 * tensor.numel():
+        return tensor.to("cpu", copy=True)
+    return strided_copy(tensor.cpu(), tensor)
+
+
+@dataclass(eq=False)
+class Values:
+    """The tensors of one forward and backward pass, by name."""
+
+    inputs: Named = field(default_factory=dict)
+    outputs: Named = field(default_factory=dict)
+    grad_outputs: Named = field(default_factory=dict)
+    gradients: Named = field(default_factory=dict)
+
+    @property
+    def elements(self) -> int:
+        """The number of elements that go into the forward pass and come out of it."""
+        return element_count((*self.inputs.values(), *(self.outputs or self.grad_outputs).values()))
+
+
+class Capture(Values):
+    """The copies of one call.
 
     Making one raises Unsupported if the call can never fit, and NoRoom if it does not fit now. `like_outputs` has the
     sizes of the outputs, which are a guess for a call that must be copied before it runs.
     """
+
+    # A subclass for calls that do not fit keeps less than the whole tensors.
+    is_whole = True
+    # The call is copied in this many shares, one at a time, of which this is the one with that number.
+    shares, share = 1, 0
 
     def __init__(
         self,
@@ -53,44 +95,43 @@ class Capture:
         memory: MemoryLimit,
         generators: GeneratorStates | None,
     ) -> None:
+        super().__init__()
         self.call = call
         # These are the generators' states before the call, if it was known then that the call would be judged.
         self.generators = generators
         # The keys name the inputs that got a gradient, in the order in which they got it.
         self.differentiated: dict[str, None] = {}
-        output_elements = sum(tensor.numel() for tensor in like_outputs.values())
+        self._add_inputs(inputs, like_outputs, memory)
 
-        def cost(part: Slice) -> int:
-            return bytes_to_judge(call, part, output_elements)
-
-        self.slices = [Slice()]
-        if cost(self.slices[0]) > memory.limit:
-            parts = slices(call, inputs, like_outputs, {}, SLICE_ELEMENTS)
-            self.slices = [part for part in parts if cost(part) <= memory.limit]
-        if not self.slices:
+    def _add_inputs(self, inputs: Named, like_outputs: Named, memory: MemoryLimit) -> None:
+        if (size := bytes_to_copy(self.call, inputs, like_outputs)) > memory.limit:
             raise Unsupported(TOO_BIG)
-        memory.reserve(self, sum(map(cost, self.slices)) * _BYTES_TO_COPY // BYTES_TO_JUDGE)
-        for part in self.slices:
-            part.inputs = {name: part.of_input(name, tensor) for name, tensor in inputs.items()}
+        memory.reserve(self, size)
+        self.inputs = {name: to_host(tensor) for name, tensor in inputs.items()}
 
     def add_outputs(self, outputs: Named) -> None:
-        for part in self.slices:
-            part.outputs = {name: part.of_output(tensor) for name, tensor in outputs.items()}
+        self.outputs = {name: to_host(tensor) for name, tensor in outputs.items()}
 
     def add_grad_output(self, name: str, grad_output: Tensor) -> None:
-        for part in self.slices:
-            part.grad_outputs[name] = part.of_output(grad_output)
+        self.grad_outputs[name] = to_host(grad_output)
 
     def add_gradient(self, name: str, term: Tensor | None) -> None:
         """Adds one term to the gradient of an input. None stands for zeros."""
         self.differentiated[name] = None
-        for part in self.slices:
-            if part.judges(name):
-                copy = torch.zeros_like(part.inputs[name]) if term is None else part.of_input(name, term)
-                part.gradients[name] = part.gradients[name] + copy if name in part.gradients else copy
+        copied = torch.zeros_like(self.inputs[name]) if term is None else to_host(term)
+        self.gradients[name] = self.gradients[name] + copied if name in self.gradients else copied
 
     def keep_gradients(self, names: set[str]) -> None:
         """Drops the gradients of all other inputs."""
         self.differentiated = {name: None for name in self.differentiated if name in names}
-        for part in self.slices:
-            part.gradients = {name: gradient for name, gradient in part.gradients.items() if name in names}
+        self.gradients = {name: gradient for name, gradient in self.gradients.items() if name in names}
+
+    def for_another_pass(self) -> Capture:
+        """Returns a capture of the same forward pass that has met no backward pass. It keeps this one's reservation."""
+        other = copy(self)
+        other.grad_outputs, other.gradients, other.differentiated = {}, {}, {}
+        vars(other)["reserved_by"] = self
+        return other
+
+    def release_live_tensors(self) -> None:
+        """Lets go of any of the program's own tensors, once no more gradients can come."""

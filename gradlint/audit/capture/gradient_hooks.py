@@ -15,6 +15,7 @@ from typing import Any, NamedTuple
 import torch
 from torch import Tensor
 
+from gradlint.audit.capture.tensors import is_plain
 from gradlint.call.replay import Named
 from gradlint.errors import Unsupported
 from gradlint.torch_private import is_cast_node, leaf_of, next_sequence_number, sequence_number, view_base
@@ -74,7 +75,11 @@ class GradientHooks:
     def __init__(self, tensors: Named, target: str | None, autocast: bool) -> None:
         self._target, self._autocast = target, autocast
         # Changing a view in place rewrites the history of its base.
-        inputs = (_endpoint(n, t, view_base(t) if n == target else None) for n, t in tensors.items() if t.requires_grad)
+        inputs = (
+            _endpoint(n, t, view_base(t) if n == target and is_plain(t) else None)
+            for n, t in tensors.items()
+            if t.requires_grad
+        )
         self._inputs_by_edge = {endpoint.edge: endpoint for endpoint in inputs}
         self._input_nodes = {node_id for node_id, _ in self._inputs_by_edge}
         self._first_number = next_sequence_number()
@@ -108,7 +113,7 @@ class GradientHooks:
             return {function_node: list(self.outputs.values())}
         nodes = defaultdict(list)
         for name, output in outputs.items():
-            base = view_base(output)
+            base = view_base(output) if is_plain(output) else None
             # The base is hooked if the view covers it, since an in-place activation would bypass the view's node.
             covers_base = base is not None and base.numel() == output.numel()
             if base is not None and not (self._target or (covers_base and self._made_by_call(base.grad_fn))):

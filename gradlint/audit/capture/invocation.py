@@ -12,7 +12,7 @@ import numpy
 import torch
 from torch import Tensor
 
-from gradlint.audit.capture.tensors import is_plain
+from gradlint.audit.capture.tensors import is_plain, plain
 from gradlint.call.arguments import Slot, filled, positional_parameters, split
 from gradlint.call.replay import Named
 from gradlint.call.tensors import device_of, writable
@@ -74,7 +74,13 @@ class Invocation:
             self.given[label] = self._kept(value) if isinstance(value, _LEAVES) else tree_map(self._kept, value)
         self.args = tuple(self.given[label] for label in labels)
         self.kwargs = {keyword: self.given[keyword] for keyword in kwargs}
-        self.shapes = {label: tensor.shape for label, tensor in self._tensors.items() if not tensor.is_nested}
+        self.shapes = {label: plain(tensor).shape for label, tensor in self._tensors.items() if not tensor.is_nested}
+        self.trainable = [label for label, tensor in self._tensors.items() if tensor.requires_grad]
+        # A copy holds a complex number as two real ones, and only this rank's shard of a DTensor.
+        self.complex_inputs = {label for label, tensor in self._tensors.items() if tensor.is_complex()}
+        self.is_sharded = any(hasattr(tensor, "placements") for tensor in self._tensors.values())
+        # It returned a DTensor whose value is a sum over the ranks, still to be made.
+        self.gives_partial_sum = False
         self.device = device_of(self._tensors.values())
         backend = self.device.type
         # Beside tensors on an accelerator, a single number or a list of lengths may be on the host.
@@ -92,10 +98,11 @@ class Invocation:
         """Returns what the template keeps of one leaf of the arguments, and adds that leaf to the key."""
         if isinstance(value, Slot):
             tensor = self._tensors[value.name]
-            if is_plain(tensor):
+            if is_plain(plain(tensor)):
                 self._key_parts += [tensor.shape, tensor.stride(), tensor.dtype, tensor.device, tensor.requires_grad]
+                self._key_parts += getattr(tensor, "placements", ())
             else:
-                self.obstacle = "it takes a sparse, nested, complex or subclassed tensor"
+                self.obstacle = "it takes a sparse, nested or subclassed tensor"
         elif isinstance(value, slice):
             # A bound may be a tensor, which the program could change before the call is judged.
             bounds = (value.start, value.stop, value.step)
@@ -118,6 +125,7 @@ class Invocation:
     def __call__(self, /, **tensors: Tensor) -> Any:
         if self.may_change_inputs:
             tensors = {name: writable(leaf) for name, leaf in tensors.items()}
+        tensors |= {name: torch.view_as_complex(tensors[name].contiguous()) for name in self.complex_inputs}
         args, kwargs = self.arguments(tensors)
         result = self.fn(*args, **kwargs)
         return tensors[self.target] if self.target else result

@@ -38,3 +38,18 @@ def is_plain(tensor: Tensor) -> bool:
 def local_shard(tensor: Tensor) -> Tensor:
     """Returns this rank's shard of a DTensor, and any other tensor as it is."""
     return tensor.detach().to_local() if hasattr(tensor, "to_local") else tensor  # type: ignore[attr-defined]
+
+
+def plain(tensor: Tensor) -> Tensor:
+    """Returns the real numbers that this rank holds of a tensor: a DTensor's shard, and a complex number as two."""
+    if type(tensor) not in (Tensor, torch.nn.Parameter):
+        tensor = local_shard(tensor)
+        # The result of a collective is wrapped until its first use, which waits for it.
+        tensor = tensor.trigger_wait() if hasattr(tensor, "trigger_wait") else tensor
+    is_complex = tensor.is_complex() and tensor.layout == torch.strided
+    return torch.view_as_real(tensor.detach().resolve_conj()) if is_complex else tensor
+
+
+def has_memory(tensor: Tensor) -> bool:
+    """Returns False for a tensor whose storage has been freed, as FSDP does to a weight between its uses."""
+    return not tensor.numel() or bool(tensor.untyped_storage().nbytes())

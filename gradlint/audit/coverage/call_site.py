@@ -3,8 +3,9 @@
 from __future__ import annotations
 
 import time
-from collections.abc import Callable, Iterable
+from collections.abc import Callable, Hashable, Iterable
 from dataclasses import dataclass, field
+from functools import cached_property
 from typing import Any
 
 from torch import Tensor
@@ -17,6 +18,20 @@ from gradlint.results import FINDINGS, Result, Status, worst
 # In each round, a call whose gradient keeps being unusable is tried this often.
 ATTEMPTS = 3
 WAITING = "its turn did not come within the time and memory limits"
+IGNORED = "it was ignored on request"
+
+
+def _joined_shares(latest: dict[str, Any], shares: list[dict[str, Any]]) -> dict[str, Any]:
+    """Returns the fields of the latest share that passed, with the tensors and the examined elements of them all."""
+    joined = dict(latest)
+    for part in ("gradients", "outputs") if len(shares) > 1 else ():
+        tensors = [found for fields in shares for found in fields[part]]
+        by_name = {found.name: found for found in tensors}
+        examined = {name: sum(found.examined or 0 for found in tensors if found.name == name) for name in by_name}
+        joined[part] = tuple(
+            found.model_copy(update={"examined": min(round(examined[name], 6), 1.0)}) for name, found in by_name.items()
+        )
+    return joined
 
 
 @dataclass(eq=False)
@@ -30,8 +45,17 @@ class CallSite:
     dtype: str = ""
     shapes: str = ""
     location: Location = field(default_factory=Location)
-    # A backward pass went through it.
+    # A backward pass went through it, and gave gradients to these inputs.
     has_backward: bool = False
+    gradients: set[str] = field(default_factory=set)
+    judged_gradients: set[str] = field(default_factory=set)
+    # A call that is too large to copy whole is judged in this many shares. These have passed, each with its fields.
+    shares: int = 1
+    passed_shares: dict[int, dict[str, Any]] = field(default_factory=dict)
+    # This counts the shares that were copied, and so says which is next.
+    share_turn: int = 0
+    # It was due in this round, and there was no room to copy it.
+    lacked_room: bool = False
     # These are the fields of its worst result so far.
     fields: dict[str, Any] | None = None
     checked: bool = False
@@ -63,7 +87,13 @@ class CallSite:
         return self._attempts_left > 0
 
     def make_due(self) -> None:
-        self._attempts_left = ATTEMPTS
+        self._attempts_left, self.lacked_room = ATTEMPTS, False
+
+    @property
+    def next_share(self) -> int:
+        """The first share that has not passed, from the one whose turn it is, or that one if all have."""
+        in_turn = [(self.share_turn + later) % self.shares for later in range(self.shares)]
+        return next((share for share in in_turn if share not in self.passed_shares), in_turn[0])
 
     def give_up(self, reason: str) -> None:
         """Stops trying to check the site until the next round."""
@@ -78,7 +108,19 @@ class CallSite:
     @property
     def covered(self) -> bool:
         """Whether the site was checked, including its backward if it has one."""
-        return self.backward_checked if self.has_backward else self.checked
+        if self.is_finding:
+            return True
+        has_all = len(self.passed_shares) >= self.shares and self.gradients <= self.judged_gradients
+        return has_all and (self.backward_checked if self.has_backward else self.checked)
+
+    @property
+    def is_ignored(self) -> bool:
+        return self.skip_reason == IGNORED
+
+    @cached_property
+    def place(self) -> Hashable:
+        """What the site has in common with those that the same code makes on batches of other shapes."""
+        return (self.op, self.dtype, self.location) if self.dtype else (self.op, self.skip_reason)
 
     @property
     def unjudged_uses(self) -> int:
@@ -91,19 +133,33 @@ class CallSite:
     def is_finding(self) -> bool:
         return self.fields is not None and self.fields["status"] in FINDINGS
 
-    def record(self, fields: dict[str, Any], location: Location, step: int) -> None:
+    def record(self, fields: dict[str, Any], location: Location, step: int, share: int = 0) -> None:
         """Takes the outcome of a check. A finding is replaced only by a worse one."""
         if fields["status"] == "skip":
-            self.give_up(fields["message"])
+            # Where there was a reference, other values may be judged.
+            if fields.get("route"):
+                self.try_again(fields["message"], uses_attempt=True)
+            else:
+                self.give_up(fields["message"])
             return
-        self._attempts_left, self.checked = 0, True
+        self.checked = True
         self.backward_checked |= bool(fields.get("gradients"))
+        if fields["status"] == "pass":
+            self.passed_shares[share] = fields
+            fields = _joined_shares(fields, list(self.passed_shares.values()))
         earlier: Status = self.fields["status"] if self.fields else "pass"
         if not self.is_finding or worst([earlier, fields["status"]]) != earlier:
             self.fields, self.location = fields | {"params": {"shapes": self.shapes, "step": step}}, location
+        if self.covered:
+            self._attempts_left = 0
+        elif len(self.passed_shares) < self.shares:
+            self.skip_reason = f"the run ended when {len(self.passed_shares)} of its {self.shares} shares had passed"
+        else:
+            missing = ", ".join(sorted(self.gradients - self.judged_gradients)) or "its inputs"
+            self.try_again(f"no pass that was checked gave the gradient of {missing}", uses_attempt=True)
 
     def result(self) -> Result:
-        fields = self.fields if self.fields and (self.covered or self.is_finding) else None
+        fields = self.fields if self.covered else None
         where = self.location.module or self.location.source
         condition = f"shapes {self.shapes}"
         if fields and self.uses_per_pass > 1:
@@ -130,6 +186,9 @@ class Job:
     use: int | None = None
     # An urgent job explains a NaN, so it goes first and never waits for time.
     urgent: bool = False
+    # It is for this share of the call, in a pass that gave gradients to these inputs.
+    share: int = 0
+    gradients: frozenset[str] = frozenset()
 
     def run(self) -> None:
         started = time.perf_counter()
@@ -139,7 +198,9 @@ class Job:
             fields = {"status": "skip", "message": internal_failure(error)}
         site = self.site
         site.seconds = time.perf_counter() - started
-        site.record(fields | {"seconds": site.seconds}, self.location, self.step)
+        if fields["status"] != "skip":
+            site.judged_gradients |= self.gradients
+        site.record(fields | {"seconds": site.seconds}, self.location, self.step, self.share)
         if self.use is not None:
             site.queued_uses.discard(self.use)
             if fields["status"] != "skip":

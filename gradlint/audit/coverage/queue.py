@@ -7,11 +7,18 @@ from collections import Counter
 from collections.abc import Callable, Hashable
 
 from gradlint.audit.coverage.call_site import CallSite, Job
+from gradlint.audit.coverage.weights import WeightPaths
 from gradlint.results import Coverage, Result
 
 # Shapes that change with every batch make endless call sites. Past this many, the oldest live on only as counts.
 MOST_SITES = 2048
 MOST_FINDINGS_PER_OP = 64
+MOST_NAMED = 32
+
+
+def _label(site: CallSite) -> str:
+    where = site.location.module or site.location.source
+    return site.op + (f" in {where}" if where else "") + (" (ignored)" if site.is_ignored else "")
 
 
 class CheckQueue:
@@ -26,6 +33,12 @@ class CheckQueue:
         self.advice = ""
         # The sites that were dropped are counted by whether they had a backward, and whether they were covered.
         self._dropped: Counter[tuple[bool, bool]] = Counter()
+        # One dropped site with a backward is kept for each place, and a covered one if there was any.
+        self._dropped_by_place: dict[Hashable, CallSite] = {}
+        self.weight_paths = WeightPaths()
+        self.backward_passes, self._has_run_job = 0, False
+        # This step is checked only for what earlier ones left, and so not for new shapes at a place that had its turn.
+        self.only_retries = False
 
     def accepts(self, site: CallSite, use: int) -> bool:
         """Returns whether a job for this use may be added. A site normally has only one job waiting."""
@@ -55,9 +68,15 @@ class CheckQueue:
         site.uses_so_far += 1
         return site, site.uses_so_far - 1
 
-    def list_unchecked(self, op: str, reason: str, *, has_backward: bool = False) -> None:
+    def list_unchecked(self, op: str, reason: str, *, has_backward: bool = False) -> CallSite:
         """Lists something that ran but cannot be checked as a `skip`, once for each reason."""
-        self.sites.setdefault((op, reason), CallSite(op, has_backward=has_backward)).give_up(reason)
+        site = self.sites.setdefault((op, reason), CallSite(op, has_backward=has_backward))
+        site.give_up(reason)
+        return site
+
+    def place_has_had_turn(self, site: CallSite) -> bool:
+        """Returns whether another site at the same place has been judged, or waits to be."""
+        return any(other.place == site.place and (other.covered or other.queued_uses) for other in self.sites.values())
 
     def end_pass(self) -> None:
         for site in self.sites.values():
@@ -65,13 +84,23 @@ class CheckQueue:
 
     def new_round(self, all_sites: bool) -> None:
         """Makes sites due again. A round for new code needs only those that may now get their first gradient."""
-        for site in self.sites.values():
-            if site.shapes and (all_sites or not site.backward_checked):
+        sites = [site for site in self.sites.values() if site.shapes]
+        # Where memory was short, the sites that got none last time have it first.
+        passed_over = [site for site in sites if site.lacked_room and site.covered and site.is_due]
+        for site in sites:
+            in_turn = self.every_use or not passed_over or site in passed_over
+            if (all_sites and in_turn) or not (site.covered and site.backward_checked):
                 site.make_due()
 
     @property
     def has_retries(self) -> bool:
         return any(site.is_due and not (site.queued_uses or site.covered) for site in self.sites.values())
+
+    def made_progress(self) -> bool:
+        """Returns whether a check has run since the last call, while a site that is not covered waits for room."""
+        has_run, self._has_run_job = self._has_run_job, False
+        waiting = (site for site in self.sites.values() if site.lacked_room or site.shares > 1)
+        return has_run and any(site.is_due and not site.covered for site in waiting)
 
     def run_jobs(self, seconds: float) -> None:
         """Runs the jobs that should fit in this time. If none does, it runs one that has waited since an earlier step.
@@ -91,7 +120,7 @@ class CheckQueue:
                 overdue = job.step < self.step and not ran_one
                 if overdue or job.urgent or time.perf_counter() + job.site.seconds < deadline:
                     job.run()
-                    ran_one = True
+                    ran_one = self._has_run_job = True
                 else:
                     waiting.append(job)
         finally:
@@ -107,6 +136,8 @@ class CheckQueue:
             kept_finding = site.is_finding and findings[site.op] <= MOST_FINDINGS_PER_OP
             if site.dtype and not site.queued_uses and not kept_finding:
                 self._dropped[site.has_backward, self.sites.pop(key).covered] += 1
+                if site.has_backward and (site.covered or site.place not in self._dropped_by_place):
+                    self._dropped_by_place[site.place] = site
 
     def results(self) -> tuple[Result, ...]:
         """Returns each site's result. Sites that differ only in what an id omits, such as strides, are numbered."""
@@ -121,7 +152,15 @@ class CheckQueue:
             results.append(CallSite("repeated calls", skip_reason=reason).result())
         return tuple(results)
 
+    def _unjudged_places(self) -> list[CallSite]:
+        """Returns a site for each place that carried a gradient, and that was not judged at any shape."""
+        sites = [site for site in (*self.sites.values(), *self._dropped_by_place.values()) if site.has_backward]
+        judged = {site.place for site in sites if site.covered}
+        return list({site.place: site for site in sites if site.place not in judged}.values())
+
     def coverage(self, checked_steps: int) -> Coverage:
+        unjudged = self._unjudged_places()
+        weights, judged_weights = self.weight_paths.counts([site.place for site in unjudged])
         counts = self._dropped + Counter((site.has_backward, site.covered) for site in self.sites.values())
         return Coverage(
             steps=self.step - 1,
@@ -130,4 +169,9 @@ class CheckQueue:
             checked=counts[True, True] + counts[False, True],
             backward_calls=counts[True, True] + counts[True, False],
             backward_checked=counts[True, True],
+            backward_passes=self.backward_passes,
+            weights=weights,
+            judged_weights=judged_weights,
+            unjudged=sum(not site.is_ignored for site in unjudged),
+            not_judged=tuple(dict.fromkeys(map(_label, unjudged)))[:MOST_NAMED],
         )

@@ -7,13 +7,15 @@ may belong to new code, such as an auxiliary loss, and then a check of a coming 
 from __future__ import annotations
 
 from collections import defaultdict
-from collections.abc import Container, Iterable
+from collections.abc import Container, Hashable, Iterable
 from dataclasses import dataclass
 from typing import Any
 
 from torch import Tensor, nn
 
+from gradlint.audit.coverage.call_site import IGNORED
 from gradlint.audit.coverage.queue import CheckQueue
+from gradlint.audit.coverage.weights import PLACE
 from gradlint.call.replay import MOST_NODES, graph_nodes
 from gradlint.torch_private import is_bookkeeping_node, leaf_of, next_sequence_number, sequence_number, view_base
 
@@ -21,7 +23,7 @@ from gradlint.torch_private import is_bookkeeping_node, leaf_of, next_sequence_n
 # with the id of a weight. A loop that runs for longer has no new links.
 Link = tuple[str, str | int]
 
-_OUT_OF_SIGHT = "it was made out of sight: in TorchScript, another thread, a backward pass or earlier compiled code"
+_OUT_OF_SIGHT = "it was made out of sight: in TorchScript, another thread or earlier compiled code"
 _RECORDED = "gradlint recorded"
 # A graph of a familiar size is read on one pass in this many. It is a prime, so that alternating passes all get a turn.
 READ_EVERY = 31
@@ -52,7 +54,9 @@ def grad_fns(values: Iterable[Any]) -> set[Any]:
     return {t.grad_fn for tensor in tensors for t in (tensor, view_base(tensor)) if t is not None} - {None}
 
 
-def mark_recorded(nodes: Iterable[Any], input_nodes: Container[Any] = (), numbers: Container[int] = ()) -> None:
+def mark_recorded(
+    nodes: Iterable[Any], input_nodes: Container[Any] = (), numbers: Container[int] = (), place: Hashable = None
+) -> None:
     """Marks these nodes of a recorded call, and those behind them whose sequence numbers are in `numbers`.
 
     It stops at `input_nodes`, because an input that another thread made may have any sequence number.
@@ -62,15 +66,18 @@ def mark_recorded(nodes: Iterable[Any], input_nodes: Container[Any] = (), number
         node = waiting.pop()
         if node not in input_nodes and _RECORDED not in node.metadata:
             node.metadata[_RECORDED] = True
+            node.metadata.setdefault(PLACE, place)
             waiting += [own for own, _ in node.next_functions if own is not None and sequence_number(own) in numbers]
 
 
 class UnseenNodes:
-    def __init__(self, queue: CheckQueue) -> None:
-        self.queue = queue
+    def __init__(self, queue: CheckQueue, ignored: Container[str] = ()) -> None:
+        self.queue, self._ignored = queue, ignored
+        # A compiled graph has run. A backward pass in this step has made a graph of its own.
+        self.has_compiled_code = self.has_second_order = False
         # These are the sequence numbers at the start of this step and of the latest backward pass.
         self._step_start = self._pass_start = next_sequence_number()
-        self._passes = self._own_nodes = 0
+        self._own_nodes = 0
         self._known: set[Link] = set()
         self._unseen: dict[Link, _Sighting] = {}
         self._requested_steps: set[int] = set()
@@ -80,7 +87,7 @@ class UnseenNodes:
         self._suspect_sizes: set[int] = set()
 
     def begin_step(self) -> None:
-        self._step_start = next_sequence_number()
+        self._step_start, self.has_second_order = next_sequence_number(), False
 
     def _account_for(self, node: Any) -> bool:
         """Returns whether a node on a checked step was recorded, or else could be listed as made out of sight.
@@ -89,9 +96,13 @@ class UnseenNodes:
         """
         if _RECORDED in node.metadata or is_bookkeeping_node(node):
             return True
+        # The engine adds up the gradients that reach one tensor, and under `create_graph` each sum has a node.
+        if self.has_second_order and node.name() == "AddBackward0":
+            return True
         made_in_this_step = self._step_start <= sequence_number(node) < self._pass_start
         if made_in_this_step:
-            self.queue.list_unchecked(node.name(), _OUT_OF_SIGHT, has_backward=True)
+            reason = IGNORED if node.name() in self._ignored else _OUT_OF_SIGHT
+            node.metadata[PLACE] = self.queue.list_unchecked(node.name(), reason, has_backward=True).place
         return made_in_this_step
 
     def read_graph(self, roots: list[Tensor], recording: bool, own_nodes: int) -> None:
@@ -101,9 +112,9 @@ class UnseenNodes:
         """
         previous_start, self._pass_start = self._pass_start, next_sequence_number()
         size = self._pass_start - previous_start - (own_nodes - self._own_nodes)
-        self._passes, self._own_nodes = self._passes + 1, own_nodes
+        self.queue.backward_passes, self._own_nodes = self.queue.backward_passes + 1, own_nodes
         trusted = size in self._familiar_sizes and size not in self._suspect_sizes
-        if not recording and trusted and self._passes % READ_EVERY:
+        if not recording and trusted and self.queue.backward_passes % READ_EVERY:
             return
         if len(nodes := graph_nodes(roots)) >= MOST_NODES:
             reason = f"only {MOST_NODES:,} nodes of its graph were searched for code that was never watched"
@@ -112,6 +123,8 @@ class UnseenNodes:
         for node in sorted((node for node in nodes if leaf_of(node) is None), key=sequence_number):
             links = self._known if recording and self._account_for(node) else unaccounted
             links.update(_links(node))
+        if recording:
+            self.queue.weight_paths.follow(nodes)
         if new := unaccounted - self._known:
             self._suspect_sizes |= {size} & self._familiar_sizes
             self._note_unseen(new, recording)
@@ -120,6 +133,7 @@ class UnseenNodes:
 
     def note_code(self, code: Link, recording: bool) -> None:
         """Notes an optimizer with its weights, or a compiled graph. Either may be new in a pass that looks familiar."""
+        self.has_compiled_code |= not code[0].endswith(".step")
         if recording:
             self._known.add(code)
         elif code not in self._known:

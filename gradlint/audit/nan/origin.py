@@ -5,10 +5,12 @@ from __future__ import annotations
 from dataclasses import dataclass
 from typing import Any
 
+from gradlint.audit import opaque
 from gradlint.audit.capture.copies import Capture
+from gradlint.audit.capture.piece import call_of
 from gradlint.audit.capture.tensors import NonFinite, nonfinite_kind
 from gradlint.audit.coverage.call_site import CallSite
-from gradlint.audit.judge import advice, call_of, verdict_on
+from gradlint.audit.judge import advice, verdict_on_whole
 from gradlint.audit.settings import Settings
 from gradlint.call.isolation import isolated
 from gradlint.call.source_location import Location
@@ -32,19 +34,21 @@ class Origin:
     def _blame(self, settings: Settings) -> dict[str, Any]:
         """Tells the kernel's fault from the model's by the exact result. Only the kernel's fault has a status."""
         unknown = "whether the exact result is finite is not known"
-        if self.capture is None or self.capture.slices[0].axis:
+        if self.capture is None:
             return {"cause": Cause.NON_FINITE_VALUE, "message": f"{unknown}, since its inputs could not be kept"}
-        whole = self.capture.slices[0]
-        verdict = verdict_on(self.capture, settings.half_memory, screen=False)
+        if opaque.is_opaque(self.capture.call):
+            verdict = opaque.verdict_on(self.capture, settings)
+        else:
+            verdict = verdict_on_whole(self.capture, settings.half_memory)
         if any(tensor.nan or tensor.inf for tensor in (*verdict.gradients, *verdict.outputs)):
             message = f"{verdict.message}, so the kernel is at fault"
-            return verdict.fields() | {"message": message} | advice(self.capture, settings.save_tensors)
+            return verdict.fields() | {"message": message} | advice(self.capture, settings)
         if verdict.message == OUT_OF_RANGE:
             return {"cause": Cause.OUT_OF_RANGE, "message": f"{OUT_OF_RANGE}, so the kernel is not at fault"}
         if not verdict.route:
             return {"cause": Cause.NON_FINITE_VALUE, "message": f"{unknown}, since {verdict.message}"}
-        exact = reference_for(*call_of(self.capture, whole)).exact
-        tensors = (exact.gradients if whole.gradients else exact.outputs).values()
+        exact = reference_for(*call_of(self.capture)).exact
+        tensors = (exact.gradients if self.capture.gradients else exact.outputs).values()
         if any(map(nonfinite_kind, tensors)):
             message = "the exact result is not finite either, so it comes from the model's maths, not from the kernel"
             return {"cause": Cause.NON_FINITE_MATHS, "message": message}

@@ -11,7 +11,7 @@ from torch import Tensor
 from gradlint.audit.capture.copies import Capture, MemoryLimit, NoRoom
 from gradlint.audit.capture.gradient_hooks import Edge, GradientHooks
 from gradlint.audit.capture.invocation import Invocation
-from gradlint.audit.capture.tensors import NonFinite, nonfinite_kind
+from gradlint.audit.capture.tensors import NonFinite, has_memory, nonfinite_kind
 from gradlint.audit.coverage.call_site import CallSite
 from gradlint.audit.nan.findings import NanFindings, NonFiniteLoss
 from gradlint.audit.nan.origin import Origin
@@ -77,12 +77,11 @@ class CallPropagation:
     def release_inputs(self) -> None:
         self.input_copies, self._inputs = None, {}
 
-    def _kept_inputs(self) -> Named | None:
+    def kept_inputs(self) -> Named | None:
         if self.input_copies:
             return self.input_copies
         for tensor, kept_version in self._inputs.values():
-            # FSDP frees a weight's storage while the tensor is still alive.
-            if version(tensor) != kept_version or (tensor.numel() and not tensor.untyped_storage().nbytes()):
+            if version(tensor) != kept_version or not has_memory(tensor):
                 return None
         return {name: tensor for name, (tensor, _) in self._inputs.items()} or None
 
@@ -103,7 +102,7 @@ class CallPropagation:
         given = max([*kinds.values(), *(NonFinite.NAN if math.isnan(x) else NonFinite.INF for x in literals)])
         if made <= given and NonFinite.NAN not in kinds.values():
             return None
-        inputs = self._kept_inputs() if self.call.may_change_inputs else tensors
+        inputs = self.kept_inputs() if self.call.may_change_inputs else tensors
         origin = self._new_origin("its result", made, given, inputs, outputs)
         if origin.capture:
             origin.capture.add_outputs(outputs)
@@ -130,7 +129,7 @@ class CallPropagation:
             origins = (tracker.gradients.get(hooks.outputs[output].edge) for output in bad_outputs)
             origin = next(filter(None, origins), tracker.last_gradient)
         elif not (origin := self._result_origin):
-            inputs = self._kept_inputs()
+            inputs = self.kept_inputs()
             given = max(map(nonfinite_kind, (inputs or {}).values()), default=NonFinite.NONE)
             origin = self._new_origin(f"the gradient of {name}", made, given, inputs, grad_outputs)
             if origin.capture:

@@ -11,6 +11,7 @@ import torch
 from gradlint.audit.capture.copies import MemoryLimit
 from gradlint.audit.coverage.call_site import internal_failure
 from gradlint.audit.coverage.queue import CheckQueue
+from gradlint.audit.coverage.unseen_nodes import UnseenNodes
 from gradlint.audit.nan.findings import NanFindings
 from gradlint.audit.nan.propagation import NanTracker
 from gradlint.audit.settings import Settings
@@ -26,6 +27,7 @@ class AuditContext:
     def __init__(self, settings: Settings) -> None:
         self.settings, self.queue, self.locator = settings, CheckQueue(), Locator()
         self.copies = MemoryLimit(settings.half_memory)
+        self.unseen_nodes = UnseenNodes(self.queue, settings.ignore)
         self.nan_findings = NanFindings(self.queue, settings)
         self.nan_tracker = NanTracker(self.nan_findings, self.copies)
         # This is the accelerator that the program last used, if it has used one.
@@ -72,7 +74,7 @@ class AuditContext:
                 with unobserved():
                     return work(*args)
             except Exception as error:
-                self.queue.list_unchecked("a call", internal_failure(error))
+                self.queue.list_unchecked("a call", internal_failure(error), has_backward=True)
                 return None
             finally:
                 self._guard_depth -= 1

@@ -7,8 +7,10 @@ from typing import Any, TypeVar
 from weakref import WeakSet
 
 from gradlint.audit.capture.invocation import Invocation
-from gradlint.audit.coverage.unseen_nodes import UnseenNodes, grad_fns, mark_recorded
+from gradlint.audit.coverage.call_site import IGNORED
+from gradlint.audit.coverage.unseen_nodes import grad_fns, mark_recorded
 from gradlint.audit.step.context import AuditContext
+from gradlint.audit.step.new_shapes import NewShapes
 from gradlint.audit.step.recorded_call import RecordedCall
 from gradlint.call.replay import Named
 from gradlint.torch_private import is_transforming, next_sequence_number, sequence_number, tree_flatten
@@ -24,21 +26,22 @@ ACTIVATION_BYTES = 256 << 20
 MOST_CALLS, MOST_PASSES = 15_000, 8
 
 
-def _mark_nodes(results: list[Any], input_nodes: set[Any], first_number: int) -> None:
+def _mark_nodes(results: list[Any], input_nodes: set[Any], first_number: int, record: RecordedCall) -> None:
     numbers = range(first_number, next_sequence_number())
     nodes = [node for node in grad_fns(tree_flatten(results)[0]) if sequence_number(node) in numbers]
-    mark_recorded(nodes, input_nodes, numbers)
+    mark_recorded(nodes, input_nodes, numbers, record.place)
 
 
 class Recorder:
     def __init__(self, context: AuditContext) -> None:
         self.context, self.queue = context, context.queue
-        self.unseen_nodes = UnseenNodes(context.queue)
+        self.unseen_nodes = context.unseen_nodes
         # A record lives as long as the autograd nodes that it has hooked, unless it has copies.
         self._records: WeakSet[RecordedCall] = WeakSet()
         self.with_copies: list[RecordedCall] = []
         self._carried_over: WeakSet[RecordedCall] = WeakSet()
         self._calls = self.passes = 0
+        self.new_shapes = NewShapes()
 
     def begin_step(self, keep_activations: bool) -> None:
         """`keep_activations` is for a step on which a NaN is expected, so that explaining it is worth more memory."""
@@ -55,13 +58,15 @@ class Recorder:
     def _new_record(self, describe: Callable[[], Invocation]) -> Running | None:
         call = describe()
         tensors = call.take_tensors()
+        for shape in call.shapes.values():
+            self.new_shapes.note(shape)
         if not any(tensor.is_floating_point() or tensor.is_complex() for tensor in tensors.values()):
             return None
         self.context.note_device(call.device)
         if self.context.meets_graph_capture():
             return None
         if call.name in self.context.settings.ignore:
-            call.obstacle = "it was ignored on request"
+            call.obstacle = IGNORED
         return RecordedCall(self.context, call, tensors), tensors
 
     def before_call(self, describe: Callable[[], Invocation]) -> Running | None:
@@ -91,7 +96,7 @@ class Recorder:
         result = run()
         self.after_call(running, result)
         # The inputs count as results, since a call may change them in place.
-        self.context.guarded(_mark_nodes)([result, *inputs], input_nodes, first_number)
+        self.context.guarded(_mark_nodes)([result, *inputs], input_nodes, first_number, running[0])
         return result
 
     def after_backward(self, whole_backward: bool) -> None:
@@ -101,7 +106,7 @@ class Recorder:
         else:
             self._calls = 0
         for record in [record for record in self._records if record.has_gradients]:
-            record.close(whole_backward)
+            record.end_pass(whole_backward)
         self.with_copies = [record for record in self.with_copies if record.capture]
         self.queue.end_pass()
         self.context.nan_tracker.end_pass()

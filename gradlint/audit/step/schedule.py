@@ -16,6 +16,8 @@ FIRST_STEPS = 2
 RETRY_STEPS = 8
 # From one round to the next, new code and optimizers get at most this many checks.
 EXTRA_CHECKS = 16
+# New shapes get at most this many. All but the first are kept for a new batch size, as an epoch's last batch has.
+SHAPE_CHECKS = 3
 
 
 class Schedule:
@@ -28,6 +30,7 @@ class Schedule:
         # These say whether the running step is checked, and how many have been.
         self.checked, self.checked_steps = False, 0
         self._extra_checks, self._last_retry = EXTRA_CHECKS, FIRST_STEPS + RETRY_STEPS
+        self._shape_checks = SHAPE_CHECKS
         self._step_began = time.perf_counter()
         # The last unchecked step took this long.
         self._plain_seconds = 0.0
@@ -45,14 +48,35 @@ class Schedule:
         queue.every_use = step in settings.at
         round_is_due = step % settings.every == 0 or queue.every_use
         if round_is_due:
-            self._extra_checks = EXTRA_CHECKS
+            self._extra_checks, self._shape_checks = EXTRA_CHECKS, SHAPE_CHECKS
         new_code = self.recorder.unseen_nodes.take_request(step) and self.take_extra_check()
         if round_is_due or new_code:
             queue.new_round(all_sites=round_is_due)
-        retrying = step <= self._last_retry and queue.has_retries
-        checked = step <= FIRST_STEPS or round_is_due or new_code or retrying or self.nan_monitor.scale_is_falling
+        # A model whose copies do not fit at once is checked over as many steps as it takes.
+        if queue.made_progress():
+            self._last_retry = max(self._last_retry, step + RETRY_STEPS)
+        is_planned = step <= FIRST_STEPS or round_is_due or new_code or self.nan_monitor.scale_is_falling
+        queue.only_retries = not is_planned
+        checked = is_planned or (step <= self._last_retry and queue.has_retries)
         self.set_checked(checked, keep_activations=queue.every_use)
+        self.await_forward()
         self._step_began, self.context.own_seconds = time.perf_counter(), 0.0
+
+    def await_forward(self) -> None:
+        """Looks at the shape of the next forward pass. A module hook would disturb the compiler, so not beside it."""
+        if self.queue.step > 1 and not self.recorder.unseen_nodes.has_compiled_code:
+            self.recorder.new_shapes.arm(self._take_shape_check)
+
+    def _take_shape_check(self, is_new_batch_size: bool) -> bool:
+        if self.checked and not self.queue.only_retries:
+            return True
+        if self._shape_checks < (1 if is_new_batch_size else SHAPE_CHECKS) or self.context.meets_graph_capture():
+            return False
+        self._shape_checks -= 1
+        self.queue.only_retries = False
+        if not self.checked:
+            self.set_checked(True, keep_activations=False)
+        return True
 
     def set_checked(self, checked: bool, keep_activations: bool) -> None:
         self.checked = checked
@@ -89,6 +113,7 @@ class Schedule:
 
     def finish(self, seconds: float) -> None:
         """Settles what is still open once training is over, and gives the checks that wait this much time."""
+        self.recorder.new_shapes.disarm()
         tracker = self.context.nan_tracker
         if tracker.last_value:  # The program may have stopped because of this value, before any backward pass.
             tracker.take_as_loss(tracker.last_value)
@@ -96,5 +121,8 @@ class Schedule:
         if self.checked and self.recorder.passes:
             self.checked_steps += 1
         self.recorder.unseen_nodes.list_unseen()
+        if count := len(self.recorder.new_shapes.unchecked):
+            reason = f"{count:,} more came between checks, and had no turn; --at STEP checks any step"
+            self.queue.list_unchecked("batches of other shapes", reason)
         self.recorder.end_step(last=True)
         self.queue.run_jobs(seconds)

@@ -20,6 +20,7 @@ from gradlint.errors import Unsupported
 from gradlint.op_rules import random_ops
 from gradlint.op_rules.arithmetic import ALLOCATORS, ATTENTION_SOFTMAX, PRODUCTS, READ_STRIDES, RECURRENT
 from gradlint.op_rules.branches import BRANCHES, CHOOSE_UNOBSERVED
+from gradlint.op_rules.formulas import WITHOUT_FLOAT64
 from gradlint.oracle import constants
 from gradlint.oracle.reference.recording import (
     Recording,
@@ -44,6 +45,18 @@ from gradlint.torch_private import (
 _HOST = torch.device("cpu")
 _NARROW = {torch.float32, torch.float16, torch.bfloat16, torch.complex64, torch.complex32}
 _LIMITS = {getattr(torch.finfo(torch.float64), name): name for name in ("eps", "tiny", "max", "min")}
+
+
+def _run(op: Any, args: Any, kwargs: Any) -> Any:
+    formula = WITHOUT_FLOAT64.get(op_name(op))
+    return formula(by_name(op, args, kwargs)) if formula else op(*args, **kwargs)
+
+
+class WithFormulas(EagerDispatchMode):
+    """Runs a formula in place of each op that has no float64 kernel, for tensors that are float64 already."""
+
+    def __torch_dispatch__(self, op: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
+        return _run(op, args, kwargs or {})
 
 
 class Float64(EagerDispatchMode):
@@ -205,7 +218,7 @@ class Float64(EagerDispatchMode):
             args = (args[0].masked_fill(args[0].to(self.autocast) == -torch.inf, -torch.inf), *args[1:])
         if op is torch.ops.aten.view.dtype and args[1] != args[0].dtype:
             raise Unsupported("it reinterprets the bits of a tensor, which has no float64 equivalent")
-        result = op(*args, **kwargs)
+        result = _run(op, args, kwargs)
         if name in ALLOCATORS and result.is_floating_point() and result.layout == torch.strided:
             self.allocates |= self.in_custom_function()
             result.fill_(self.unwritten)
