@@ -220,6 +220,9 @@ class Result(Case):
     op: str | None = None
     module: str | None = None
     source: str | None = None
+    unjudged: bool = Field(
+        False, description="A skip of a call that carried a gradient, which leaves an audit incomplete."
+    )
     rank: Rank | None = None
     host: str | None = None
     peers: Items[tuple[Rank, Rank]] = Field(
@@ -279,6 +282,7 @@ class Member(Record):
     host: str | None = None
     environment: Environment | None = None
     finished: bool = False
+    process: str | None = Field(None, description="Its id and command, where `gradlint run` followed it as a child.")
 
 
 class Coverage(Record):

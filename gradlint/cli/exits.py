@@ -53,6 +53,9 @@ def outcome(report: ReportRecord, fail_on: FailOn, changes: Changes | None = Non
     plain = outcome_of({result.status for result in report.results}, report.partial, fail_on)
     # An audit that saw calls and could judge none has left them unjudged, like any other.
     gap = report.coverage.gap if report.coverage and fail_on != FailOn.never else None
+    # A baseline accepts the skips that it has itself.
+    if changes is not None and report.coverage and report.coverage.backward_passes:
+        gap = None
     if gap and plain.status in (ExitStatus.OK, ExitStatus.BAD_INPUT):
         return Outcome(ExitStatus.UNJUDGED, gap)
     if changes is None and plain.status == ExitStatus.OK and report.obstructed:
@@ -62,6 +65,6 @@ def outcome(report: ReportRecord, fail_on: FailOn, changes: Changes | None = Non
     statuses = {regression.status for regression in changes.regressions}
     if fail_on.trips(statuses):
         return Outcome(ExitStatus.FINDINGS, "new or worse findings")
-    if changes.newly_skipped or gap:
-        return Outcome(ExitStatus.UNJUDGED, gap or "cases that were judged before now skip")
+    if changes.newly_skipped:
+        return Outcome(ExitStatus.UNJUDGED, "cases that were judged before now skip")
     return Outcome(ExitStatus.OK, "--fail-on never" if FailOn.fail.trips(statuses) else "no new failure")

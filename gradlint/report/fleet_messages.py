@@ -26,6 +26,8 @@ def _ranks(mask: int, members: Sequence[Member]) -> str:
     places = summary.distinct(member.host for member in chosen)
     if len(chosen) == 1 and chosen[0].environment:
         places.append(chosen[0].environment.device)
+    if len(chosen) == 1 and chosen[0].process:
+        places.append(chosen[0].process)
     spans = [str(first) if first == last else f"{first}-{last}" for first, last in fleet.spans(mask)]
     names = ", ".join(spans[: 2 * MAX_NAMES]) + (f", ... ({len(chosen):,} in all)" if spans[2 * MAX_NAMES :] else "")
     noun = "ranks" if len(chosen) > 1 else "rank"

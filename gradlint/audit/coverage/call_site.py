@@ -158,7 +158,7 @@ class CallSite:
             missing = ", ".join(sorted(self.gradients - self.judged_gradients)) or "its inputs"
             self.try_again(f"no pass that was checked gave the gradient of {missing}", uses_attempt=True)
 
-    def result(self) -> Result:
+    def result(self, *, unjudged: bool = False) -> Result:
         fields = self.fields if self.covered else None
         where = self.location.module or self.location.source
         condition = f"shapes {self.shapes}"
@@ -170,6 +170,7 @@ class CallSite:
             dtype=self.dtype,
             conditions=(condition,) if self.shapes else (),
             op=self.op,
+            unjudged=unjudged,
             **self.location._asdict(),
             **fields or {"status": "skip", "message": self.skip_reason, "params": {"shapes": self.shapes}},
         )

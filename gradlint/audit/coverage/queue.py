@@ -142,7 +142,9 @@ class CheckQueue:
     def results(self) -> tuple[Result, ...]:
         """Returns each site's result. Sites that differ only in what an id omits, such as strides, are numbered."""
         counts, results = Counter[str](), []
-        for result in map(CallSite.result, self.sites.values()):
+        gaps = {site.place for site in self._unjudged_places() if not site.is_ignored}
+        for site in self.sites.values():
+            result = site.result(unjudged=site.has_backward and site.place in gaps)
             counts[result.id] += 1
             numbered = f"{result.id}/{counts[result.id]}"
             results.append(result if counts[result.id] == 1 else result.model_copy(update={"id": numbered}))
