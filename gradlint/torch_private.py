@@ -310,3 +310,26 @@ def traced_value(node: Any) -> Any:
 def is_transform_node(node: Any) -> bool:
     """Returns whether this node of Dynamo's graph enters a torch.func transform or forward-mode AD."""
     return getattr(node.target, "__name__", "").endswith(("_increment_nesting", "_enter_dual_level"))
+
+
+@contextmanager
+def around_clipping(function: Any, wrap: Any) -> Iterator[None]:
+    """Inside this block, one of torch's clipping functions runs `wrap(body)` in place of its body.
+
+    Programs bind these functions at import, so a patch of the name would miss them. Each is a `no_grad` wrapper, which
+    finds its body in a cell of its closure.
+    """
+    while function.__code__.co_name != "_no_grad_wrapper":  # A library has wrapped it again.
+        function = function.__wrapped__
+    cell = function.__closure__[function.__code__.co_freevars.index("func")]
+    body = cell.cell_contents
+    cell.cell_contents = wrap(body)
+    try:
+        yield
+    finally:
+        cell.cell_contents = body
+
+
+def holds_local_norm(placement: Any) -> bool:
+    """Returns whether a DTensor with this placement holds, on each rank, the norm of that rank's shards."""
+    return type(placement).__name__ == "_NormPartial" or getattr(placement, "reduce_op", None) == "max"

@@ -316,3 +316,19 @@ def test_a_traced_node_has_its_value_and_shows_a_transform():
     plain, transformed = graphs
     assert plain[0][0].shape == (3,)
     assert [any(shows for _, shows in nodes) for nodes in (plain, transformed)] == [False, True]
+
+
+def test_around_clipping_reaches_a_function_that_was_imported_earlier():
+    clip, weight = torch.nn.utils.clip_grad_value_, torch.zeros(1)
+    weight.grad = torch.ones(1)
+    with torch_private.around_clipping(clip, lambda body: lambda param, limit: body(param, limit / 2)):
+        clip(weight, 1.0)
+    assert weight.grad == 0.5
+    clip(weight, 0.25)
+    assert weight.grad == 0.25
+
+
+def test_holds_local_norm_tells_a_partial_norm_from_a_partial_sum():
+    math_ops = pytest.importorskip("torch.distributed.tensor._ops._math_ops")
+    assert torch_private.holds_local_norm(math_ops._NormPartial(norm_type=2))
+    assert not torch_private.holds_local_norm(math_ops.Partial())

@@ -63,8 +63,8 @@ CAUSES: dict[Cause, tuple[str, str]] = {
         f"Wrap the op in torch.compiler.disable. {_REPORT}.",
     ),
     Cause.WRONG_STEP: (
-        "An optimizer or a GradScaler left parameters or state other than its rule gives.",
-        "Try the optimizer's other paths (foreach=True, or foreach=False); the report shows which of them passed.",
+        "An optimizer, a GradScaler or gradient clipping left tensors other than its rule gives.",
+        "Try its other paths (foreach=True, or foreach=False); the report shows which of them passed.",
     ),
     Cause.ILL_CONDITIONED: (
         "The error is past its budget, but one rounding across a nearby kink would explain it.",
@@ -75,7 +75,8 @@ CAUSES: dict[Cause, tuple[str, str]] = {
         f"Suspect a read of uninitialised or out-of-bounds memory. {_REPORT}, and avoid the trigger.",
     ),
     Cause.LOST_UPDATES: (
-        "Most of an optimizer's update is smaller than the spacing of the weight's dtype, so it is rounded away.",
+        "Most of an optimizer's update, or of its weight decay, is smaller than the spacing of the weight's dtype, "
+        "so it is rounded away.",
         "Keep the weights in float32, and use autocast for the half-precision arithmetic.",
     ),
     Cause.NON_FINITE_INPUT: (

@@ -5,10 +5,10 @@ import torch
 from torch import nn, optim
 
 
-def verdict(audit, rates, dtype=torch.float32, scheduled=False, **settings):
+def verdict(audit, rates, dtype=torch.float32, scheduled=False, decay=0.0, fused=None, **settings):
     def program():
         layer = nn.Linear(70, 50).to(dtype)
-        optimizer = optim.AdamW(layer.parameters(), 1e-3)
+        optimizer = optim.AdamW(layer.parameters(), 1e-3, weight_decay=decay, fused=fused)
         if scheduled:
             optim.lr_scheduler.LambdaLR(optimizer, lambda _: 1.0)
         for rate in rates:
@@ -82,3 +82,41 @@ def test_a_wrong_step_that_a_warm_up_hides_is_found_after_it(audit, monkeypatch)
     original = torch.Tensor.addcdiv_
     monkeypatch.setattr(torch.Tensor, "addcdiv_", lambda *args, value: original(*args, value=1.05 * value))
     assert [(finding.cause, finding.params["step"]) for finding in audit(program).findings] == [("wrong step", 21)]
+
+
+def test_a_weight_decay_that_rounds_away_is_reported(audit):
+    result = verdict(audit, [1e-3] * 2, torch.bfloat16, decay=0.1)
+    assert (result.status, result.cause) == ("warn", "lost updates")
+    assert "100% of the weight decay" in result.message and "by 10% in 1,000 such steps" in result.message
+
+
+@pytest.mark.parametrize(
+    ("rates", "dtype", "options"),
+    [
+        *(([rate] * 2, torch.float32, {"decay": 0.01}) for rate in (1e-6, 1e-5, 5e-5)),
+        ([*ramp(1e-3), 1e-3], torch.float32, {"decay": 0.1}),
+        # These are too small to matter, large enough to be held, and rounded together with the update.
+        ([1e-3] * 2, torch.bfloat16, {"decay": 1e-4}),
+        ([1e-1] * 2, torch.bfloat16, {"decay": 0.1}),
+        ([1e-3] * 2, torch.bfloat16, {"decay": 0.1, "fused": True}),
+    ],
+)
+def test_a_weight_decay_that_is_kept_or_does_not_matter_passes(audit, rates, dtype, options):
+    assert verdict(audit, rates, dtype, **options).status == "pass"
+
+
+def test_a_small_lost_decay_is_reported_once_the_run_is_long_enough(audit, monkeypatch):
+    monkeypatch.setattr("gradlint.audit.optimizer.lost_updates.SHORTEST_RUN", 1)
+    assert verdict(audit, [1e-2] * 5, torch.bfloat16, decay=0.1).status == "pass"
+    assert "in 15 such steps" in verdict(audit, [1e-2] * 15, torch.bfloat16, decay=0.1).message
+
+
+def test_an_optimizer_that_warms_up_by_itself_loses_nothing(audit):
+    def program():
+        weight = nn.Parameter(torch.randn(500, dtype=torch.bfloat16))
+        optimizer = optim.RAdam([weight], 0.5)
+        for _ in range(10):
+            weight.grad = torch.randn_like(weight) * 1e-5
+            optimizer.step()
+
+    assert audit(program).findings and not audit(program, at=[10]).findings

@@ -2,7 +2,7 @@
 
 import pytest
 import torch
-from torch._dynamo import eval_frame
+from torch._dynamo import eval_frame, output_graph
 
 from gradlint.audit.hooks import call_hooks, training_loop
 from gradlint.torch_private import reset_compiler
@@ -16,6 +16,7 @@ def unsupported(report):
     ("owner", "name", "listed"),
     [
         (eval_frame, "OptimizeContext", "calls of compiled functions"),
+        (output_graph.OutputGraph, "call_user_compiler", "compiled graphs"),
         (torch.amp.GradScaler, "update", "GradScaler.update"),
         (torch.amp.GradScaler, "scale", "GradScaler.scale"),
         (torch.nn, "TransformerEncoder", "TransformerEncoder"),

@@ -71,7 +71,7 @@ def test_what_a_step_hook_does_is_no_wrong_step(audit, net, train, when):
     optimizer = optim.SGD(model.parameters(), lr=0.1)
     getattr(optimizer, f"register_step_{when}_hook")(clip)
     report = audit(lambda: train(model, optimizer=optimizer))
-    assert [result.status for result in report.results if result.op == "SGD.step"] == ["skip"]
+    assert {result.status for result in report.results if result.op == "SGD.step"} == {"pass"}
     assert not report.findings
 
 

@@ -13,6 +13,7 @@ import torch
 from torch import nn
 
 from gradlint.audit.hooks.autograd_functions import FunctionHook
+from gradlint.audit.hooks.clipping import CLIPPING_FUNCTIONS, recording_clipping
 from gradlint.audit.hooks.optional import install_optional
 from gradlint.audit.hooks.torch_functions import RecordingMode
 from gradlint.audit.step.recorder import Recorder
@@ -56,6 +57,8 @@ class CallHooks:
                 install("calls of compiled functions", partial(around_compiled_calls, self._enter_compiled))
                 install("custom Functions", FunctionHook(self.mode).installed)
                 install("GradScaler.scale", self._noting_scaler)
+                for name in CLIPPING_FUNCTIONS:
+                    install(name, partial(recording_clipping, self.mode, name))
                 for name in _FAST_PATH_MODULES:
                     install(name, partial(self._keeping_fast_path, name))
             return stack.pop_all()

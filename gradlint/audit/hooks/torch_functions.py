@@ -15,10 +15,11 @@ from torch import Tensor
 from torch.overrides import TorchFunctionMode
 
 from gradlint.audit.capture.invocation import Invocation
+from gradlint.audit.optimizer.trace import StepTrace, tensors_in
 from gradlint.audit.step.recorder import Recorder
 from gradlint.op_rules.names import public_name
 from gradlint.op_rules.watched import is_watched
-from gradlint.torch_private import function_modes, is_default_device_mode, set_function_modes
+from gradlint.torch_private import function_modes, is_default_device_mode, optimizer_step_depth, set_function_modes
 
 _BACKWARD = (Tensor.backward, torch.autograd.backward, torch.autograd.grad)
 
@@ -32,6 +33,8 @@ class RecordingMode(TorchFunctionMode):
         self.enabled = self.in_backward = False
         # The program is inside this many compiled functions.
         self.compiled_depth = 0
+        # This receives the calls of an optimizer's step for which there is no formula.
+        self.step_trace: StepTrace | None = None
 
     @property
     def on_stack(self) -> bool:
@@ -73,9 +76,30 @@ class RecordingMode(TorchFunctionMode):
             return fn(*args, **kwargs)
         if self.enabled and fn in _BACKWARD:
             return self._backward(fn, args, kwargs)
-        if not self.enabled or kwargs.get("out") is not None or not is_watched(fn):
+        if not self.enabled:
             return fn(*args, **kwargs)
-        describe = partial(Invocation, "torch", public_name(fn), fn, args, kwargs)
+        if self.step_trace and self._is_part_of_step(args, kwargs):
+            return self.step_trace.call(fn, args, kwargs, partial(self._record_in_step, fn, args, kwargs))
+        if kwargs.get("out") is not None or not is_watched(fn):
+            return fn(*args, **kwargs)
+        return self._record(fn, args, kwargs)
+
+    def _is_part_of_step(self, args: Any, kwargs: Any) -> bool:
+        """A step that raised leaves its trace behind, and some steps make forward and backward passes of their own."""
+        if self.in_backward or not optimizer_step_depth():
+            return False
+        return not (torch.is_grad_enabled() and any(tensor.requires_grad for tensor in tensors_in(args, kwargs)))
+
+    def _record_in_step(self, fn: Any, args: Any, kwargs: Any) -> Any:
+        if self.recorder.over_limit:
+            queue = self.recorder.queue
+            queue.list_unchecked(public_name(fn), f"it is part of an optimizer's step, and {queue.advice}")
+        return self._record(fn, args, kwargs)
+
+    def _record(self, fn: Any, args: Any, kwargs: Any) -> Any:
+        """A call that was given an `out` tensor is judged as the same call without one."""
+        inputs = {name: value for name, value in kwargs.items() if name != "out"}
+        describe = partial(Invocation, "torch", public_name(fn), fn, args, inputs)
         return self.recorder.record(describe, partial(fn, *args, **kwargs))
 
     def _backward(self, fn: Any, args: Any, kwargs: Any) -> Any:

@@ -88,7 +88,7 @@ class TrainingLoopHooks:
         """Forgets a step that never reached its end, because it raised."""
         if self._running_step:
             self._running_step.stop_watching()
-        self._running_step = None
+        self._running_step = self.call_hooks.mode.step_trace = None
 
     def finish(self) -> None:
         for history in self._histories.values():
@@ -121,8 +121,11 @@ class TrainingLoopHooks:
             self.schedule.nan_monitor.before_backward(roots)
 
     def _after_backward(self, roots: Any, accumulates: bool) -> None:
-        if self.context.nan_findings.loss and accumulates and self._in_training_loop and not is_transforming():
+        if not (accumulates and self._in_training_loop) or is_transforming():
+            return
+        if self.context.nan_findings.loss:
             self.context.guarded(self.schedule.nan_monitor.after_backward)(_tensors(roots))
+        self.schedule.await_forward()
 
     def _is_outermost_step(self) -> bool:
         """Returns False for a step that a wrapping optimizer makes from inside its own."""
@@ -140,10 +143,18 @@ class TrainingLoopHooks:
         if not callable(closure):
             return self._gradients_ready(optimizer)
 
+        has_begun = False
+
         def hooked_closure() -> Any:
+            nonlocal has_begun
+            self.call_hooks.mode.step_trace = None
             self.call_hooks.set_recording(self.schedule.checked)
             loss = closure()
-            self._gradients_ready(optimizer)
+            if has_begun:  # The optimizer searches along a line, or looks at a second point.
+                self._resume_step(optimizer)
+            else:
+                self._gradients_ready(optimizer)
+            has_begun = True
             return loss
 
         if len(args) > 1:
@@ -154,9 +165,18 @@ class TrainingLoopHooks:
         self._note_device(optimizer.param_groups[0]["params"] if optimizer.param_groups else [])
         self._drop_running_step()
         self._running_step = self.context.guarded(self._begin_step)(optimizer)
-        # An optimizer that has no formula is still recorded call by call, so that at least its ops are checked.
+        self._watch_step()
+
+    def _resume_step(self, optimizer: Optimizer) -> None:
+        self.context.guarded(self.schedule.nan_monitor.before_step)(optimizer)
         if self._running_step:
-            self.call_hooks.set_recording(False)
+            self.context.guarded(self._running_step.follow_new_gradients)()
+        self._watch_step()
+
+    def _watch_step(self) -> None:
+        """The ops inside a step are watched only if the step is checked by following them."""
+        trace = self.call_hooks.mode.step_trace = self._running_step.trace if self._running_step else None
+        self.call_hooks.set_recording(trace is not None)
 
     def _begin_step(self, optimizer: Optimizer) -> RecordedStep | None:
         history, schedule, name = self._history(optimizer), self.schedule, step_name(optimizer)
@@ -164,18 +184,18 @@ class TrainingLoopHooks:
         self.recorder.unseen_nodes.note_code((name, hash(history.weight_ids)), schedule.checked)
         warmed_up = history.lost_updates.rate.follow(optimizer, may_synchronize=schedule.checked)
         is_new = history.steps < FIRST_STEPS and self.queue.step > FIRST_STEPS
-        # Checking a step needs no call hooks, so an optimizer that is new, or has just warmed up, is checked at once.
+        # A step can be checked without its forward pass, so a new optimizer, or one that has warmed up, is checked now.
         extra = (warmed_up or is_new) and (schedule.take_extra_check() or name not in self._checked_step_names)
         if not (schedule.checked or extra):
             return None
         self._checked_step_names.add(name)
-        return record_step(self.context, optimizer, even_if_not_due=extra)
+        return record_step(self.context, optimizer, even_if_not_due=extra, is_first=not history.steps)
 
     def _after_step(self, optimizer: Optimizer, args: Any, kwargs: Any) -> None:
         if not self._is_outermost_step():
             return
         history = self._history(optimizer)
-        step, self._running_step = self._running_step, None
+        step, self._running_step, self.call_hooks.mode.step_trace = self._running_step, None, None
         if step:
             self.context.guarded(step.finish)(history.lost_updates)
         history.steps += 1
