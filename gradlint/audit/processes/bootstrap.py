@@ -83,7 +83,7 @@ def new_entry_name() -> str:
     return f"{time.time_ns()}-{os.getpid()}-{os.urandom(4).hex()}.json"
 
 
-def note_unfollowed(plan_text: str, pid: int, command: Sequence[str], reason: str) -> None:
+def note_unfollowed(plan_text: str, pid: int | None, command: Sequence[str], reason: str) -> None:
     """Writes the `journal.Entry` of a process that cannot be audited, and warns if it will also go unfixed."""
     import json
     from contextlib import suppress
@@ -96,7 +96,7 @@ def note_unfollowed(plan_text: str, pid: int, command: Sequence[str], reason: st
             json.dump(entry, file)
         os.replace(f"{path}.partial", path)
     if plan["fix"]:
-        warn(f"--fix may not reach process {pid}, since {reason}")
+        warn(f"--fix may not reach `{entry['command']}`, since {reason}")
 
 
 def _with_startup_folder(python_path: str) -> str:
@@ -113,29 +113,51 @@ def _carrying(environment: Mapping[Any, Any], plan_text: str) -> dict[str, str]:
     return variables
 
 
-def _isolating_option(command: Sequence[str]) -> str | None:
-    """Returns the option, if any, that keeps the Python of this command from loading `sitecustomize`.
-
-    A `-c` program is left out, since tools run those in isolation just to ask an interpreter about itself.
-    """
-    if not command or not os.path.basename(command[0]).startswith("python"):
-        return None
-    letters, words = "", iter(command[1:])
+def _option_letters(arguments: Sequence[str]) -> str:
+    """Returns the letters of the options in Python's own arguments, such as "uIm" for `-u -I -m train`."""
+    letters, words = "", iter(arguments)
     for word in words:
-        if not word.startswith("-") or word.startswith("-m"):
+        if not word.startswith("-") or letters.endswith(("c", "m")):
             break
         if word in ("-X", "-W"):
             next(words, None)
         elif not word.startswith(("--", "-X", "-W")):
-            letters += word[1:]
-            if word.endswith(("c", "m")):
-                break
-    return None if "c" in letters else next((f"-{letter}" for letter in "IES" if letter in letters), None)
+            letters += word[1] if word.startswith(("-c", "-m")) else word[1:]
+    return letters
+
+
+def _obstacle(command: Sequence[str]) -> str | None:
+    """Returns the reason, if any, why a Python in this command line will not load `sitecustomize`."""
+    for place, word in enumerate(command):
+        name = os.path.basename(word)
+        if not (name.startswith("python") and not name[len("python") :].strip(".0123456789t").replace("exe", "")):
+            continue
+        letters = _option_letters(command[place + 1 :])
+        if "c" in letters:  # Tools run such programs in isolation, just to ask an interpreter about itself.
+            continue
+        for letter in "IES":
+            if letter in letters:
+                return f"Python was started with -{letter}"
+        if any(before.startswith("PYTHONPATH=") and before.count("PYTHONPATH") == 1 for before in command[:place]):
+            return "its command replaces PYTHONPATH, where it could add to it"
+    return None
 
 
 def carry_into_children(plan_text: str) -> None:
     """Keeps the run in the environment of children, even if the program sets PYTHONPATH or gives them its own `env`."""
-    real_putenv = os.putenv
+    real_putenv, real_system = os.putenv, os.system
+
+    def note_if_out_of_reach(command: Any, pid: int | None) -> None:
+        # A string, or an argument of `sh -c`, is a whole command line.
+        parts = [command] if isinstance(command, (str, bytes, os.PathLike)) else command
+        words = [word for part in parts for word in os.fsdecode(part).split()]
+        reason = _obstacle(words)
+        if reason:
+            note_unfollowed(plan_text, pid, words, reason)
+
+    def system(command: Any) -> int:
+        note_if_out_of_reach(command, None)
+        return real_system(command)
 
     def putenv(name: Any, value: Any) -> None:
         is_path = os.fsdecode(name) == "PYTHONPATH"
@@ -154,14 +176,11 @@ def carry_into_children(plan_text: str) -> None:
             elif PLAN_VARIABLE not in os.environ or "PYTHONPATH" not in os.environ:
                 kwargs["env"] = _carrying(os.environ, plan_text)
             real_init(process, *args, **kwargs)
-            command = [os.fsdecode(word) for word in process.args] if isinstance(process.args, (list, tuple)) else []
-            option = _isolating_option(command)
-            if option:
-                note_unfollowed(plan_text, process.pid, command, f"Python was started with {option}")
+            note_if_out_of_reach(process.args, process.pid)
 
         subprocess.Popen.__init__ = init  # type: ignore[method-assign,assignment]
 
-    os.putenv = putenv
+    vars(os).update(putenv=putenv, system=system)
     once_imported("subprocess", wrap_popen)
 
 
@@ -179,12 +198,10 @@ def start_in_child(follower: str) -> None:
         if os.environ.get(PLAN_VARIABLE, plan_text) != plan_text:  # This process is a `gradlint run` of its own.
             return
         try:
-            join_run = import_module(follower).join_run
+            import_module(follower).join_run(plan_text)
         except Exception as error:
-            reason = f"{sys.executable} cannot import gradlint ({type(error).__name__}: {error})"
+            reason = f"{sys.executable} cannot run gradlint ({type(error).__name__}: {error})"
             note_unfollowed(plan_text, os.getpid(), own_command(), ascii(reason)[1:-1])
-        else:
-            join_run(plan_text)
 
     if plan_text:
         carry_into_children(plan_text)

@@ -22,7 +22,8 @@ State = Literal["training", "checking", "done", "unfollowed"]
 
 
 class Entry(Record):
-    pid: int
+    # The id of a process that a shell started is not known.
+    pid: int | None
     command: str
     state: State
     # This is its rank in torch.distributed, if it has one.

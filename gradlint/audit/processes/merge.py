@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import os
 import socket
 from collections.abc import Collection, Sequence
 from itertools import count
@@ -18,10 +19,12 @@ _LONGEST_COMMAND = 80
 
 def _name(entry: Entry) -> str:
     program, _, rest = entry.command.partition(" ")
+    if not os.path.basename(program).startswith("python"):
+        rest = entry.command
     # The command of a multiprocessing worker is only the code that starts it.
     command = "a multiprocessing worker" if "from multiprocessing." in rest else rest or program
     shown = command if len(command) <= _LONGEST_COMMAND else f"{command[: _LONGEST_COMMAND - 3]}..."
-    return f"process {entry.pid}: {shown}"
+    return f"{shown}, pid {entry.pid}" if entry.pid else shown
 
 
 def _has_trained(report: Report) -> bool:
@@ -60,7 +63,7 @@ def _lost(entry: Entry, number: int, ignored: bool) -> Result:
         status="skip",
         # A skip with a cause makes the report obstructed.
         cause=None if ignored else Cause.CRASHED.value,
-        message=f"a process ({_name(entry).removeprefix('process ')}) {what}; {advice}",
+        message=f"a process ({_name(entry)}) {what}; {advice}",
     )
 
 

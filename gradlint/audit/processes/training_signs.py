@@ -16,6 +16,8 @@ import torch
 from torch.nn.modules.module import register_module_forward_pre_hook
 from torch.utils.data import get_worker_info
 
+from gradlint.torch_private import BACKWARD_ENTRY
+
 
 class _Signs:
     def __init__(self) -> None:
@@ -29,16 +31,19 @@ class _Signs:
         self._hooks.enter_context(register_module_forward_pre_hook(self._before_forward))
         self._hook(torch.optim.Optimizer, "__init__")
         self._hook(torch, "compile")
-        self._hook(torch.autograd, "backward")
-        self._hook(torch.autograd, "grad")
+        if hasattr(*BACKWARD_ENTRY):
+            self._hook(*BACKWARD_ENTRY)
 
     def _hook(self, owner: Any, name: str) -> None:
         original = getattr(owner, name)
 
         @wraps(original)
         def hooked(*args: Any, **kwargs: Any) -> Any:
+            was_outermost = getattr(owner, name) is hooked
             self._notice()
-            return original(*args, **kwargs)
+            # An audit that has just started has put its own hook here, and must see this call.
+            current = getattr(owner, name)
+            return (current if was_outermost and current is not hooked else original)(*args, **kwargs)
 
         def unhook() -> None:
             if getattr(owner, name) is hooked:  # Otherwise the program has wrapped it in turn.

@@ -111,15 +111,17 @@ def test_children_that_cannot_be_followed_are_listed_and_not_taken_for_fixed(run
     Path("elsewhere/job.py").write_text("import torch")
     Path("empty.py").write_text("")
     source = """
-import subprocess, sys
+import os, subprocess, sys
 subprocess.run(["other/bin/python", "elsewhere/job.py"], env={}, check=True)
 subprocess.run([sys.executable, "-I", "empty.py"], check=True)
 subprocess.run([sys.executable, "-I", "-c", "pass"], check=True)
+os.system(f"PYTHONPATH=. {sys.executable} empty.py")
+os.system(f"PYTHONPATH=.:$PYTHONPATH {sys.executable} -X utf8 empty.py -I")
 """
     done = run(source, "--fix")
-    foreign, isolated = (result.message for result in done.report.results)
-    assert "cannot import gradlint" in foreign and "started with -I" in isolated
-    assert done.status in (2, 3) and done.stderr.count("--fix may not reach") == 2
+    foreign, isolated, replaced = (result.message for result in done.report.results)
+    assert "cannot run gradlint" in foreign and "started with -I" in isolated and "replaces PYTHONPATH" in replaced
+    assert done.status in (2, 3) and done.stderr.count("--fix may not reach") == 3
 
 
 def test_steps_stops_the_workers_and_the_parent_that_waits_for_them(run):
@@ -149,3 +151,15 @@ else:
 """
     done = run(source)
     assert (done.status, done.findings) == (1, {(None, "Scale")}) and "its own 1" in done.stdout
+
+
+def test_a_child_that_shows_no_sign_before_its_backward_pass_lists_it_as_unseen(run):
+    source = """
+import os, torch
+if not os.fork():
+    torch.ones(3, requires_grad=True).sin().sum().backward()
+else:
+    os.wait()
+"""
+    done = run(source)
+    assert done.status in (2, 3) and done.report.coverage.backward_calls > done.report.coverage.backward_checked
