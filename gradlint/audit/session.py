@@ -36,14 +36,14 @@ def _current_mode() -> RecordingMode | None:
     return _watching[0].call_hooks.mode if _watching else None
 
 
-def _stop_in_child() -> None:
+def stop_in_fork() -> None:
     """Ends the audit in a forked process, such as a DataLoader's worker, which starts as a copy of its parent."""
     if _watching:
         _watching[0].remove_hooks()
 
 
 if hasattr(os, "register_at_fork"):
-    os.register_at_fork(after_in_child=_stop_in_child)
+    os.register_at_fork(after_in_child=stop_in_fork)
 
 
 class Watcher:

@@ -44,7 +44,7 @@ def test_an_added_call_does_not_turn_a_known_finding_into_a_new_one(call, change
         ({"status": "fail", "excess": 4000.0}, {"status": "pass"}, ["worse"]),
         ({"status": "fail"}, {"status": "fail"}, ["worse"]),
         ({"status": "pass"}, {"status": "pass"}, ["fixed"]),
-        ({"status": "fail"}, {"status": "skip"}, ["skipped"]),
+        ({"status": "fail"}, {"status": "skip", "unjudged": True}, ["skipped"]),
     ],
 )
 def test_real_changes_show_through_the_move(call, changed, first, second, kinds):
@@ -56,3 +56,15 @@ def test_identical_layers_stand_for_each_other_and_other_ops_do_not(call, change
     old = [call("fail", 9, module="blocks.0.norm")]
     assert changed(old, [call("fail", 9, module="blocks.5.norm")]) == []
     assert changed(old, [*old, call("fail", 9, module="blocks.0.norm", op="softmax")]) == ["new"]
+
+
+def test_only_a_call_that_newly_leaves_a_gradient_unjudged_is_a_gap(call, changed):
+    old = [call("pass", 9), call("skip", 10, op="Closed", unjudged=True)]
+    moved = [call("pass", 11), call("skip", 11, "7x32"), call("skip", 12, op="Closed", unjudged=True)]
+    assert changed(old, moved) == []
+    assert changed(old, [*moved, call("skip", 13, op="Another", unjudged=True)]) == ["skipped"]
+
+
+def test_no_baseline_accepts_a_lost_process(call, changed):
+    results = [call("pass", 9), call("skip", 0, op="subprocess", unjudged=True, cause="crashed")]
+    assert changed(results, results) == ["skipped"]

@@ -7,6 +7,7 @@ import math
 import os
 import random
 import signal
+import sys
 import threading
 from contextlib import suppress
 from pathlib import Path
@@ -155,7 +156,14 @@ class Child:
 
 
 def follow_forks(plan: Plan) -> None:
-    endings.after_fork(lambda: bootstrap.once_imported("torch", Child(plan).follow))
+    def follow_fork() -> None:
+        # The parent's hooks must go first. Removing them later would take the child's along.
+        session = sys.modules.get("gradlint.audit.session")
+        if session and hasattr(session, "stop_in_fork"):  # Another thread may be importing it.
+            session.stop_in_fork()
+        bootstrap.once_imported("torch", Child(plan).follow)
+
+    endings.after_fork(follow_fork)
 
 
 def join_run(plan_text: str) -> None:

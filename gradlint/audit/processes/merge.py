@@ -9,7 +9,7 @@ from itertools import count
 
 from gradlint.audit.processes.journal import Entry
 from gradlint.report.display import Report
-from gradlint.results import Cause, Environment, Member, Result
+from gradlint.results import Cause, Coverage, Environment, Member, Result
 from gradlint.scan.fleet.merge import merged_coverage
 
 # A process that left no report is listed under this op, which `--ignore` accepts.
@@ -28,7 +28,7 @@ def _name(entry: Entry) -> str:
 
 
 def _has_trained(report: Report) -> bool:
-    return bool(report.coverage and (report.coverage.backward_calls or report.coverage.steps))
+    return bool(report.coverage and (report.coverage.backward_passes or report.coverage.steps))
 
 
 def _telling_reports(entries: Sequence[Entry]) -> list[list[Report]]:
@@ -61,10 +61,16 @@ def _lost(entry: Entry, number: int, ignored: bool) -> Result:
         op=LOST_OP,
         dtype="",
         status="skip",
-        # A skip with a cause makes the report obstructed.
+        unjudged=not ignored,
         cause=None if ignored else Cause.CRASHED.value,
         message=f"a process ({_name(entry)}) {what}; {advice}",
     )
+
+
+def _coverage_of(lost: Result) -> Coverage:
+    nothing = Coverage(steps=0, checked_steps=0, calls=0, checked=0, backward_calls=0, backward_checked=0)
+    name = "a child process" if lost.unjudged else "a child process (ignored)"
+    return nothing.model_copy(update={"backward_passes": 0, "unjudged": int(lost.unjudged), "not_judged": (name,)})
 
 
 def merged(entries: Sequence[Entry], ignore: Collection[str]) -> Report | None:
@@ -89,9 +95,10 @@ def merged(entries: Sequence[Entry], ignore: Collection[str]) -> Report | None:
             fleet.append(Member(rank=rank, host=host, process=_name(entry), environment=environment, finished=finished))
             results += [r.model_copy(update={"rank": rank, "host": host}) for report in own for r in report.results]
     trained = [report for report in reports if _has_trained(report)] or reports
+    coverages = [report.coverage for report in trained if report.coverage]
     return Report(
         environment=trained[0].environment if trained else Environment(torch="unknown", device="an unknown device"),
         results=(*results, *lost),
         fleet=tuple(fleet),
-        coverage=merged_coverage([report.coverage for report in trained if report.coverage]),
+        coverage=merged_coverage([*coverages, *map(_coverage_of, lost)]),
     )

@@ -43,7 +43,7 @@ class Changes:
     new: ReportRecord
     changes: Sequence[Change]
     regressions: Sequence[Regression]
-    # The skips of the new report in cases that the old one judged.
+    # The skips of the new report in cases that the old one judged. For an audit, its newly unjudged calls.
     newly_skipped: Sequence[Result]
     # The cases that only one report judged, whether the other skipped them or left them out.
     no_longer_judged: Sequence[Result]
@@ -96,9 +96,17 @@ def _only_in(ours: Index, theirs: Index) -> list[Result]:
     return [results[0] for case, results in ours.judged.items() if case not in theirs.judged]
 
 
-def _is_new_gap(skip: Result, before: Index) -> bool:
-    """Returns whether a skip fails the gate. No baseline excuses a process of an audit that was lost."""
-    return before.judged_before(skip) or (skip.kind is Kind.AUDIT and skip.cause == Cause.CRASHED)
+def _new_gaps(old: ReportRecord, new: ReportRecord, before: Index) -> list[Result]:
+    """Returns the skips of `new` that fail the gate."""
+    accepted = {result.id for result in old.results if result.unjudged}
+
+    def is_new_gap(skip: Result) -> bool:
+        if skip.kind is not Kind.AUDIT:
+            return before.judged_before(skip)
+        # An audit's other skips come and go with its time budget. No baseline excuses a process that was lost.
+        return skip.unjudged and (skip.id not in accepted or skip.cause == Cause.CRASHED)
+
+    return [result for result in new.results if result.status == "skip" and is_new_gap(result)]
 
 
 def compare(old: ReportRecord, new: ReportRecord) -> Changes:
@@ -127,7 +135,7 @@ def compare(old: ReportRecord, new: ReportRecord) -> Changes:
         new,
         changes,
         regressions,
-        newly_skipped=[result for result in new.results if result.status == "skip" and _is_new_gap(result, before)],
+        newly_skipped=_new_gaps(old, new, before),
         no_longer_judged=_only_in(before, after),
         newly_judged=_only_in(after, before),
         shared=len(before.judged.keys() & after.judged.keys()),

@@ -10,6 +10,7 @@ from dataclasses import dataclass
 from gradlint.errors import InputError
 from gradlint.report.display import Report
 from gradlint.report.fleet import spans
+from gradlint.report.summary import distinct
 from gradlint.results import Coverage, Member, Result
 
 # Up to this many results, a report keeps every one. Beyond it, ranks that agree on a case share one result.
@@ -32,11 +33,13 @@ def encode(result: Result, brief: bool = False) -> bytes:
 
 def merged_coverage(parts: Sequence[Coverage]) -> Coverage | None:
     """Adds up the counts of several processes. Their steps run side by side, so those of the longest run are given."""
-    if len(parts) < 2:
-        return parts[0] if parts else None
+    if not parts:
+        return None
     longest = max(parts, key=lambda part: (part.steps, part.checked_steps))
-    counts = Coverage.model_fields.keys() - {"steps", "checked_steps"}
-    return longest.model_copy(update={name: sum(getattr(part, name) or 0 for part in parts) for name in counts})
+    counts = {name for name, value in longest if isinstance(value, int)} - {"steps", "checked_steps"}
+    totals = {name: sum(getattr(part, name) or 0 for part in parts) for name in counts}
+    names = tuple(distinct(name for part in parts for name in part.not_judged))
+    return longest.model_copy(update={**totals, "not_judged": names})
 
 
 @dataclass(slots=True)

@@ -121,7 +121,7 @@ os.system(f"PYTHONPATH=.:$PYTHONPATH {sys.executable} -X utf8 empty.py -I")
     done = run(source, "--fix")
     foreign, isolated, replaced = (result.message for result in done.report.results)
     assert "cannot run gradlint" in foreign and "started with -I" in isolated and "replaces PYTHONPATH" in replaced
-    assert done.status in (2, 3) and done.stderr.count("--fix may not reach") == 3
+    assert done.status == 3 and done.stderr.count("--fix may not reach") == 3
 
 
 def test_steps_stops_the_workers_and_the_parent_that_waits_for_them(run):
@@ -162,4 +162,4 @@ else:
     os.wait()
 """
     done = run(source)
-    assert done.status in (2, 3) and done.report.coverage.backward_calls > done.report.coverage.backward_checked
+    assert done.status == 3 and done.report.coverage.backward_passes == 1 and done.report.coverage.unjudged
