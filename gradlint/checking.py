@@ -13,15 +13,17 @@ from torch import Tensor
 
 from gradlint.call import variations
 from gradlint.call.binding import BoundFunction
-from gradlint.call.call import Call
+from gradlint.call.call import Call, Run
 from gradlint.call.replay import Named, graph_nodes, named_tensors
 from gradlint.call.tensors import device_of, drawn_grad_output
 from gradlint.device.description import describe
 from gradlint.device.generators import generators_preserved
 from gradlint.errors import InputError, Unsupported, first_line
+from gradlint.oracle.closed.judge import judge_closed
 from gradlint.oracle.constants import coarsest
 from gradlint.oracle.judge import Verdict, judge
 from gradlint.oracle.reference.runs import reference_for
+from gradlint.oracle.tracing import trace
 from gradlint.report.display import Report
 from gradlint.results import FINDINGS, STATUSES, Cause, Result
 from gradlint.torch_private import leaf_of
@@ -67,6 +69,17 @@ class _GraphReader:
         return result
 
 
+def _against_own_forward(call: Call, observed: Run, why: str) -> Verdict:
+    """Judges a call that has no float64 run, for the reason `why`."""
+    try:
+        verdict = judge_closed(call, observed)
+    except Unsupported as error:
+        verdict = Verdict("skip", message=str(error))
+    if verdict.status == "skip":
+        return replace(verdict, message=f"{why}, and {verdict.message}; pass a plain-torch formula as reference=")
+    return verdict
+
+
 def _judged(call: Call, grad_outputs: _GradOutputs) -> Verdict:
     """Runs the call and judges it. An exception from the real run reaches the user as it is."""
     observed = call.run()
@@ -76,10 +89,14 @@ def _judged(call: Call, grad_outputs: _GradOutputs) -> Verdict:
         raise InputError(f"grad_output names {sorted(unknown)}, but the outputs are {list(observed.outputs)}")
     if not observed.grad_outputs:
         raise Unsupported("no output depends on a tensor that requires a gradient")
+    if not call.formula and (closed := trace(call).closed):
+        return _against_own_forward(call, observed, closed)
     try:
         reference = reference_for(call, observed)
     except Unsupported as error:
-        raise Unsupported(f"{error}{'' if call.formula else '; pass a plain-torch formula as reference='}") from error
+        if call.formula:
+            raise
+        return _against_own_forward(call, observed, str(error))
     if isinstance(call.formula, _GraphReader) and not reference.keeps_strides:
         missing = [name for name in observed.gradients if name not in (call.formula.reached or ())]
         if unused := [n for n in missing if observed.gradients[n].any() and not reference.exact.gradients[n].any()]:
@@ -141,7 +158,8 @@ def check(
 
     Tensors are taken as given, in dtype, strides and device, and neither they nor the global generators are changed.
     `grad_output` has the form of the result, with None for an output to leave out; by default it is drawn.
-    `reference` takes the same arguments and runs in float64. It is needed where `fn` itself cannot.
+    `reference` takes the same arguments and runs in float64. Without one, native code, such as a Triton kernel, is
+    held against its own forward, which is less sharp.
     `derivative=False` is for a gradient that is by design not the derivative, such as a straight-through one.
     """
     started = time.perf_counter()

@@ -184,15 +184,15 @@ def test_stock_layers_pass(make, dtype):
     assert found.status == "pass", found.message
 
 
-def test_a_kernel_that_cannot_run_in_float64_needs_a_reference():
+def test_a_kernel_that_cannot_run_in_float64_is_held_to_its_forward_or_a_reference():
     def kernel(x, factor):
         if x.dtype != torch.float32:
             raise TypeError("float32 only")
         return spoiled(lambda g: g * factor)(x).exp()
 
-    report = gradlint.check(kernel, leaf(9), 1.0)
-    assert not report.ok and report.results[0].status == "skip"
-    assert "float32 only" in report.results[0].message and "reference=" in report.results[0].message
+    assert [result(kernel, leaf(9), factor).status for factor in (1.0, 2.0)] == ["pass", "fail"]
+    found = result(kernel, leaf(9), 1.0, derivative=False)
+    assert found.status == "skip" and "float32 only" in found.message and "reference=" in found.message
     assert gradlint.check(kernel, leaf(9), 1.0, reference=lambda x, _: x.exp()).ok
     assert result(kernel, leaf(9), 2.0, reference=lambda x, _: x.exp()).gradients[0].ratio == pytest.approx(2)
 
@@ -218,7 +218,7 @@ def test_a_label_that_requires_a_gradient_does_not_hide_a_wrong_formula():
         (torch.argmax, leaf(3), "no output depends"),
         (torch.sin, leaf(0), "empty"),
         (lambda x: (-x.abs()).sqrt(), leaf(3), "not finite"),
-        (lambda x: x * x.detach().view(torch.int32), leaf(3), "reinterprets the bits"),
+        (lambda x: x * (x.detach().view(torch.int32) % 7), leaf(30), "reinterprets the bits"),
         (torch.Tensor.to_dense, torch.eye(2).to_sparse().requires_grad_(), "sparse"),
     ],
 )

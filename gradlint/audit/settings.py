@@ -9,8 +9,8 @@ from gradlint.audit.references import Formulas, References
 from gradlint.errors import InputError
 
 
-class Stop(BaseException):
-    """Ends the program after its last step. It is not an Exception, so a training loop does not catch it."""
+class Stop(SystemExit):
+    """Ends the program after its last step, with status 0. It is no Exception, so a training loop does not catch it."""
 
 
 @dataclass(frozen=True)

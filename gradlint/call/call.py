@@ -11,7 +11,7 @@ import torch
 from torch import Tensor
 
 from gradlint.call.layouts import dirty_memory, sizes_like
-from gradlint.call.replay import GradOutput, Named, replay
+from gradlint.call.replay import GradOutput, Named, named_tensors, replay
 from gradlint.call.tensors import strided_copy
 from gradlint.device.backends import backend_of
 from gradlint.device.fallback import cpu_fallbacks
@@ -59,6 +59,8 @@ class Call:
 
     # How it runs. An input that is missing from `placement` runs on the device where it is.
     placement: Mapping[str, torch.device] = field(default_factory=dict)
+    # These inputs are on their device already, and `fn` is known not to change them, so a run does not copy them.
+    read_only: Collection[str] = ()
     autocast: torch.dtype | None = None
     compile: bool = False
     # `fn` is the user's, and may use `torch.compile` by itself.
@@ -101,14 +103,27 @@ class Call:
         with self.context(), new_memory_holds(self.new_memory) if on_host else nullcontext():
             return self._run()
 
+    def forward(self, changed: Named) -> Named:
+        """Returns the outputs alone, with these tensors in place of some inputs. It may overwrite those tensors."""
+        leaves = {name: self._leaf(name, changed.get(name)) for name in self.inputs}
+        if self.generators:
+            self.generators.restore()
+        autocast = torch.autocast(*self.autocast_region, cache_enabled=False) if self.autocast_region else nullcontext()
+        # Autograd stays on, since a kernel may take another path without it.
+        with self.context(), torch.enable_grad(), autocast:
+            return {name: output.detach() for name, output in named_tensors(self.fn(**leaves)).items()}
+
+    def _leaf(self, name: str, values: Tensor | None = None) -> Tensor:
+        tensor = self.inputs[name]
+        if values is None:
+            values = tensor if name in self.read_only else strided_copy(tensor, device=self.placement.get(name))
+        return values.detach().requires_grad_(tensor.requires_grad)
+
     def _run(self) -> Run:
         if self.earlier is not None:
             with suppress(Exception):  # that shape is another case's business
                 self.earlier._run()
-        leaves = {
-            name: strided_copy(tensor, device=self.placement.get(name)).requires_grad_(tensor.requires_grad)
-            for name, tensor in self.inputs.items()
-        }
+        leaves = {name: self._leaf(name) for name in self.inputs}
         grad_outputs: Named = {}
 
         def copied_grad_output(name: str, output: Tensor) -> Tensor | None:

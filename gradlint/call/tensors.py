@@ -49,6 +49,25 @@ def address(tensor: Tensor) -> int:
         return storage_identity(tensor) if backend_of(tensor.device).is_lazy else 0
 
 
+def storage_of(tensor: Tensor) -> torch.UntypedStorage | None:
+    """Returns the storage of a dense tensor that has memory of its own, and None for any other."""
+    if type(tensor) not in (Tensor, torch.nn.Parameter) or tensor.is_nested or tensor.is_quantized:
+        return None
+    try:
+        storage = tensor.untyped_storage()
+        return storage if storage.data_ptr() else None
+    except RuntimeError:  # It is sparse, lazy, or one of autograd's zero tensors.
+        return None
+
+
+def tensors_among(value: Any) -> list[Tensor]:
+    """Returns the tensors in an op's arguments or results. It is several times as fast as pytree."""
+    if isinstance(value, Tensor):
+        return [value]
+    parts = value.values() if isinstance(value, dict) else value if isinstance(value, tuple | list) else ()
+    return [tensor for part in parts for tensor in tensors_among(part)]
+
+
 def strided_copy(values: Tensor, like: Tensor | None = None, device: torch.device | None = None) -> Tensor:
     """Returns a copy with the strides and the alignment of `like`, which by default is `values` itself.
 

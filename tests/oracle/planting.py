@@ -60,3 +60,21 @@ def line_in(message):
     """Returns the source line that a message names."""
     path, number = re.search(r" at (\S+):(\d+)", message).groups()
     return linecache.getline(path, int(number))
+
+
+def closed(formula, change=lambda gradient: gradient):
+    """A Function of one tensor that takes a pointer, as a kernel does, and works in float32 inside.
+
+    Its backward applies `change` to the gradient.
+    """
+
+    def forward(x):
+        assert x.data_ptr() and x.dtype != torch.float64
+        return formula(x.float()).to(x.dtype)
+
+    def backward(g, x):
+        with torch.enable_grad():
+            wide = x.detach().float().requires_grad_()
+            return change(torch.autograd.grad(formula(wide), wide, g.float())[0].clone()).to(x.dtype)
+
+    return custom(forward, backward)

@@ -50,7 +50,7 @@ def float32_loss(factor):
     """Sums in float32 where no mode can see it, as a Triton kernel does."""
 
     def forward(x):
-        return x.new_tensor(float(numpy.sum(numpy.exp(x.detach().numpy().astype("float32")))))
+        return x.new_tensor(float(numpy.sum(numpy.exp(numpy.array(x.tolist(), "float32")))))
 
     return custom(forward, lambda g, x: factor * g * x.exp())
 

@@ -1,0 +1,133 @@
+"""Finds out whether a call is closed, which means that it runs native code that no dispatch mode can see into.
+
+Such code may take a pointer for granted. Float64 values would give it nonsense, and host memory would give a GPU an
+illegal address, which ends the program. So this run, on the call's own device and dtypes, comes before any other.
+"""
+
+from __future__ import annotations
+
+import sys
+import threading
+from collections.abc import Iterator
+from contextlib import ExitStack, contextmanager
+from dataclasses import dataclass, replace
+from typing import Any, NamedTuple
+from unittest.mock import patch
+from weakref import WeakKeyDictionary
+
+import torch
+from torch import Tensor
+
+from gradlint.call.call import Call, Run
+from gradlint.call.tensors import storage_of, tensors_among
+from gradlint.op_rules.namespaces import is_foreign
+from gradlint.torch_private import EagerDispatchMode, eagerly, in_backward, in_function_forward, unobserved
+
+# A checksum covers at most this many elements of a storage, evenly spaced, so that a loop over rows stays cheap.
+_MOST_SUMMED = 1 << 16
+_INTEGERS = {1: torch.uint8, 2: torch.int16, 4: torch.int32, 8: torch.int64}
+_HIDDEN_WRITE = "it uses memory that no torch op wrote"
+
+
+@dataclass(frozen=True)
+class Trace:
+    # This says why the call is closed, and is empty if it is open.
+    closed: str
+    # This is what the traced run gave, if it ran to its end.
+    run: Run | None = None
+
+
+class _Checksum(NamedTuple):
+    # The width and the number of the storage's elements. Sums over other elements cannot be compared.
+    extent: tuple[int, int]
+    # The sum of their bits, which stays on the device.
+    total: Tensor
+
+
+def _checksum(tensor: Tensor, storage: torch.UntypedStorage) -> _Checksum | None:
+    width = tensor.element_size()
+    if width not in _INTEGERS or tensor.is_conj() or tensor.is_neg():
+        return None
+    count = storage.nbytes() // width
+    step = (count // _MOST_SUMMED) | 1
+    sample = tensor.detach().as_strided((count // step,), (step,), 0)
+    return _Checksum((width, count), sample.view(_INTEGERS[width]).sum())
+
+
+def _by_storage(tensors: list[Tensor]) -> dict[torch.UntypedStorage, Tensor]:
+    return {storage: tensor for tensor in tensors if (storage := storage_of(tensor)) is not None}
+
+
+class _Tracer(EagerDispatchMode):
+    """Keeps a checksum of each storage that an op has touched. One that changes between ops was written natively."""
+
+    def __init__(self) -> None:
+        super().__init__()
+        self.closed = ""
+        self._checksums: WeakKeyDictionary[Any, _Checksum | None] = WeakKeyDictionary()
+        # For each device, whether any checksum has changed. It is read once, since each read waits for the device.
+        self._changed: dict[torch.device, Tensor] = {}
+
+    def _verify(self, tensors: list[Tensor]) -> None:
+        for storage, tensor in _by_storage(tensors).items():
+            before = self._checksums.get(storage)
+            if before and (now := _checksum(tensor, storage)) and now.extent == before.extent:
+                self._changed[tensor.device] = (now.total != before.total) | self._changed.get(tensor.device, False)
+
+    def finish(self, results: list[Tensor]) -> None:
+        self._verify(results)
+        # Memory that native code allocated cannot be resized. A tensor that the function captured can.
+        is_alien = any(not (storage.resizable() or storage in self._checksums) for storage in _by_storage(results))
+        if is_alien or any(self._changed.values()):
+            self.closed = self.closed or _HIDDEN_WRITE
+
+    def __torch_dispatch__(self, op: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
+        if is_foreign(op):
+            self.closed = self.closed or f"it calls the custom op {op.name()}"
+        if self.closed:
+            return op(*args, **(kwargs or {}))
+        given = tensors_among((args, kwargs))
+        with unobserved():
+            self._verify(given)
+        result = op(*args, **(kwargs or {}))
+        with unobserved():
+            # Some ops write to arguments without saying so, as batch norm does to its running statistics.
+            for storage, tensor in _by_storage([*given, *tensors_among(result)]).items():
+                self._checksums[storage] = _checksum(tensor, storage)
+        return result
+
+    @contextmanager
+    def watching_pointers(self) -> Iterator[None]:
+        """Patches the methods that hand out a tensor's memory. A function mode would miss the backward pass."""
+        thread = threading.get_ident()
+
+        def watched(name: str, anywhere: bool) -> Any:
+            original = getattr(Tensor, name)
+
+            def method(tensor: Tensor, /, *args: Any, **kwargs: Any) -> Any:
+                package = sys._getframe(1).f_globals.get("__name__", "").partition(".")[0]
+                is_ours = threading.get_ident() == thread or in_backward()
+                counts = anywhere or in_function_forward() or in_backward()
+                if is_ours and counts and package not in ("torch", "gradlint"):
+                    self.closed = self.closed or f"it takes a tensor's memory with {name}()"
+                return original(tensor, *args, **kwargs)
+
+            return method
+
+        with ExitStack() as stack:
+            # Outside a custom Function, an array is no part of any gradient.
+            for name, anywhere in (("data_ptr", True), ("__dlpack__", True), ("numpy", False), ("__array__", False)):
+                stack.enter_context(patch.object(Tensor, name, watched(name, anywhere)))
+            yield
+
+
+def trace(call: Call) -> Trace:
+    """Runs the call once more as it was given, eagerly, and watches for native code in its forward and backward."""
+    tracer = _Tracer()
+    try:
+        with eagerly(), tracer.watching_pointers(), tracer:
+            run = replace(call, compile=False, earlier=None).run()
+    except Exception:
+        return Trace(tracer.closed or "its ops cannot be traced")
+    tracer.finish([*run.outputs.values(), *run.gradients.values()])
+    return Trace(tracer.closed, run)
