@@ -4,7 +4,7 @@ import pytest
 import torch
 import torch.nn.functional as F
 
-from benchmarks.audit_faults import FAULTS, spoiling
+from benchmarks.audit_spoiling import FAULTS, Spoiling
 from gradlint.audit.capture.copies import TOO_BIG
 
 aten = torch.ops.aten
@@ -63,6 +63,11 @@ def program(fn, *shapes, steps=1, dtype=torch.float32):
         optimizer.step()
 
 
+def spoiled_program(spoiling, *arguments, **options):
+    with spoiling:
+        program(*arguments, **options)
+
+
 def result_of(name, report):
     [result] = [result for result in report.results if result.op == name.split()[0]]
     return result
@@ -87,8 +92,8 @@ def test_a_fault_in_any_part_of_any_gradient_is_found(audit, name, fault, dtype)
     if (name, dtype) == ("cross_entropy", torch.bfloat16):
         fn = partial(F.cross_entropy, target=LABELS)
     for shape in set(shapes):
-        with spoiling(FAULTS[fault], lambda gradient, shape=shape: gradient.shape == shape):
-            report = audit(lambda: program(fn, *shapes, dtype=dtype), memory=8)
+        spoiling = Spoiling({name: FAULTS[fault]}, lambda gradient, shape=shape: gradient.shape == shape)
+        report = audit(partial(spoiled_program, spoiling, fn, *shapes, dtype=dtype), memory=8)
         assert result_of(name, report).status == "fail", shape
 
 
@@ -96,8 +101,8 @@ def test_one_wrong_element_of_a_large_product_is_found_and_placed(audit):
     def one_element(gradient):
         gradient[777, 13] *= 1.01
 
-    with spoiling(one_element, lambda gradient: gradient.shape == (1200, 48)):
-        [finding] = audit(lambda: program(F.linear, (1200, 48), (256, 48)), memory=8).findings
+    spoiling = Spoiling({"linear": one_element}, lambda gradient: gradient.shape == (1200, 48))
+    [finding] = audit(lambda: spoiled_program(spoiling, F.linear, (1200, 48), (256, 48)), memory=8).findings
     assert finding.op == "linear" and "worst block" in finding.message
 
 
