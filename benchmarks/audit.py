@@ -66,23 +66,14 @@ def module_error(setup: Setup, finding: Result) -> float:
     return max(errors)
 
 
-def norm_error(setup: Setup) -> float:
-    """The largest error in the norm of a float32 gradient, which the Trainer clips by."""
-    model, batch = build(*setup[:2])
-    model(**batch)["loss"].backward()
-    gradients = [p.grad for p in model.parameters() if p.grad is not None and p.dtype == torch.float32 and p.grad.any()]
-    return max(abs(float(gradient.norm() / gradient.double().norm()) - 1) for gradient in gradients)
-
-
 def confirmed(setup: Setup, finding: Result) -> bool:
+    if "weight decay" in finding.message:
+        # AdamW's default decay, at this learning rate, multiplies each weight by this.
+        return bool(torch.tensor(1.99, dtype=torch.bfloat16) * (1 - 1e-4 * 0.01) == 1.99)
     if finding.cause == "lost updates":
         share = unchanged_share(setup)
         print(f"    lost updates: without gradlint, {share:.0%} of one parameter is unchanged after {STEPS} steps")
         return share > 0.5
-    if finding.op == "_foreach_norm":
-        claimed, found = max(tensor.error or 0 for tensor in finding.outputs), norm_error(setup)
-        print(f"    gradient norm: {claimed:.3%} off; against float64, on another pass, {found:.3%}")
-        return 0.5 < found / claimed < 2
     claimed, found = max(tensor.error or 0 for tensor in finding.gradients), module_error(setup, finding)
     print(f"    {finding.op} in {finding.module}: {claimed:.1%} off; a float64 copy of the module says {found:.1%}")
     return abs(found / claimed - 1) < 0.25

@@ -160,7 +160,8 @@ def _verdict_on_shards(capture: Capture, memory: int) -> Verdict:
     """Judges a call on DTensors, which is the same call on local shards unless they were redistributed on the way."""
     if _has_local_shapes(capture):
         verdict = _verdict(capture, memory)
-        if verdict.status == "pass" or (verdict.status in FINDINGS and not capture.call.gives_partial_sum):
+        may_have_summed = capture.call.takes_partial_sum or capture.call.gives_partial_sum
+        if verdict.status == "pass" or (verdict.status in FINDINGS and not may_have_summed):
             return verdict
     try:
         _rerun(capture)

@@ -66,5 +66,7 @@ def outcome(report: ReportRecord, fail_on: FailOn, changes: Changes | None = Non
     if fail_on.trips(statuses):
         return Outcome(ExitStatus.FINDINGS, "new or worse findings")
     if changes.newly_skipped:
-        return Outcome(ExitStatus.UNJUDGED, "cases that were judged before now skip")
+        is_audit = report.coverage is not None
+        meaning = "a call is newly unjudged" if is_audit else "cases that were judged before now skip"
+        return Outcome(ExitStatus.UNJUDGED, meaning)
     return Outcome(ExitStatus.OK, "--fail-on never" if FailOn.fail.trips(statuses) else "no new failure")

@@ -79,6 +79,9 @@ class Invocation:
         # A copy holds a complex number as two real ones, and only this rank's shard of a DTensor.
         self.complex_inputs = {label for label, tensor in self._tensors.items() if tensor.is_complex()}
         self.is_sharded = any(hasattr(tensor, "placements") for tensor in self._tensors.values())
+        # It was given a DTensor whose value is a sum over the ranks, which it may make first, with no change of shape.
+        placements = (each for tensor in self._tensors.values() for each in getattr(tensor, "placements", ()))
+        self.takes_partial_sum = any(each.is_partial() for each in placements)
         # It returned a DTensor whose value is a sum over the ranks, still to be made.
         self.gives_partial_sum = False
         self.device = device_of(self._tensors.values())

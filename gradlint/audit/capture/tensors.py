@@ -37,7 +37,11 @@ def is_plain(tensor: Tensor) -> bool:
 
 def local_shard(tensor: Tensor) -> Tensor:
     """Returns this rank's shard of a DTensor, and any other tensor as it is."""
-    return tensor.detach().to_local() if hasattr(tensor, "to_local") else tensor  # type: ignore[attr-defined]
+    if not hasattr(tensor, "to_local"):
+        return tensor
+    # Any op on the DTensor itself may make a collective. Even `detach` does, on a norm that is still to be reduced.
+    with torch.no_grad():
+        return tensor.to_local().detach()
 
 
 def plain(tensor: Tensor) -> Tensor:

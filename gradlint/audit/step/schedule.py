@@ -89,7 +89,7 @@ class Schedule:
         elapsed = time.perf_counter() - max(self._step_began, context.training_began or 0)
         self.recorder.end_step()
         # Cold caches and the hooks slow the program, so until a plain step is timed, half of that stands for one.
-        plain = self._plain_seconds or (elapsed - context.own_seconds) / 2
+        plain = self._plain_seconds or max(elapsed - context.own_seconds, elapsed / 10) / 2
         self.queue.run_jobs(math.inf if self.queue.every_use else (1 + context.settings.budget) * plain - elapsed)
 
     def end_step(self) -> None:

@@ -69,7 +69,8 @@ def _notes(changes: Changes) -> list[str]:
 def _items(changes: Changes) -> list[Item]:
     items = [Item(change.kind, _sentence(change), _command(change)) for change in changes.changes]
     for reason, results in summary.skips(changes.newly_skipped).items():
-        items.append(Item("skipped", wording.folded(f"judged before, and now skipped: {reason}", results)))
+        lead = "newly unjudged" if results[0].unjudged else "judged before, and now skipped"
+        items.append(Item("skipped", wording.folded(f"{lead}: {reason}", results)))
     return items + [Item("note", note) for note in _notes(changes)]
 
 
