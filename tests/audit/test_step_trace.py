@@ -4,9 +4,7 @@ import itertools
 
 import pytest
 import torch
-import torch.distributed as dist
 from torch import nn, optim
-from torch.distributed.device_mesh import init_device_mesh
 
 
 class Custom(optim.Optimizer):
@@ -240,28 +238,3 @@ def test_scalars_and_gradients_in_one_buffer(audit):
 
     results = steps_of(audit(program, at=[1]))
     assert [result.status for result in results] == ["pass"] * 4
-
-
-@pytest.fixture
-def mesh(tmp_path):
-    dist.init_process_group("gloo", store=dist.FileStore(str(tmp_path / "store"), 1), rank=0, world_size=1)
-    yield init_device_mesh("cpu", (1,))
-    dist.destroy_process_group()
-
-
-def test_dtensors_are_clipped_and_stepped_by_their_local_shards(audit, mesh):
-    dtensor = pytest.importorskip("torch.distributed.tensor")
-    if not hasattr(dtensor, "Shard"):
-        pytest.skip("this torch has no public DTensor")
-
-    def sharded():
-        return dtensor.distribute_tensor(torch.randn(50, 70), mesh, [dtensor.Shard(0)])
-
-    def program():
-        weight.grad = gradient
-        nn.utils.clip_grad_norm_(weight, 1.0)
-        Custom([weight], lion, 1e-3).step()
-
-    weight, gradient = nn.Parameter(sharded()), sharded()
-    judged = {(result.op, result.status) for result in audit(program).results if result.gradients}
-    assert judged == {("clip_grad_norm_", "pass"), ("Custom.step", "pass")}

@@ -44,7 +44,8 @@ def _hooked(mode: RecordingMode, name: str, body: Callable[..., Any]) -> Callabl
             bound.arguments[first] = (tensor for tensor in tensors)
         with mode.suspended():
             clipping = context.guarded(record_clipping)(context, name, tensors, bound.arguments)
-            result = body(*bound.args, **bound.kwargs)
+            with clipping.watching() if clipping else nullcontext():
+                result = body(*bound.args, **bound.kwargs)
             if clipping:
                 context.guarded(clipping.finish)(result)
         return result

@@ -15,7 +15,7 @@ from torch import Tensor
 from torch.overrides import TorchFunctionMode
 
 from gradlint.audit.capture.invocation import Invocation
-from gradlint.audit.optimizer.trace import StepTrace, tensors_in
+from gradlint.audit.optimizer.trace import StepTrace, tensor_leaves
 from gradlint.audit.step.recorder import Recorder
 from gradlint.op_rules.names import public_name
 from gradlint.op_rules.watched import is_watched
@@ -88,7 +88,7 @@ class RecordingMode(TorchFunctionMode):
         """A step that raised leaves its trace behind, and some steps make forward and backward passes of their own."""
         if self.in_backward or not optimizer_step_depth():
             return False
-        return not (torch.is_grad_enabled() and any(tensor.requires_grad for tensor in tensors_in(args, kwargs)))
+        return not (torch.is_grad_enabled() and any(tensor.requires_grad for tensor in tensor_leaves(args, kwargs)))
 
     def _record_in_step(self, fn: Any, args: Any, kwargs: Any) -> Any:
         if self.recorder.over_limit:

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 from collections import defaultdict
 from collections.abc import Mapping
+from contextlib import AbstractContextManager, nullcontext
 from functools import partial
 from typing import Any
 
@@ -12,18 +13,18 @@ from torch import Tensor
 
 from gradlint.audit.capture.tensors import is_plain, local_shard, nonfinite_kind
 from gradlint.audit.coverage.call_site import IGNORED, CallSite, Job
-from gradlint.audit.optimizer.norms import ExactNorm
+from gradlint.audit.optimizer.norms import ExactNorm, ShardNorms
 from gradlint.audit.optimizer.sampling import sample
 from gradlint.audit.optimizer.verdicts import judge_samples, worst_verdict
 from gradlint.audit.step.context import AuditContext
 from gradlint.call.isolation import isolated
 from gradlint.call.replay import Named
 from gradlint.oracle.judge import Verdict
-from gradlint.torch_private import holds_local_norm
 
 _ROW_ELEMENTS = 256
 _NAME = "the clipped gradient"
-_ACROSS_RANKS = "its total norm is made of parts from other ranks, and a collective is never made twice"
+_ACROSS_RANKS = "its total norm is made of parts from other ranks, and this rank's own part was not seen"
+_OWN_PART = "of the total norm, this rank's part was judged, and not the sum over the ranks"
 _ONE_FACTOR = "the norm over all ranks is not known here, so the gradients were only held to one common factor"
 
 
@@ -40,19 +41,6 @@ def _is_partial(tensor: Tensor) -> bool:
     return any(placement.is_partial() for placement in getattr(tensor, "placements", ()))
 
 
-def _is_norm_of_local_shards(total: Tensor, gradients: list[Tensor]) -> bool:
-    """Returns whether this rank's value of `total` depends on no other rank. That is always so without DTensors."""
-    mesh = getattr(total, "device_mesh", None)
-    if any(getattr(gradient, "device_mesh", None) != mesh or _is_partial(gradient) for gradient in gradients):
-        return False
-    for dim, placement in enumerate(getattr(total, "placements", ())):
-        is_whole = {gradient.placements[dim].is_replicate() for gradient in gradients}  # type: ignore[attr-defined]
-        is_local = is_whole == {True} if placement.is_replicate() else holds_local_norm(placement) and not any(is_whole)
-        if not (is_local or mesh.size(dim) == 1):  # type: ignore[union-attr]
-            return False
-    return True
-
-
 def _coefficient(max_norm: float, total_norm: Tensor) -> Tensor:
     return (max_norm / (total_norm + 1e-6)).clamp(max=1.0)
 
@@ -61,7 +49,7 @@ class RecordedClipping:
     """One call of a clipping function. Its `arguments` say whether it takes a norm, scales or clamps."""
 
     def __init__(self, context: AuditContext, job: partial[Job], gradients: list[Tensor], arguments: Mapping[str, Any]):
-        self.queue, self._job, self._gradients = context.queue, job, gradients
+        self.queue, self._job = context.queue, job
         self._max_norm = float(arguments["max_norm"]) if "max_norm" in arguments else None
         self._clip_value = float(arguments["clip_value"]) if "clip_value" in arguments else None
         self._given_norm = arguments.get("total_norm")
@@ -69,18 +57,25 @@ class RecordedClipping:
         self._exact_norm = ExactNorm(self._shards, float(arguments["norm_type"])) if "norm_type" in arguments else None
         changes_gradients = self._max_norm is not None or self._clip_value is not None
         self._before = _sample_rows(self._shards) if changes_gradients else {}
+        is_sharded = any(hasattr(gradient, "placements") for gradient in gradients)
+        self._shard_norms = ShardNorms(gradients) if is_sharded and self._exact_norm else None
+
+    def watching(self) -> AbstractContextManager[Any]:
+        """The call must run inside this block."""
+        return self._shard_norms or nullcontext()
 
     def finish(self, returned: Any) -> None:
         """Samples the gradients again, and queues the check, which keeps none of the program's tensors alive."""
         total: Any = self._given_norm if returned is None else returned
         job, exact = self._job(self._check), self._exact_norm
         self._after = _sample_rows(self._shards) if self._before else {}
-        self._total = None if total is None else sample(torch.as_tensor(total)).reshape(())
-        self._total_is_partial = _is_partial(total)
-        if exact and not _is_norm_of_local_shards(total, self._gradients):
-            self.queue.list_unchecked(job.site.op, _ACROSS_RANKS)
-            self._exact_norm = None
-        self._gradients, self._shards, self._given_norm = [], [], None
+        self._total = self._norm = None if total is None else sample(torch.as_tensor(total)).reshape(())
+        self._total_is_partial, self._note = _is_partial(total), ""
+        if exact and self._shard_norms:
+            self._norm, self._note = self._shard_norms.joined(exact.order), _OWN_PART
+            if self._norm is None:
+                self.queue.list_unchecked(job.site.op, _ACROSS_RANKS)
+        self._shards, self._given_norm, self._shard_norms = [], None, None
         job.site.turn += 1
         if (exact and not exact.is_finite) or any(map(nonfinite_kind, self._before.values())):
             job.site.try_again("its inputs were not finite", uses_attempt=True)
@@ -90,8 +85,8 @@ class RecordedClipping:
     def _check(self) -> dict[str, Any]:
         with isolated(None):
             verdicts = [self._judge_rows(self._before[dtype], after) for dtype, after in self._after.items()]
-            if self._exact_norm and self._total is not None:
-                verdicts.insert(0, self._exact_norm.verdict(self._total))
+            if self._exact_norm and self._norm is not None:
+                verdicts.insert(0, self._exact_norm.verdict(self._norm).noting(self._note))
             return worst_verdict(verdicts or [Verdict("skip", message=_ACROSS_RANKS)]).fields()
 
     def _judge_rows(self, before: Tensor, after: Tensor) -> Verdict:

@@ -6,18 +6,24 @@ import math
 from collections import defaultdict
 from collections.abc import Iterator
 from dataclasses import replace
+from typing import Any
 
 import torch
 from torch import Tensor
 from torch.linalg import vector_norm
+from torch.overrides import TorchFunctionMode
 
+from gradlint.audit.capture.tensors import local_shard
+from gradlint.audit.optimizer.trace import tensor_leaves
 from gradlint.audit.optimizer.verdicts import judge_samples
 from gradlint.call.replay import Named
 from gradlint.device.float64 import has_sound_float64
+from gradlint.op_rules.step_ops import base_name
 from gradlint.oracle import constants
 from gradlint.oracle.chunks import CHUNK
 from gradlint.oracle.judge import Verdict
 from gradlint.results import FINDINGS, Cause
+from gradlint.torch_private import holds_local_norm
 
 NAME = "the total norm"
 # An accelerator holds this many elements in float64 at a time. Its memory is fullest just after a backward pass.
@@ -43,6 +49,36 @@ def _exact_norm(tensors: list[Tensor], order: float) -> float:
         for piece in _pieces(tensor, _DEVICE_CHUNK if on_device else CHUNK):
             norms.append(float(vector_norm((piece if on_device else piece.cpu()).double(), order)))
     return float(vector_norm(torch.tensor(norms, dtype=torch.float64, device="cpu"), order))
+
+
+class ShardNorms(TorchFunctionMode):
+    """Keeps the norms that torch takes of these DTensors, each of which is that of a local shard until it is reduced.
+
+    The total needs a collective, which is never made twice, so only these can be judged.
+    """
+
+    def __init__(self, gradients: list[Tensor]) -> None:
+        super().__init__()
+        self._gradients = gradients
+        self._norms: dict[int, Tensor] = {}
+
+    def __torch_function__(self, fn: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
+        result = fn(*args, **(kwargs or {}))
+        if base_name(fn) in ("norm", "linalg_vector_norm") and args:
+            self._norms |= zip(map(id, tensor_leaves(args[0])), tensor_leaves(result), strict=False)
+        return result
+
+    def joined(self, order: float) -> Tensor | None:
+        """Returns the norm of those norms, or None if one of them was not seen or is not this rank's alone."""
+        values = []
+        for gradient in self._gradients:
+            if (norm := self._norms.get(id(gradient))) is None:
+                return None
+            placements = zip(getattr(gradient, "placements", ()), getattr(norm, "placements", ()), strict=True)
+            if not all(split.is_replicate() or holds_local_norm(reduced) for split, reduced in placements):
+                return None
+            values.append(float(local_shard(norm)))
+        return vector_norm(torch.tensor(values, dtype=torch.float64, device="cpu"), order)
 
 
 class ExactNorm:
@@ -86,7 +122,7 @@ class ExactNorm:
         clipping by as much, so it is a note up to 1%, and a `warn` beyond.
         """
         [found] = verdict.gradients
-        # Measured drift stays under a hundredth of its bound, since kernels keep several sums, and terms are unlike.
+        # Real drift stays far below its bound, since kernels keep several sums, and the terms are not all alike.
         most = self.longest * constants.DRIFT_PER_TERM / 32
         if math.isinf(self.order) or found.ratio is None or not 0 < 1 - found.ratio <= most:
             return verdict

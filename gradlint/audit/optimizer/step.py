@@ -15,7 +15,7 @@ from gradlint.audit.capture.tensors import is_plain, local_shard, nonfinite_kind
 from gradlint.audit.coverage.call_site import IGNORED, CallSite, Job
 from gradlint.audit.optimizer.lost_updates import LostUpdates, MeasuredParam
 from gradlint.audit.optimizer.sampling import sample
-from gradlint.audit.optimizer.trace import StepTrace, tensors_in
+from gradlint.audit.optimizer.trace import StepTrace, tensor_leaves
 from gradlint.audit.optimizer.updates import FormulaUpdate, TracedUpdate, Update
 from gradlint.audit.step.context import AuditContext
 from gradlint.call.isolation import isolated
@@ -98,7 +98,7 @@ class RecordedStep:
         before = {"param": sample(param), "grad": sample(param.grad) / float(self._scale or 1)}
         # A gradient that is placed otherwise than its DTensor is exchanged between ranks within the step.
         if not self._formula or getattr(param, "placements", None) != getattr(param.grad, "placements", None):
-            return TracedUpdate(before, self._trace.follow(param, tensors_in(param.grad, state)))
+            return TracedUpdate(before, self._trace.follow(param, tensor_leaves(param.grad, state)))
         tensors = _sample_state(state, param)
         numbers = {name: float(value) for name, value in state.items() if name not in tensors and value is not None}
         options = {name: _as_numbers(value) for name, value in group.items() if name not in ("params", "param_names")}
@@ -112,7 +112,7 @@ class RecordedStep:
     def follow_new_gradients(self) -> None:
         """Call this when the step has run its closure again."""
         for param in self._trace.params:
-            self._trace.follow(param, tensors_in(param.grad))
+            self._trace.follow(param, tensor_leaves(param.grad))
 
     def stop_watching(self) -> None:
         """Stops looking for ops that fall back to the CPU. It must be called even if the step raised."""

@@ -77,7 +77,7 @@ class _Part(NamedTuple):
     op: SampledOp | None
 
 
-def tensors_in(*values: Any) -> list[Tensor]:
+def tensor_leaves(*values: Any) -> list[Tensor]:
     return [leaf for leaf in tree_flatten(values)[0] if isinstance(leaf, Tensor)]
 
 
@@ -101,7 +101,7 @@ def _split(fn: Any, args: Any, kwargs: dict[str, Any]) -> list[tuple[Any, dict[s
 def _run(fn: Any, arguments: Any, /, **operands: Tensor) -> Tensor:
     args, kwargs = tree_map_only(_Operand, lambda operand: operands[operand.name], arguments)
     # A foreach op returns a list, or nothing if it works in place.
-    return tensors_in(fn(*args, **kwargs), args)[0]
+    return tensor_leaves(fn(*args, **kwargs), args)[0]
 
 
 def _copy(source: Tensor) -> Tensor:
@@ -135,12 +135,12 @@ def _sample_operands(fn: Any, args: Any, kwargs: dict[str, Any]) -> SampledOp | 
     """Starts to note an op, or returns None if samples would not show what it does."""
     kind, name = op_kind(fn), public_name(fn)
     arguments = args, {key: value for key, value in kwargs.items() if key != "out"}
-    tensors = tensors_in(arguments)
+    tensors = tensor_leaves(arguments)
     if kind is OpKind.COPY:
         tensors = [tensors[base_name(fn) == "copy"]]
     elif kind is not OpKind.ELEMENTWISE or (name in ELEMENTWISE_ON_PAIRS and len(tensors) < 2):
         return None
-    if not (all(map(_can_sample, tensors)) and _needs_only_local_shards(tensors_in(args, kwargs))):
+    if not (all(map(_can_sample, tensors)) and _needs_only_local_shards(tensor_leaves(args, kwargs))):
         return None
     shards = [local_shard(tensor).detach() for tensor in tensors]
     try:
@@ -204,14 +204,14 @@ class StepTrace:
     def _before_call(self, fn: Any, args: Any, kwargs: dict[str, Any]) -> list[_Part]:
         parts = []
         for place, (own_args, own_kwargs) in enumerate(_split(fn, args, kwargs)):
-            tensors = tensors_in(own_args, own_kwargs)
+            tensors = tensor_leaves(own_args, own_kwargs)
             if (param := self._owner(tensors)) is None:
                 continue
             trace, name = self.params[param], public_name(fn)
             if len(trace.ops) >= MOST_OPS:
                 trace.missed_ops.add(f"what follows its first {MOST_OPS} ops")
                 continue
-            destination = tensors[0] if name.endswith("_") else next(iter(tensors_in(own_kwargs.get("out"))), None)
+            destination = tensors[0] if name.endswith("_") else next(iter(tensor_leaves(own_kwargs.get("out"))), None)
             op = _sample_operands(fn, own_args, own_kwargs)
             if op and destination is not None and _can_sample(destination) and _is_same_memory(destination, param):
                 op = op._replace(overwritten=sample(destination))
@@ -226,7 +226,7 @@ class StepTrace:
             if destination is not None:
                 results = [destination]
             else:
-                results = tensors_in(returned[place] if is_foreach else returned)
+                results = tensor_leaves(returned[place] if is_foreach else returned)
             for result in results:
                 self._adopt(result, param)
             if op and results and results[0].is_floating_point():
