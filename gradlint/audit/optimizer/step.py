@@ -41,6 +41,15 @@ def _sample_state(state: Any, param: Tensor) -> Named:
     return {name: sample(t) for name, t in shards.items() if is_plain(t) and t.shape == shape and t.element_size() > 1}
 
 
+def _obstacle(param: Tensor, gradient: Tensor) -> str:
+    """Returns why the step of a parameter cannot be checked, or an empty string if it can."""
+    if not (is_plain(local_shard(param)) and is_plain(local_shard(gradient))):
+        return "a parameter or its gradient is sparse, complex or subclassed"
+    if getattr(param, "placements", None) != getattr(gradient, "placements", None):
+        return "a gradient has other placements than its parameter, so the step exchanges it between ranks"
+    return ""
+
+
 class _Sampled(NamedTuple):
     site: CallSite
     location: Location
@@ -77,8 +86,8 @@ class RecordedStep:
             for param in group["params"]:
                 if param.grad is None or not local_shard(param).numel():
                     continue
-                if not (is_plain(local_shard(param)) and is_plain(local_shard(param.grad))):
-                    queue.list_unchecked(self.op, "a parameter or its gradient is sparse, complex or subclassed")
+                if obstacle := _obstacle(param, param.grad):
+                    queue.list_unchecked(self.op, obstacle)
                     continue
                 state, location = optimizer.state.get(param, {}), Location(context.locator.name_of(param), self.source)
                 # An unknown optimizer may keep its state anywhere.
@@ -96,8 +105,7 @@ class RecordedStep:
     def _begin_update(self, param: Tensor, group: dict[str, Any], state: Any) -> Update:
         assert param.grad is not None
         before = {"param": sample(param), "grad": sample(param.grad) / float(self._scale or 1)}
-        # A gradient that is placed otherwise than its DTensor is exchanged between ranks within the step.
-        if not self._formula or getattr(param, "placements", None) != getattr(param.grad, "placements", None):
+        if not self._formula:
             return TracedUpdate(before, self._trace.follow(param, tensor_leaves(param.grad, state)))
         tensors = _sample_state(state, param)
         numbers = {name: float(value) for name, value in state.items() if name not in tensors and value is not None}
