@@ -89,7 +89,9 @@ def _judged(call: Call, grad_outputs: _GradOutputs) -> Verdict:
         raise InputError(f"grad_output names {sorted(unknown)}, but the outputs are {list(observed.outputs)}")
     if not observed.grad_outputs:
         raise Unsupported("no output depends on a tensor that requires a gradient")
-    if not call.formula and (closed := trace(call).closed):
+    closed = trace(call).closed
+    call = replace(call, is_closed=bool(closed))
+    if closed and not call.formula:
         return _against_own_forward(call, observed, closed)
     try:
         reference = reference_for(call, observed)

@@ -10,7 +10,7 @@ from pydantic import BaseModel, ConfigDict, FailFast, Field, JsonValue, Validato
 
 Status = Literal["pass", "warn", "fail", "error", "skip"]
 Test = Literal["norm", "peak", "row", "slope", "zero"]
-Route = Literal["float64", "differences", "reference", "own forward"]
+Route = Literal["float64", "differences", "reference", "own forward", "eager"]
 
 # Worst first.
 STATUSES: tuple[Status, ...] = ("fail", "error", "warn", "skip", "pass")

@@ -333,3 +333,44 @@ def around_clipping(function: Any, wrap: Any) -> Iterator[None]:
 def holds_local_norm(placement: Any) -> bool:
     """Returns whether a DTensor with this placement holds, on each rank, the norm of that rank's shards."""
     return type(placement).__name__ == "_NormPartial" or getattr(placement, "reduce_op", None) == "max"
+
+
+def version_preserved(tensor: torch.Tensor) -> AbstractContextManager[Any]:
+    """When this block ends, autograd no longer counts the changes in place that the tensor had inside it."""
+    return torch.autograd.grad_mode._unsafe_preserve_version_counter(tensor)
+
+
+def replays_cuda_graphs(device: torch.device) -> bool:
+    """Returns whether compiled code has run as CUDA graphs on this device, as under `mode="reduce-overhead"`."""
+    trees = sys.modules.get("torch._inductor.cudagraph_trees")
+    if trees is None or device.type != "cuda":
+        return False
+    return trees.get_manager(device.index or 0, create_if_none_exists=False) is not None
+
+
+def example_value(node: torch.fx.Node) -> Any:
+    """Returns the fake result that Dynamo noted for a node of its graph, or None."""
+    return node.meta.get("example_value")
+
+
+def is_higher_order(op: Any) -> bool:
+    return isinstance(op, torch._ops.HigherOrderOperator)
+
+
+# These are the types of what TorchScript compiles.
+SCRIPT_CALLABLES: tuple[Any, Any] = (torch._C.ScriptMethod, torch._C.ScriptFunction)
+
+
+def script_module_tensors(module: Any) -> dict[str, torch.Tensor]:
+    """Returns the parameters and buffers of the `owner` of a TorchScript method, by their dotted paths."""
+    holders: list[Any] = [torch._C.ParameterDict(module), torch._C.BufferDict(module)]
+    own = (item for holder in holders for item in holder.items())
+    found = {name: tensor for name, tensor in own if isinstance(tensor, torch.Tensor)}
+    for prefix, child in torch._C.ModuleDict(module).items():
+        found |= {f"{prefix}.{name}": tensor for name, tensor in script_module_tensors(child).items()}
+    return found
+
+
+def unoptimized_copy(compiled: Any) -> Any:
+    """Returns a TorchScript function with the same graph and an executor of its own. A method's takes `self` first."""
+    return torch._C._create_function_from_graph(compiled.name, compiled.inlined_graph)

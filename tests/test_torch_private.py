@@ -332,3 +332,38 @@ def test_holds_local_norm_tells_a_partial_norm_from_a_partial_sum():
     math_ops = pytest.importorskip("torch.distributed.tensor._ops._math_ops")
     assert torch_private.holds_local_norm(math_ops._NormPartial(norm_type=2))
     assert not torch_private.holds_local_norm(math_ops.Partial())
+
+
+def test_a_preserved_version_lets_a_pending_backward_run():
+    x = torch.ones(3, requires_grad=True)
+    factor = torch.full((3,), 2.0)
+    product = (x * factor).sum()
+    with torch_private.version_preserved(factor):
+        factor.add_(0)
+    product.backward()
+    assert torch.equal(x.grad, factor)
+
+
+def test_the_host_replays_no_cuda_graph():
+    assert not torch_private.replays_cuda_graphs(torch.device("cpu"))
+
+
+def test_a_traced_node_has_an_example_value_and_a_higher_order_op_is_known():
+    def backend(graph, inputs):
+        values.extend(torch_private.example_value(node) for node in graph.graph.nodes if node.op != "output")
+        return graph
+
+    values = []
+    torch.compile(lambda x: x.detach() + 5, backend=backend)(torch.ones(2, requires_grad=True))
+    assert [value.requires_grad for value in values] == [True, False, False]
+    assert torch_private.is_higher_order(torch.ops.higher_order.cond)
+    assert not torch_private.is_higher_order(torch.ops.aten.add.Tensor)
+
+
+@pytest.mark.filterwarnings("ignore")
+def test_torchscript_shows_its_tensors_and_can_be_copied():
+    module = torch.jit.script(torch.nn.Sequential(torch.nn.Linear(2, 2), torch.nn.BatchNorm1d(2).eval()))
+    method, x = module.forward, torch.randn(3, 2)
+    assert isinstance(method, torch_private.SCRIPT_CALLABLES)
+    assert torch_private.script_module_tensors(method.owner).keys() == module.state_dict().keys()
+    assert torch.equal(torch_private.unoptimized_copy(method)(method.owner, x), module(x))

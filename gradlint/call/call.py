@@ -72,6 +72,8 @@ class Call:
     new_memory: int = NAN_BYTE
     # False where a run that is not needed could do harm: it would wait for other ranks, or change the user's state.
     may_rerun: bool = True
+    # It runs native code, which must get no dtype or device other than its own.
+    is_closed: bool = False
     # It adds up values from this many ranks.
     ranks: int = 1
     # The observed run was of compiled code, for which `fn` is the eager graph.

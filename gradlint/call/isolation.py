@@ -22,10 +22,16 @@ class Refused(BaseException):
     """This is not an Exception, so that neither the user's function nor the oracle carries on without the op."""
 
 
+class OutOfRoom(Refused):
+    pass
+
+
 class ReplayGuard(TorchDispatchMode):
     """Stops code that gradlint does not know from reaching other ranks, or from outgrowing the memory limit."""
 
-    def __init__(self, memory: int) -> None:
+    supports_higher_order_operators = True
+
+    def __init__(self, memory: float) -> None:
         super().__init__()
         self.process = psutil.Process()
         self.most, self.unmeasured = self.process.memory_info().rss + memory, 0
@@ -38,7 +44,7 @@ class ReplayGuard(TorchDispatchMode):
         if self.unmeasured > 1 << 18:
             self.unmeasured = 0
             if self.process.memory_info().rss > self.most:
-                raise Refused("its float64 run outgrows the memory limit")
+                raise OutOfRoom("its float64 run outgrows the memory limit")
         return result
 
 

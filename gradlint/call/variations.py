@@ -44,7 +44,7 @@ def in_float32(call: Call, run: Run) -> Call | None:
     def is_half(tensor: Tensor) -> bool:
         return tensor.dtype in (torch.float16, torch.bfloat16)
 
-    if not (call.autocast or any(map(is_half, call.inputs.values()))):
+    if call.is_closed or not (call.autocast or any(map(is_half, call.inputs.values()))):
         return None
     widened = _with_tensors(call, run, lambda t: strided_copy(t.float(), t) if is_half(t) else t)
     return replace(widened, autocast=None, earlier=None)

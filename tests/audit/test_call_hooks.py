@@ -55,11 +55,6 @@ def test_a_function_with_setup_context_and_several_outputs(audit):
         ]
 
 
-def test_a_function_that_takes_an_object_is_not_called_again(audit):
-    [result] = [r for r in audit(on_a_vector(cube(3), object())).results if r.op == "Cube"]
-    assert result.status == "skip" and "takes an object" in result.message
-
-
 def test_a_custom_op_is_held_to_its_forward(audit):
     op = torch.library.custom_op("audit_test::square", lambda x: x * x, mutates_args=(), schema="(Tensor x) -> Tensor")
     op.register_autograd(

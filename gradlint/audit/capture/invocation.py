@@ -2,15 +2,18 @@
 
 from __future__ import annotations
 
+import copy
 import inspect
 from collections.abc import Callable
 from contextlib import suppress
+from enum import Enum
 from functools import lru_cache
 from typing import Any, Literal
 
 import numpy
 import torch
 from torch import Tensor
+from torch.nn import Parameter
 
 from gradlint.audit.capture.tensors import is_plain, plain
 from gradlint.call.arguments import Slot, filled, positional_parameters, split
@@ -18,12 +21,13 @@ from gradlint.call.replay import Named
 from gradlint.call.tensors import device_of, writable
 from gradlint.device.flags import autocast_dtype
 from gradlint.op_rules.names import aten_overloads
+from gradlint.op_rules.namespaces import is_foreign
 from gradlint.torch_private import argument_names, tree_map
 
-# A call is of a torch function, of a custom autograd Function, or of a compiled graph.
-Kind = Literal["torch", "function", "compiled"]
+# A call is of a torch function, of a custom autograd Function, of a custom op, of TorchScript or of a compiled graph.
+Kind = Literal["torch", "function", "op", "script", "compiled"]
 
-_DATA = (int, float, complex, str, bytes, type(None), type(...), range, numpy.generic, torch.Size)
+_DATA = (int, float, complex, str, bytes, type(None), type(...), range, numpy.generic, torch.Size, Enum)
 _IMMUTABLE = (*_DATA, torch.dtype, torch.device, torch.layout, torch.memory_format)
 _LEAVES = (Slot, *_IMMUTABLE)
 
@@ -61,7 +65,14 @@ class Invocation:
     def __init__(
         self, kind: Kind, name: str, fn: Callable[..., Any], args: Any, kwargs: Any, signature_of: Any = None
     ) -> None:
-        self.kind, self.name, self.fn = kind, name, fn
+        self.kind: Kind = "op" if kind == "torch" and is_foreign(fn) else kind
+        self.name, self.fn = name, fn
+        # This is the Function class or the op, by which a user may give it a formula.
+        self.owner = getattr(fn, "__self__" if kind == "function" else "overloadpacket", fn)
+        # These are the arguments of a Function that are neither tensors nor plain values.
+        self.objects: list[Any] = []
+        # This runs before each rerun, to undo what the last one changed.
+        self.before_rerun: Callable[[], None] | None = None
         # This says why the call must not run again, and is empty if it may.
         self.obstacle = ""
         labels = _positional_names(signature_of or fn, name, len(args), tuple(kwargs))
@@ -76,6 +87,7 @@ class Invocation:
         self.kwargs = {keyword: self.given[keyword] for keyword in kwargs}
         self.shapes = {label: plain(tensor).shape for label, tensor in self._tensors.items() if not tensor.is_nested}
         self.trainable = [label for label, tensor in self._tensors.items() if tensor.requires_grad]
+        self.weights = {label: id(tensor) for label, tensor in self._tensors.items() if isinstance(tensor, Parameter)}
         # A copy holds a complex number as two real ones, and only this rank's shard of a DTensor.
         self.complex_inputs = {label for label, tensor in self._tensors.items() if tensor.is_complex()}
         self.is_sharded = any(hasattr(tensor, "placements") for tensor in self._tensors.values())
@@ -93,7 +105,7 @@ class Invocation:
         first = next(iter(self.given.values()), None)
         # This names the tensor that an in-place call changes.
         self.target = first.name if kind == "torch" and in_place and type(first) is Slot else None
-        self.may_change_inputs = self.target is not None or kind != "torch"
+        self.may_change_inputs = self.target is not None or self.kind != "torch"
         # Calls with equal keys share a call site.
         self.key = (signature_of or fn, *self._key_parts, *self.kwargs, self.autocast, torch.is_grad_enabled())
 
@@ -110,6 +122,11 @@ class Invocation:
             # A bound may be a tensor, which the program could change before the call is judged.
             bounds = (value.start, value.stop, value.step)
             return slice(*(self._kept(int(bound) if isinstance(bound, Tensor) else bound) for bound in bounds))
+        elif not isinstance(value, _IMMUTABLE) and self.kind == "function":
+            self.objects.append(value)
+            # A lambda or a config may be made anew for each call.
+            self._key_parts.append(value if inspect.isbuiltin(value) else getattr(value, "__code__", type(value)))
+            return value
         elif not isinstance(value, _IMMUTABLE):
             self.obstacle = f"it takes an object ({type(value).__name__}), which a second call could change"
             return None
@@ -125,7 +142,15 @@ class Invocation:
     def arguments(self, tensors: Named) -> tuple[tuple[Any, ...], dict[str, Any]]:
         return filled(self.args, tensors), filled(self.kwargs, tensors)
 
+    def of(self, fn: Callable[..., Any]) -> Invocation:
+        """Returns a call of another function with the same arguments."""
+        other = copy.copy(self)
+        other.fn = fn
+        return other
+
     def __call__(self, /, **tensors: Tensor) -> Any:
+        if self.before_rerun:
+            self.before_rerun()
         if self.may_change_inputs:
             tensors = {name: writable(leaf) for name, leaf in tensors.items()}
         tensors |= {name: torch.view_as_complex(tensors[name].contiguous()) for name in self.complex_inputs}

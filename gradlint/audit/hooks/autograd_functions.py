@@ -19,6 +19,7 @@ from gradlint.audit.coverage.unseen_nodes import mark_recorded
 from gradlint.audit.hooks.torch_functions import RecordingMode
 from gradlint.call.isolation import COLLECTIVE
 from gradlint.op_rules.watched import is_plumbing
+from gradlint.torch_private import next_sequence_number
 
 _DEFAULT_SETUP = Function.setup_context
 # `make_graphed_callables` wraps its replays in a Function of this name. A second run would repeat their side effects.
@@ -27,11 +28,17 @@ _GRAPHED = "Graphed"
 
 def _describe(function: Any, forward: Any, args: Any, kwargs: Any) -> Invocation:
     call = Invocation("function", function.__name__, function.apply, args, kwargs, signature_of=forward)
-    if "ProcessGroup" in call.obstacle:
+    call.owner = function
+    if any(type(value).__name__.startswith(("ProcessGroup", "DeviceMesh")) for value in call.objects):
         call.obstacle = COLLECTIVE
     elif function.__name__ == _GRAPHED:
         call.obstacle = "it replays a captured graph, which cannot run on other tensors"
     return call
+
+
+def _is_checkpoint(function: Any) -> bool:
+    """Many libraries have a checkpoint of their own, so no list of exact names would be complete."""
+    return "checkpoint" in function.__name__.lower()
 
 
 class FunctionHook:
@@ -55,8 +62,7 @@ class FunctionHook:
             return forward(*args, **kwargs)
         node = args[0] if args and isinstance(args[0], FunctionCtx) else None
         inputs = args if node is None else args[1:]
-        # A Function whose first argument is a function only runs other calls, as a checkpoint does.
-        if is_plumbing(function) or (inputs and callable(inputs[0])):
+        if is_plumbing(function) or (_is_checkpoint(function) and any(map(callable, inputs))):
             result = forward(*args, **kwargs)
             self._awaiting_node = partial(self._follow_into_backward, function)
         else:
@@ -81,7 +87,20 @@ class FunctionHook:
 
     def _follow_into_backward(self, function: Any, node: Any) -> None:
         """A reentrant checkpoint makes its calls again inside its backward, so the mode must be there too."""
-        # Many libraries have a checkpoint of their own, so no list of exact names would be complete.
-        if "checkpoint" in function.__name__.lower() and node.next_functions:
+        if _is_checkpoint(function) and node.next_functions:
             # The engine gives each node its own copy of the thread's modes, and drops it afterwards.
             node.register_prehook(lambda _: self.mode.set_on_stack(self.mode.enabled))
+            if not is_plumbing(function):
+                self._list_unless_it_recomputes(function, node)
+
+    def _list_unless_it_recomputes(self, function: Any, node: Any) -> None:
+        """A backward that makes no autograd nodes is the Function's own formula, whatever its name says."""
+        numbers: list[int] = []
+
+        def after(*gradients: Any) -> None:
+            if numbers.pop() == next_sequence_number():
+                reason = "it is named as a checkpoint, and so was not judged, but its backward recomputes nothing"
+                self.recorder.queue.list_unchecked(function.__name__, reason, has_backward=True)
+
+        node.register_prehook(lambda _: numbers.append(next_sequence_number()))
+        node.register_hook(after)

@@ -81,7 +81,7 @@ class RecordedCall:
         site = self.context.queue.sites.get(self.call.key)
         try:
             if opaque.is_opaque(self.call):
-                self.capture = opaque.capture_for(*arguments)
+                self.capture = opaque.OpaqueCapture(*arguments)
             else:
                 self.capture = route.capture_for(*arguments, site.next_share if site else 0)
         except Unsupported as error:
@@ -274,4 +274,7 @@ class RecordedCall:
         job = Job(
             site, self.location, context.queue.step, run_check, self.use, share=capture.share, gradients=gradients
         )
-        context.queue.add(job)
+        if isinstance(capture, opaque.OpaqueCapture) and capture.is_live:
+            job.run()
+        else:
+            context.queue.add(job)

@@ -287,7 +287,7 @@ class Examination:
     def _bands(self) -> Iterator[list[str]]:
         band: list[str] = []
         for name in sorted(self.sizes, key=self.sizes.__getitem__, reverse=True):
-            # Moving an input takes a direction in float32 and a copy.
+            # Moving an input takes a direction and a copy.
             size = sum(8 * self.point.gradients[member].numel() for member in (*band, name))
             is_apart = len(self.sizes) <= _MOST_ALONE or size > self._memory
             if band and (is_apart or self.sizes[name] * _BAND < self.sizes[band[0]]):

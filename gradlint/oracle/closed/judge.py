@@ -11,12 +11,12 @@ from torch import Tensor
 
 from gradlint.call.call import Call, Run
 from gradlint.call.replay import Named
-from gradlint.call.tensors import at_least_single, strided_copy
+from gradlint.call.tensors import strided_copy
 from gradlint.errors import Unsupported, first_line
 from gradlint.oracle import constants
-from gradlint.oracle.chunks import chunks
+from gradlint.oracle.closed.agreement import norms
 from gradlint.oracle.closed.examination import Agrees, Disagrees, Examination, Outcome, Unresolved, first_step
-from gradlint.oracle.closed.slopes import Directions, Point, norm
+from gradlint.oracle.closed.slopes import Directions, Point
 from gradlint.oracle.judge import Verdict
 from gradlint.results import STATUSES, Cause, Comparison
 
@@ -28,12 +28,8 @@ def is_repeated(observed: Named, again: Named) -> bool:
     for name, first in observed.items():
         if name not in again or again[name].shape != first.shape:
             return False
-        gaps, sizes = [], []
-        for ours, theirs in chunks(first, again[name]):
-            gap = at_least_single(theirs) - ours.to(theirs.device)
-            gaps.append(norm(gap))
-            sizes.append(norm(theirs))
-        if math.hypot(*gaps) > constants.PASS * constants.floor(constants.roundoff(first.dtype)) * math.hypot(*sizes):
+        _, size, gap = norms(first, again[name])
+        if gap > constants.PASS * constants.floor(constants.roundoff(first.dtype)) * size:
             return False
     return True
 

@@ -16,7 +16,7 @@ import torch
 from torch import Tensor
 from torch.linalg import vector_norm
 
-from gradlint.call.call import Call
+from gradlint.call.call import Call, Run
 from gradlint.call.replay import Named
 from gradlint.call.tensors import at_least_single, generator_for, overlaps, strided_copy
 from gradlint.oracle import constants
@@ -44,6 +44,22 @@ def norm_of_product(left: Tensor, right: Tensor) -> float:
 
 def rms(values: Iterable[float]) -> float:
     return math.sqrt(fmean(value * value for value in values))
+
+
+def unit_of(call: Call, run: Run) -> float:
+    """Returns the unit roundoff of the coarsest dtype on the gradients' path."""
+    dtypes = [tensor.dtype for tensor in (*(run.gradients or run.outputs).values(), *run.grad_outputs.values())]
+    return constants.roundoff(constants.coarsest([*dtypes, call.autocast or torch.float64]))
+
+
+def _rounding(after: Tensor, before: Tensor, grad_output: Tensor) -> float:
+    """Returns what rounding an output adds to a difference. Elements that did not change add nothing.
+
+    If none did, the output may be too coarse to show the change, so all count.
+    """
+    parts = chunks(after, before, grad_output)
+    terms = math.hypot(*(norm_of_product(new.where(new != old, 0.0), weight) for new, old, weight in parts))
+    return constants.ROUNDING * constants.roundoff(after.dtype) * (terms or norm_of_product(after, grad_output))
 
 
 def _row_sums(weights: Tensor, after: Tensor, before: Tensor, rows: int) -> Tensor:
@@ -115,18 +131,25 @@ class Point:
         self.call, self.outputs, self.gradients = call, outputs, gradients
         self.grad_outputs = {name: tensor for name, tensor in grad_outputs.items() if tensor.numel()}
         self.forwards = 0
-        dtypes = [tensor.dtype for tensor in (*gradients.values(), *grad_outputs.values())]
-        self.unit = constants.roundoff(constants.coarsest([*dtypes, call.autocast or torch.float64]))
+        # Only the latest is kept.
+        self._scales: Named = {}
+        self.unit = unit_of(call, Run(outputs, gradients, grad_outputs))
         terms = {name: norm_of_product(outputs[name], tensor) for name, tensor in self.grad_outputs.items()}
         self.magnitude = math.hypot(*terms.values())
 
-    def scale(self, name: str) -> Tensor:
-        return scale_of(self.call.inputs[name].detach().contiguous())
+    def _scale(self, name: str) -> Tensor:
+        """Returns how far each element may move. Steps are rounded anyway, so bfloat16 is enough, and saves memory."""
+        if name not in self._scales:
+            values = self.call.inputs[name].detach()
+            scale = torch.empty(values.shape, dtype=torch.bfloat16, device=values.device)
+            for part, of_values in chunks(scale, values):
+                part.copy_(scale_of(of_values))
+            self._scales = {name: scale}
+        return self._scales[name]
 
-    def size(self, name: str, where: Tensor | None = None) -> float:
+    def size(self, name: str) -> float:
         """Returns the slope that a gradient claims along a typical random direction."""
-        scale = self.scale(name)
-        return norm_of_product(self.gradients[name], scale if where is None else scale * where)
+        return norm_of_product(self.gradients[name], self._scale(name))
 
     def shortest_step(self, family: Directions) -> float:
         """Returns the shortest step that moves every element of these inputs."""
@@ -134,7 +157,7 @@ class Point:
 
     def _direction(self, name: str, family: Directions, step: float, generator: torch.Generator) -> Tensor:
         values = self.call.inputs[name].detach()
-        direction = self.scale(name)
+        direction = self._scale(name).clone()
         uniform = torch.rand(3, min(values.numel(), _PERIOD), generator=generator, device="cpu")
         factors = uniform[0] + 0.5
         if not family.uphill:
@@ -142,13 +165,14 @@ class Point:
         shortest = _SHORTEST * constants.roundoff(values.dtype)
         if step < shortest:
             factors *= (uniform[2] < step / shortest) * (shortest / step)
-        factors = factors.to(values.device)
+        factors = factors.to(values.device, direction.dtype)
         for part in direction.view(-1).split(_PERIOD * 64):
             whole = len(part) // len(factors) * len(factors)
             part[:whole].view(-1, len(factors)).mul_(factors)
             part[whole:].mul_(factors[: len(part) - whole])
         if family.uphill:
-            direction.mul_(self.gradients[name].sign())
+            for part, gradient in chunks(direction, self.gradients[name]):
+                part.mul_(gradient.sign())
         if family.where is not None:
             direction.mul_(family.where)
         if overlaps(values):  # Elements that share memory can only move together.
@@ -160,7 +184,9 @@ class Point:
         moved = {}
         for name, direction in directions.items():
             values = self.call.inputs[name].detach()
-            rounded = torch.add(values, direction, alpha=multiple).to(values.dtype)
+            rounded = torch.empty(values.shape, dtype=values.dtype, device=values.device)
+            for part, start, along in chunks(rounded, values, direction):
+                part.copy_(torch.add(start, along, alpha=multiple))
             is_laid_out = rounded.stride() == values.stride() and not values.storage_offset()
             moved[name] = rounded if is_laid_out else strided_copy(rounded, values)
         return moved
@@ -209,10 +235,7 @@ class Point:
                     raise ValueError("the shape of an output depends on the values")
                 measured += _row_sums(grad_output, after, before, rows)
                 if multiple == 1:
-                    # An output of which nothing changed may have been too coarse to show the change.
-                    changed = after != before
-                    terms = norm_of_product(after.where(changed, 0.0) if changed.any() else after, grad_output)
-                    roundings.append(constants.ROUNDING * constants.roundoff(after.dtype) * terms)
+                    roundings.append(_rounding(after, before, grad_output))
         except torch.cuda.OutOfMemoryError:
             raise
         except Exception:  # The step left the function's domain.

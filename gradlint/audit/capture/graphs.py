@@ -1,0 +1,74 @@
+"""A graph that Dynamo has traced, with the code that a backend compiled from it."""
+
+from __future__ import annotations
+
+import copy
+from collections.abc import Callable
+from typing import Any
+
+import torch
+from torch import Tensor
+from torch.fx import GraphModule, Node
+
+from gradlint.call.tensors import tensors_among
+from gradlint.op_rules.conventions import CUTS_BY_DESIGN
+from gradlint.op_rules.names import public_name
+from gradlint.op_rules.namespaces import CONVENTION_STEMS, is_torchs_own
+from gradlint.op_rules.watched import is_collective
+from gradlint.torch_private import example_value, placeholder_label
+
+
+def _requires_grad(node: Node) -> bool:
+    return any(tensor.requires_grad for tensor in tensors_among(example_value(node)))
+
+
+def _may_cut(node: Node) -> bool:
+    """Returns whether the gradient through this node may by design not be the derivative, as that of a `detach`."""
+    name = node.target if isinstance(node.target, str) else public_name(node.target)
+    if node.op != "placeholder" and (name in CUTS_BY_DESIGN or any(stem in name for stem in CONVENTION_STEMS)):
+        return True
+    floats = [tensor for tensor in tensors_among(example_value(node)) if tensor.is_floating_point()]
+    reads_values = not (name.endswith("_like") or name.startswith("new_") or name in ("to", "type_as", "getitem"))
+    return bool(floats) and reads_values and not _requires_grad(node) and any(map(_requires_grad, node.all_input_nodes))
+
+
+def _behind_cuts(graph: GraphModule) -> set[str]:
+    """Returns the names of the nodes from which a value flows into a cut."""
+    found: set[str] = set()
+    for node in reversed(graph.graph.nodes):
+        if node.name in found or _may_cut(node):
+            found.update(source.name for source in node.all_input_nodes)
+    return found
+
+
+class TracedGraph:
+    """Calling it runs a copy of the graph eagerly, since a backend may rewrite the one that it is given."""
+
+    compiled: Callable[..., Any]
+
+    def __init__(self, graph: GraphModule) -> None:
+        self.graph = GraphModule(graph, copy.deepcopy(graph.graph))
+        for node in self.graph.graph.nodes:
+            node.meta = {}  # It would keep the compiler's fake tensors alive.
+        names = [node.name for node in graph.graph.nodes if node.op == "placeholder"]
+        labels = list(map(placeholder_label, names))
+        self.labels = labels if len(set(labels)) == len(labels) else names
+        behind_cuts = _behind_cuts(graph)
+        # The gradients of these inputs need not be derivatives.
+        self.cut_inputs = {label for label, name in zip(self.labels, names, strict=True) if name in behind_cuts}
+        parts = [part for part in graph.modules() if isinstance(part, GraphModule)]
+        targets = [node.target for part in parts for node in part.graph.nodes if node.op == "call_function"]
+        self.communicates = any(map(is_collective, targets))
+        # It holds a custom Function, op or kernel, whose faults the eager graph shares.
+        self.has_custom_code = not all(map(is_torchs_own, targets))
+
+    def own_tensors(self) -> dict[str, Tensor]:
+        """Older compilers leave a module's weights in the graph, where newer ones pass them in."""
+        return dict(self.graph.named_parameters()) | dict(self.graph.named_buffers())
+
+    def __call__(self, /, **named: Any) -> Any:
+        arguments = tuple(named.pop(label) for label in self.labels)
+        return torch.func.functional_call(self.graph, named, arguments)
+
+    def run_compiled(self, /, **named: Any) -> Any:
+        return self.compiled(*(named[label] for label in self.labels))
