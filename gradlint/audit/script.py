@@ -25,7 +25,7 @@ def run_main(target: str, arguments: Sequence[str], as_module: bool) -> None:
     main = sys.modules["__main__"] = ModuleType("__main__")
     vars(main)["__builtins__"] = builtins
     # A script that starts itself again by `orig_argv` must not start a second gradlint command.
-    options = [word for word in sys.orig_argv[1 : -len(sys.argv)] if word != "-m"]
+    options = [word for word in sys.orig_argv[1 : -len(sys.argv)] if word not in ("-m", "-c")]
     sys.orig_argv = [sys.executable, *options, *(["-m"] if as_module else []), target, *arguments]
     sys.argv = [target, *arguments]
     if as_module:

@@ -54,6 +54,9 @@ class Watcher:
         self._report: Report | None = None
         # With this, a `watch` block may begin while this audit runs. It gets the new watcher, and must end this one.
         self.give_way: Callable[[Watcher], None] | None = None
+        # This gets the report so far, each time that the checks of a step are all done.
+        self.on_progress: Callable[[Report], None] | None = None
+        self._reported_steps = 0
         # This gets the report when the block ends.
         self.on_report: Callable[[Report], None] | None = None
 
@@ -76,7 +79,7 @@ class Watcher:
         self.context = AuditContext(self.settings)
         self.queue, self._recorder = self.context.queue, Recorder(self.context)
         self.call_hooks = CallHooks(self._recorder)
-        self._schedule = Schedule(self._recorder, self.call_hooks.set_recording)
+        self._schedule = Schedule(self._recorder, self._set_recording)
         self._loop_hooks = TrainingLoopHooks(self._schedule, self.call_hooks)
         self._stamp = stamping(None)
         with ExitStack() as stack:
@@ -87,6 +90,13 @@ class Watcher:
             self._installed = stack.pop_all()
         _watching.append(self)
         return self
+
+    def _set_recording(self, enabled: bool) -> None:
+        """The schedule calls this between steps, which is also the time to tell of progress."""
+        self.call_hooks.set_recording(enabled)
+        if self.on_progress and self._schedule.checked_steps > self._reported_steps and not self.queue.jobs:
+            self._reported_steps = self._schedule.checked_steps
+            self.context.guarded(lambda tell: tell(self.report_so_far()))(self.on_progress)
 
     def remove_hooks(self) -> None:
         self._installed.close()

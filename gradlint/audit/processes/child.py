@@ -75,6 +75,8 @@ class Child:
             else:
                 self._watcher = Watcher(self._plan.settings).__enter__()
                 self._watcher.give_way = self._give_way
+                # If the process is killed, its findings so far survive.
+                self._watcher.on_progress = lambda report: self._write("training", [*self._reports, report])
         except Exception as error:
             reason = f"gradlint itself failed on it ({first_line(error)})"
             bootstrap.note_unfollowed(self._plan.to_json(), self._pid, bootstrap.own_command(), reason)
@@ -130,7 +132,7 @@ class Child:
         with endings.HeldSignals() as signals, self._finishing:
             watcher, self._watcher = self._watcher, None
             if watcher:
-                # If the process is killed during its last checks, the earlier findings survive.
+                watcher.on_progress = None
                 self._write("checking", [*self._reports, watcher.report_so_far()])
                 with signals.interruptible([signal.SIGINT]):
                     watcher.end(seconds)

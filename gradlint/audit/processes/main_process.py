@@ -103,13 +103,17 @@ class MainProcess:
         if os.getpid() != self._plan.main_pid:  # This is a fork of the script, which reports as any child does.
             return ending.status
         try:
-            return self._finish(ending, exits_normally=True)
+            status = self._finish(ending, exits_normally=True)
         except KeyboardInterrupt as error:  # It came just before the signals were held, or just after.
-            return self._finish(_ending_by(error))
-        finally:
-            for number in endings.TERMINATING:
-                if signal.getsignal(number) is _terminate:
-                    signal.signal(number, signal.SIG_DFL)
+            ending = _ending_by(error)
+            status = self._finish(ending)
+        for number in endings.TERMINATING:
+            if signal.getsignal(number) is _terminate:
+                signal.signal(number, signal.SIG_DFL)
+        if ending.interrupted and ending.status - 128 in endings.TERMINATING:
+            # Such a signal ends Python at once, where an ordinary exit would wait for threads and children.
+            os._exit(status)
+        return status
 
     def _watch(self) -> None:
         if os.getpid() != self._plan.main_pid or self._is_over:

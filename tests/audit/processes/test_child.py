@@ -104,6 +104,26 @@ os.wait()
     assert "killed or crashed" in " ".join(done.stdout.split())
 
 
+def test_a_terminated_parent_ends_at_once_with_what_its_running_child_has_found(run):
+    source = """
+import multiprocessing, os, signal, training
+
+def work(parent_end, own_end):
+    parent_end.close()
+    training.train(factor=2.0, steps=30)
+    os.kill(os.getppid(), signal.SIGTERM)
+    own_end.poll(None)
+
+ends = multiprocessing.Pipe()
+worker = multiprocessing.get_context("fork").Process(target=work, args=ends)
+worker.start()
+worker.join()
+"""
+    done = run(source)
+    assert (done.status, done.findings) == (143, {(None, "Scale")})
+    assert "still running" in " ".join(done.stdout.split())
+
+
 def test_children_that_cannot_be_followed_are_listed_and_not_taken_for_fixed(run):
     venv.create("other")
     Path("elsewhere").mkdir()
@@ -134,7 +154,7 @@ results.get()
 """
     done = run(source, "--steps", "3")
     assert (done.status, done.report.coverage.steps) == (0, 3)
-    assert done.stderr.endswith("gradlint: stopped the script after 3 steps\n")
+    assert done.stderr == "gradlint: stopped the script after 3 steps\n"
 
 
 @pytest.mark.parametrize("before", ["pass", "training.train()"])
