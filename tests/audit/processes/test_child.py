@@ -12,15 +12,13 @@ pytestmark = pytest.mark.posix
 
 
 def test_spawned_ranks_are_told_apart_and_get_the_settings(run):
-    Path("formulas.py").write_text("REFERENCES = {}")
+    Path("formulas.py").write_text("REFERENCES = {'Scale': lambda x, factor: x * 1}")
     source = """
 import os, torch, training
-from gradlint.audit.session import current_watcher
 
 def work(index):
     os.environ["RANK"] = str(1 - index)
     training.train(factor=2.0 - index)
-    print("references", current_watcher().settings.references_file)
 
 if __name__ == "__main__":
     torch.multiprocessing.spawn(work, nprocs=2)
@@ -31,7 +29,7 @@ if __name__ == "__main__":
     assert [member.rank for member in done.report.fleet] == [0, 1]
     assert {result.status for result in done.report.results if result.op == "square"} == {"skip"}
     assert "tanh" not in {result.op for result in done.report.results}
-    assert done.stdout.count(f"references {Path('formulas.py').absolute()}") == 2
+    assert {result.route for result in done.report.results if result.op == "Scale"} == {"reference"}
 
 
 def test_forks_that_train_are_watched_and_those_that_load_data_are_not(run):
