@@ -12,7 +12,7 @@ import torch.nn.functional as F
 from torch import nn
 
 from gradlint.torch_private import reset_compiler
-from tests.oracle.planting import closed, custom
+from tests.oracle.planting import closed, custom, spoiled
 
 
 def of(op, report):
@@ -238,3 +238,22 @@ def test_a_detach_in_a_compiled_graph_is_no_finding_against_its_own_forward(audi
     sine = custom(torch.sin, lambda g, x: g * x.cos())
     found = of("compiled graph", audit(compiled_training(lambda x: sine(x) * x.detach(), width=300), memory=1))
     assert found.status == "skip" and "detach" in found.message
+
+
+@pytest.mark.filterwarnings("ignore")
+@pytest.mark.parametrize(("factor", "status"), [(1, "pass"), (1.02, "fail")])
+def test_flex_attention_is_held_against_its_own_forward(audit, monkeypatch, factor, status):
+    flex = pytest.importorskip("torch.nn.attention.flex_attention")
+    # Its backward runs on a CPU too, once torch lets it.
+    monkeypatch.setattr(flex, "_validate_device", lambda *tensors: None, raising=False)
+
+    def backend(graph, inputs):
+        scaled = spoiled(lambda g: g * factor)
+        return lambda *tensors: graph(*(scaled(t) if getattr(t, "requires_grad", False) else t for t in tensors))
+
+    def attention(x):
+        return flex.flex_attention(x, x.flip(-1), x.sin(), lambda score, batch, head, i, j: score - 0.1 * (i - j))
+
+    reset_compiler()
+    found = of("compiled graph", audit(once(torch.compile(attention, backend=backend), shape=(1, 2, 16, 16))))
+    assert (found.status, found.route) == (status, "own forward")
