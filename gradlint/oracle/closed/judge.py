@@ -49,7 +49,7 @@ def _point(call: Call, observed: Run) -> Point:
     if not is_repeated(observed.outputs, outputs):
         raise Unsupported("it gives other outputs on a second run, so it cannot be held against its own forward")
     grad_outputs = {name: tensor.to(outputs[name].device) for name, tensor in observed.grad_outputs.items()}
-    gradients = {name: t.to(call.inputs[name].device) for name, t in observed.gradients.items() if t.numel()}
+    gradients = {n: t.detach().to(call.inputs[n].device) for n, t in observed.gradients.items() if t.numel()}
     if not all(outputs[name].isfinite().logical_or_(tensor == 0).all() for name, tensor in grad_outputs.items()):
         raise Unsupported("its outputs are not finite, and only a reference can tell whether they should be")
     return Point(call, outputs, grad_outputs, gradients)

@@ -201,7 +201,7 @@ class Point:
         def gradients_at(moved: Named) -> Named:
             inputs = self.call.inputs | {name: tensor.requires_grad_() for name, tensor in moved.items()}
             gradients = replace(self.call, inputs=inputs).run().gradients
-            return {name: gradients[name] for name in family.names}
+            return {name: gradients[name].detach() for name in family.names}
 
         here = gradients_at({})
         for _ in range(count):
