@@ -29,7 +29,7 @@ USELESS = 0.5
 FINEST = 1e-3
 # Steps are shares of each element's scale. The search for a better one multiplies or divides by this factor.
 _SHORTEST_STEP, _LONGEST_STEP, _STEP_FACTOR = 2.0**-19, 2.0**-2, 4
-# The numbers of directions for trying a step or a part, for the verdict, and for confirming a suspicion.
+# The numbers of directions for trying a step, for the verdict, and for confirming a suspicion.
 _TRYING, _JUDGING, _CONFIRMING = 2, 4, 8
 # Up to this many inputs are examined one by one. More are moved in bands, whose slopes are within this factor.
 _MOST_ALONE, _BAND = 6, 8
@@ -116,6 +116,8 @@ class Examination:
                 step *= factor
         if best is not first:  # The least of several estimates is too low, so the noise is measured afresh.
             best = point.slopes(family, best.step, _JUDGING, "best step")
+        if USELESS * size < constants.PASS * best.noise < 3 * USELESS * size:  # So few directions may be this far off.
+            best = point.slopes(family, best.step, 2 * _CONFIRMING, "borderline")
         return (self._is_suspect(best, family) and self._agreeing_elsewhere(family, best)) or best
 
     def _agreeing_elsewhere(self, family: Directions, suspect: Slopes) -> Slopes | None:
@@ -243,7 +245,7 @@ class Examination:
                 yield uphill, along, ""
             for part, where in self._parts(name, slopes) if math.isfinite(slopes.noise) else ():
                 family = Directions((name,), where=where)
-                yield family, point.slopes(family, slopes.step, _TRYING, "part"), part
+                yield family, point.slopes(family, slopes.step, _JUDGING, "part"), part
 
         doubts: list[Outcome] = []
         for family, measured, part in measurements():

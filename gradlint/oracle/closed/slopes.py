@@ -25,8 +25,9 @@ from gradlint.oracle.reference.differences import scale_of
 
 # A step must be this many unit roundoffs to survive rounding. A shorter one moves only some elements, by this much.
 _SHORTEST = 4
-# The factors of a direction repeat after this prime count, since drawing more on the host is slow.
-_PERIOD = 65_521
+# The factors of a direction repeat after this prime count, since drawing more on the host is slow. It differs from
+# that of a drawn grad_output, with which it would otherwise line up.
+_PERIOD = 65_537
 # The steps of one direction, as multiples of the shorter.
 _MULTIPLES = (1, -1, 2, -2)
 
