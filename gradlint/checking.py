@@ -23,7 +23,7 @@ from gradlint.oracle.closed.judge import judge_closed
 from gradlint.oracle.constants import coarsest
 from gradlint.oracle.judge import Verdict, judge
 from gradlint.oracle.reference.runs import reference_for
-from gradlint.oracle.tracing import trace
+from gradlint.oracle.tracing import Trace, trace
 from gradlint.report.display import Report
 from gradlint.results import FINDINGS, STATUSES, Cause, Result
 from gradlint.torch_private import leaf_of
@@ -69,10 +69,10 @@ class _GraphReader:
         return result
 
 
-def _against_own_forward(call: Call, observed: Run, why: str) -> Verdict:
+def _against_own_forward(call: Call, observed: Run, why: str, traced: Trace) -> Verdict:
     """Judges a call that has no float64 run, for the reason `why`."""
     try:
-        verdict = judge_closed(call, observed)
+        verdict = judge_closed(call, observed, cut=traced.conventional)
     except Unsupported as error:
         verdict = Verdict("skip", message=str(error))
     if verdict.status == "skip":
@@ -89,16 +89,16 @@ def _judged(call: Call, grad_outputs: _GradOutputs) -> Verdict:
         raise InputError(f"grad_output names {sorted(unknown)}, but the outputs are {list(observed.outputs)}")
     if not observed.grad_outputs:
         raise Unsupported("no output depends on a tensor that requires a gradient")
-    closed = trace(call).closed
-    call = replace(call, is_closed=bool(closed))
-    if closed and not call.formula:
-        return _against_own_forward(call, observed, closed)
+    traced = replace(trace(call), run=None)
+    call = replace(call, is_closed=bool(traced.closed))
+    if call.is_closed and not call.formula:
+        return _against_own_forward(call, observed, traced.closed, traced)
     try:
         reference = reference_for(call, observed)
     except Unsupported as error:
         if call.formula:
             raise
-        return _against_own_forward(call, observed, str(error))
+        return _against_own_forward(call, observed, str(error), traced)
     if isinstance(call.formula, _GraphReader) and not reference.keeps_strides:
         missing = [name for name in observed.gradients if name not in (call.formula.reached or ())]
         if unused := [n for n in missing if observed.gradients[n].any() and not reference.exact.gradients[n].any()]:

@@ -57,6 +57,7 @@ class References:
     def __init__(self, formulas: Formulas, file: str | Path | None) -> None:
         self._given = _validated(formulas, "references")
         self._file = None if file is None else Path(file).absolute()
+        self._asked_for: set[Any] = set()
         if self._file:
             _require_python_file(self._file)
 
@@ -80,4 +81,11 @@ class References:
         """Returns the formula for a Function or for its name. Raises InputError if the file cannot be loaded."""
         if isinstance(formulas := self._loaded, InputError):
             raise formulas
+        self._asked_for |= {function, name}
         return formulas.get(function) or formulas.get(name)
+
+    def unused(self) -> list[str]:
+        """Returns the names of the Functions that have a formula and were never judged, as after a misspelling."""
+        formulas = vars(self).get("_loaded", self._given)
+        keys = () if isinstance(formulas, InputError) else formulas.keys() - self._asked_for
+        return sorted(key if isinstance(key, str) else getattr(key, "__name__", str(key)) for key in keys)

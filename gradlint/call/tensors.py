@@ -60,6 +60,12 @@ def storage_of(tensor: Tensor) -> torch.UntypedStorage | None:
         return None
 
 
+def bit_sum(tensor: Tensor) -> Tensor:
+    """Returns a checksum of a tensor's elements, on its device. They must be of 1, 2, 4 or 8 bytes."""
+    integers = {1: torch.uint8, 2: torch.int16, 4: torch.int32, 8: torch.int64}[tensor.element_size()]
+    return tensor.detach().view(integers).sum(dtype=torch.int64 if integers == torch.int64 else torch.int32)
+
+
 def tensors_among(value: Any) -> list[Tensor]:
     """Returns the tensors in an op's arguments or results. It is several times as fast as pytree."""
     if isinstance(value, Tensor):

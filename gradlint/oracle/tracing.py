@@ -19,13 +19,22 @@ import torch
 from torch import Tensor
 
 from gradlint.call.call import Call, Run
-from gradlint.call.tensors import storage_of, tensors_among
+from gradlint.call.tensors import bit_sum, storage_of, tensors_among
+from gradlint.op_rules.conventions import CONVENTIONS, SELECTIONS
 from gradlint.op_rules.namespaces import is_foreign
-from gradlint.torch_private import EagerDispatchMode, eagerly, in_backward, in_function_forward, unobserved
+from gradlint.torch_private import (
+    EagerDispatchMode,
+    by_name,
+    eagerly,
+    in_backward,
+    in_function_forward,
+    is_higher_order,
+    op_name,
+    unobserved,
+)
 
 # A checksum covers at most this many elements of a storage, evenly spaced, so that a loop over rows stays cheap.
 _MOST_SUMMED = 1 << 16
-_INTEGERS = {1: torch.uint8, 2: torch.int16, 4: torch.int32, 8: torch.int64}
 _HIDDEN_WRITE = "it uses memory that no torch op wrote"
 
 
@@ -35,6 +44,8 @@ class Trace:
     closed: str
     # This is what the traced run gave, if it ran to its end.
     run: Run | None = None
+    # These inputs may reach an op whose gradient is by convention not the derivative.
+    conventional: tuple[str, ...] = ()
 
 
 class _Checksum(NamedTuple):
@@ -46,12 +57,12 @@ class _Checksum(NamedTuple):
 
 def _checksum(tensor: Tensor, storage: torch.UntypedStorage) -> _Checksum | None:
     width = tensor.element_size()
-    if width not in _INTEGERS or tensor.is_conj() or tensor.is_neg():
+    if width > 8 or tensor.is_conj() or tensor.is_neg():
         return None
     count = storage.nbytes() // width
     step = (count // _MOST_SUMMED) | 1
     sample = tensor.detach().as_strided((count // step,), (step,), 0)
-    return _Checksum((width, count), sample.view(_INTEGERS[width]).sum())
+    return _Checksum((width, count), bit_sum(sample))
 
 
 def _by_storage(tensors: list[Tensor]) -> dict[torch.UntypedStorage, Tensor]:
@@ -61,9 +72,14 @@ def _by_storage(tensors: list[Tensor]) -> dict[torch.UntypedStorage, Tensor]:
 class _Tracer(EagerDispatchMode):
     """Keeps a checksum of each storage that an op has touched. One that changes between ops was written natively."""
 
+    supports_higher_order_operators = True
+
     def __init__(self) -> None:
         super().__init__()
         self.closed = ""
+        # The shapes of the embedding tables that have a convention, and whether any other op has one.
+        self.tables: set[torch.Size] = set()
+        self.has_other_convention = False
         self._checksums: WeakKeyDictionary[Any, _Checksum | None] = WeakKeyDictionary()
         # For each device, whether any checksum has changed. It is read once, since each read waits for the device.
         self._changed: dict[torch.device, Tensor] = {}
@@ -81,9 +97,17 @@ class _Tracer(EagerDispatchMode):
         if is_alien or any(self._changed.values()):
             self.closed = self.closed or _HIDDEN_WRITE
 
+    def _note_convention(self, name: str, given: dict[str, Any]) -> None:
+        if "embedding" not in name:
+            self.has_other_convention |= name in CONVENTIONS and name not in SELECTIONS
+        elif given.get("padding_idx", -1) >= 0 or given.get("scale_grad_by_freq") or "max_norm" in given:
+            self.tables.add(next(iter(given.values())).shape)
+
     def __torch_dispatch__(self, op: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
-        if is_foreign(op):
-            self.closed = self.closed or f"it calls the custom op {op.name()}"
+        if is_foreign(op) or is_higher_order(op):
+            self.closed = self.closed or f"it calls the op {op.name()}, which hides its kernel"
+        elif not (in_function_forward() or in_backward()):
+            self._note_convention(op_name(op), by_name(op, args, kwargs or {}))
         if self.closed:
             return op(*args, **(kwargs or {}))
         given = tensors_among((args, kwargs))
@@ -130,4 +154,5 @@ def trace(call: Call) -> Trace:
     except Exception:
         return Trace(tracer.closed or "its ops cannot be traced")
     tracer.finish([*run.outputs.values(), *run.gradients.values()])
-    return Trace(tracer.closed, run)
+    conventional = [name for name, t in call.inputs.items() if tracer.has_other_convention or t.shape in tracer.tables]
+    return Trace(tracer.closed, run, tuple(conventional))

@@ -25,6 +25,12 @@ def test_a_formula_is_found_by_class_or_by_name():
     assert formulas.formula_for(object, "Swish") is None
 
 
+def test_a_formula_that_no_call_asked_for_is_named():
+    formulas = Settings(references={Swish: abs, "Gelu": round, "Gleu": round}).formulas
+    formulas.formula_for(object, "Gelu")
+    assert formulas.unused() == ["Gleu", "Swish"]
+
+
 @pytest.mark.parametrize(
     ("references", "message"), [([abs], "must be a dict"), ({3: abs}, "the key 3"), ({"Swish": 3}, "not int")]
 )

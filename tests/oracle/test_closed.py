@@ -8,9 +8,11 @@ import torch.nn.functional as F
 
 from gradlint.call.call import Call
 from gradlint.call.tensors import drawn_grad_output
+from gradlint.oracle.closed.agreement import agreeing
 from gradlint.oracle.tracing import trace
 from gradlint.torch_private import unobserved
 from tests.oracle.planting import closed, custom, leaf, result
+from tests.stand_in.launch import needs_stand_in, script
 
 DTYPES = [torch.float32, torch.float16, torch.bfloat16]
 LABELS = torch.arange(48) % 7
@@ -160,3 +162,45 @@ def test_one_wrong_gradient_among_many_is_named(factor):
 
     found = result(network, leaf(8, 16), *(leaf(16, 16, seed=seed) for seed in range(1, 10)))
     assert [g.name for g in found.gradients if g.status != "pass"] == ["input6"] * (factor != 1)
+
+
+def test_a_padding_row_beside_a_kernel_is_no_finding_and_hides_no_fault_in_other_inputs():
+    def network(table, x, change):
+        return F.embedding(torch.tensor([0, 1, 2, 0]), table, padding_idx=0) * closed(torch.sin, change)(x)
+
+    statuses = [result(network, leaf(3, 16), leaf(4, 16), change).status for change in (torch.clone, torch.neg)]
+    assert statuses == ["skip", "fail"]
+
+
+def test_another_run_clears_only_what_agrees_with_it_everywhere():
+    exact = leaf(512, 512).detach()
+    tile, row, near = exact.clone(), exact.clone(), exact.bfloat16().float()
+    tile[8:16, 8:16], row[-1] = 0, row[-1] / 2
+    observed = {"near": near, "tile": tile, "row": row, "scaled": 1.02 * exact, "zeros": 0 * exact}
+    assert list(agreeing(observed, dict.fromkeys(observed, exact), 2.0**-8)) == ["near"]
+
+
+@needs_stand_in
+def test_a_kernel_on_a_device_gets_only_that_device_and_its_dtype():
+    source = """
+import io, torch, gradlint
+from tests.oracle.planting import custom, result
+from tests.stand_in.launch import needs_stand_in, script
+
+seen = io.StringIO()
+
+def kernel(x, factor):
+    x.data_ptr()
+    print(x.device.type, x.dtype, file=seen)
+    return x * factor
+
+x = torch.randn(64, 64).to("standin", torch.bfloat16).requires_grad_()
+for factor, status in ((2, "pass"), (2.1, "fail")):
+    doubled = custom(lambda x: kernel(x, 2), lambda g, x: kernel(g, factor))
+    assert result(doubled, x).status == result(doubled, x, reference=lambda x: 2 * x).status == status
+    with gradlint.watch(save=False) as audit:
+        doubled(x).square().sum().backward()
+    assert [r.status for r in audit.report.results if r.op == "Custom"] == [status], audit.report
+assert set(seen.getvalue().splitlines()) == {"standin torch.bfloat16"}
+"""
+    script("h100", source)

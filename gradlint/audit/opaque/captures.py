@@ -10,8 +10,7 @@ from torch import Tensor
 from gradlint.audit.capture.copies import Capture, MemoryLimit, NoRoom, bytes_to_copy, to_host
 from gradlint.audit.capture.invocation import Invocation
 from gradlint.call.replay import Named
-from gradlint.call.tensors import storage_of, strided_copy
-from gradlint.torch_private import version
+from gradlint.call.tensors import bit_sum, storage_of, strided_copy
 
 
 def is_opaque(call: Invocation) -> bool:
@@ -31,13 +30,13 @@ class OpaqueCapture(Capture):
 
     def _add_inputs(self, inputs: Named, like_outputs: Named, memory: MemoryLimit) -> None:
         self._memory = memory
-        # These are the versions of the weights that are held, and not copied.
-        self.held: dict[str, int] = {}
+        # These are the checksums of the weights that are held, and not copied. A version would miss `weight.data`.
+        self.held: Named = {}
         if bytes_to_copy(self.call, inputs, {}) <= memory.limit:
             super()._add_inputs(inputs, {}, memory)
             return
-        self.is_whole, self.held = False, {name: version(inputs[name]) for name in self.call.weights}
-        # A kernel may overwrite its other inputs, and no version would show that.
+        self.is_whole, self.held = False, {name: bit_sum(inputs[name]) for name in self.call.weights}
+        # A kernel may overwrite its other inputs.
         self.inputs = {name: t.detach() if name in self.held else strided_copy(t) for name, t in inputs.items()}
 
     def add_outputs(self, outputs: Named) -> None:
@@ -66,4 +65,4 @@ class OpaqueCapture(Capture):
     def is_stale(self) -> bool:
         """Whether a weight has changed since the call, or its memory has been freed, as FSDP does."""
         weights = ((self.inputs[name], before) for name, before in self.held.items())
-        return any(version(t) != before or (t.numel() and storage_of(t) is None) for t, before in weights)
+        return any(t.numel() and (storage_of(t) is None or bit_sum(t) != before) for t, before in weights)

@@ -18,6 +18,7 @@ from gradlint.audit.capture.copies import Capture
 from gradlint.audit.capture.graphs import TracedGraph
 from gradlint.audit.capture.invocation import Invocation
 from gradlint.audit.capture.piece import call_of
+from gradlint.audit.capture.tensors import NonFinite, nonfinite_kind
 from gradlint.audit.large.route import fits_whole
 from gradlint.audit.opaque.captures import OpaqueCapture
 from gradlint.audit.opaque.dropout import WithMasks, saved_masks
@@ -26,6 +27,7 @@ from gradlint.call import variations
 from gradlint.call.call import Call, Run
 from gradlint.call.isolation import OutOfRoom, Refused, ReplayGuard, isolated
 from gradlint.call.python_state import PythonState
+from gradlint.call.replay import Named
 from gradlint.call.rollback import Rollback
 from gradlint.device.generators import GeneratorStates
 from gradlint.errors import InputError, Unsupported
@@ -40,6 +42,7 @@ from gradlint.torch_private import eagerly, replays_cuda_graphs
 _TOO_BIG = "it is too big for a float64 run within the memory limit (--memory)"
 _DRAWS = "compiled code draws its random numbers in its own way"
 _STATE_CHANGED = "what it reads had changed since the call, so it was run again and judged on that"
+_NAN_IN_NEW_MEMORY = "it was finite on this step, and not when it was run again with NaN in new memory"
 _AGAINST_EAGER = "it was held against the same graph run eagerly, which cannot show a fault that both share"
 
 
@@ -105,14 +108,21 @@ def _with_own_forward(
     return verdict.noting(cleared.note)
 
 
-def _as_it_runs_now(call: Call, observed: Run, again: Run | None) -> Run:
-    """Returns the observed run, unless the call now gives other outputs every time, because its state has moved on."""
-    if again is None or is_repeated(observed.outputs, again.outputs):
-        return observed
-    is_steady = all(not output.isnan().any() for output in again.outputs.values())
-    if not (is_steady and is_repeated(again.outputs, call.forward({}))):
-        return observed
-    return replace(again, gradients={name: again.gradients[name] for name in observed.gradients})
+def _has_nan(tensors: Named) -> bool:
+    return any(nonfinite_kind(tensor) == NonFinite.NAN for tensor in tensors.values())
+
+
+def _run_to_judge(call: Call, observed: Run, again: Run | None) -> tuple[Run, str | None]:
+    """Chooses between the observed run and a new one, in which new memory held NaN. It says why if it takes that."""
+    if again is None:
+        return observed, None
+    again = replace(again, gradients={name: again.gradients[name] for name in observed.gradients})
+    if is_repeated(observed.outputs, again.outputs):
+        reads_new_memory = call.is_closed and _has_nan(again.gradients) and not _has_nan(observed.gradients)
+        return (again, _NAN_IN_NEW_MEMORY) if reads_new_memory else (observed, None)
+    # Outputs that differ from run to run may be a fault. Ones that are steady come from state that has moved on.
+    is_steady = not _has_nan(again.outputs) and is_repeated(again.outputs, call.forward({}))
+    return (again, _STATE_CHANGED) if is_steady else (observed, None)
 
 
 def _function_verdict(capture: Capture, settings: Settings) -> Verdict:
@@ -120,9 +130,9 @@ def _function_verdict(capture: Capture, settings: Settings) -> Verdict:
     (call, captured), formula = call_of(capture), formula_of(capture, settings)
     traced = trace(call)
     call = replace(call, formula=formula, is_closed=bool(traced.closed), may_rerun=True)
-    observed, why = _as_it_runs_now(call, captured, traced.run), "" if formula else traced.closed
-    note = None if observed is captured else _STATE_CHANGED
-    del traced
+    observed, note = _run_to_judge(call, captured, traced.run)
+    why, conventional = "" if formula else traced.closed, traced.conventional
+    del traced  # Its run takes memory.
     if not (why or fits_whole(capture, settings.half_memory)):
         why = _TOO_BIG
     if not why:
@@ -140,7 +150,7 @@ def _function_verdict(capture: Capture, settings: Settings) -> Verdict:
         cleared = cleared.noting(f"{why}, so its formula ran in float32")
 
     def judged(call: Call, run: Run) -> Verdict:
-        return judge_closed(call, run, memory=settings.half_memory)
+        return judge_closed(call, run, memory=settings.half_memory, cut=conventional)
 
     verdict = _with_own_forward(cleared, call, observed, why, judged)
     if verdict.status == "skip" and observed.gradients and not formula:
@@ -182,6 +192,8 @@ def _graph_verdict(capture: Capture, graph: TracedGraph, settings: Settings) -> 
     obstacle = ""
     if replays_cuda_graphs(eager.device):
         obstacle = "a second run of a CUDA graph would overwrite the outputs of the first"
+    elif capture.call.is_sharded:
+        obstacle = "it was compiled for DTensors, and may communicate with other ranks"
     elif graph.own_tensors():
         obstacle = "this version of torch compiles the weights in, so the code cannot run on copies"
 

@@ -10,6 +10,7 @@ import math
 from statistics import median
 
 from torch import Tensor
+from torch.linalg import vector_norm
 
 from gradlint.call.replay import Named
 from gradlint.call.tensors import at_least_single
@@ -30,6 +31,21 @@ def norms(got: Tensor, other: Tensor) -> tuple[float, float, float]:
     return own, others, gap
 
 
+def _is_wrong_in_places(got: Tensor, other: Tensor, size: float) -> bool:
+    """Returns whether a row is far off, or an element of some size is zero. A norm of all the rest would hide that."""
+    width = got.shape[-1] if got.dim() and got.shape[-1] >= constants.ROW_LENGTH else got.numel()
+    typical = size / math.sqrt(got.numel())
+    for ours, theirs in chunks(got, other, width=width):
+        ours, theirs = ((at_least_single(t.to(theirs.device)) / typical).nan_to_num(0, 0, 0) for t in (ours, theirs))
+        sizes = vector_norm(theirs, dim=-1).clamp(min=math.sqrt(width) / constants.PASS)
+        if (vector_norm(ours - theirs, dim=-1) > constants.ROW_ERROR / 2 * sizes).any():
+            return True
+        # Terms that cancel in half precision leave a zero now and then, but not many together.
+        if ((ours == 0) & (theirs.abs() > 0.5)).sum() >= constants.ROW_LENGTH:
+            return True
+    return False
+
+
 def agreeing(observed: Named, other: Named, unit: float) -> dict[str, Comparison]:
     """Returns a pass for each tensor that is as near to the other run's as this unit roundoff lets anything pass."""
     names = [name for name, tensor in observed.items() if name in other and other[name].shape == tensor.shape]
@@ -41,6 +57,8 @@ def agreeing(observed: Named, other: Named, unit: float) -> dict[str, Comparison
         roundoff = constants.floor(unit) * typical * math.sqrt(observed[name].numel())
         # Noise adds to a norm only in second order, so the norms show a wrong scale far below the limit.
         if size and gap <= limit * size and abs(own - size) <= max(constants.FAIL_ERROR * size, gap / 2):
+            if _is_wrong_in_places(observed[name], other[name], size):
+                continue
             figures = {"ratio": own / size, "error": gap / size, "excess": constants.PASS * gap / (limit * size)}
             found[name] = passed.model_copy(update=figures | {"resolution": limit})
         # Both are what is left of terms that cancel, as the gradient of the bias of attention's keys is.
