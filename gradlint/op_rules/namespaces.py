@@ -7,7 +7,7 @@ from typing import Any
 from gradlint.torch_private import is_higher_order
 
 # The ops in these check their arguments, and have a float64 kernel on the host or else raise.
-OPEN_NAMESPACES = frozenset({"aten", "prim", "prims", "profiler", "quantized", "torchvision", "gradlint"})
+OPEN_NAMESPACES = frozenset({"aten", "prim", "prims", "profiler", "quantized", "torch_nn", "torchvision", "gradlint"})
 
 
 # The name of each public function that may run an op with a convention, other than a selection, holds one of these.

@@ -17,6 +17,7 @@ from weakref import WeakKeyDictionary
 
 import torch
 from torch import Tensor
+from torch.overrides import TorchFunctionMode
 
 from gradlint.call.call import Call, Run
 from gradlint.call.tensors import bit_sum, storage_of, tensors_among
@@ -77,6 +78,7 @@ class _Tracer(EagerDispatchMode):
     def __init__(self) -> None:
         super().__init__()
         self.closed = ""
+        self.in_torch_function = False
         # The shapes of the embedding tables that have a convention, and whether any other op has one.
         self.tables: set[torch.Size] = set()
         self.has_other_convention = False
@@ -114,11 +116,18 @@ class _Tracer(EagerDispatchMode):
         with unobserved():
             self._verify(given)
         result = op(*args, **(kwargs or {}))
-        with unobserved():
-            # Some ops write to arguments without saying so, as batch norm does to its running statistics.
-            for storage, tensor in _by_storage([*given, *tensors_among(result)]).items():
-                self._checksums[storage] = _checksum(tensor, storage)
+        # Some ops write to arguments without saying so, as batch norm does to its running statistics.
+        self.record([*given, *tensors_among(result)])
         return result
+
+    def knows(self, tensor: Tensor) -> bool:
+        return (storage := storage_of(tensor)) is None or storage in self._checksums
+
+    def record(self, tensors: list[Tensor]) -> None:
+        with unobserved():
+            for storage, tensor in _by_storage(tensors).items():
+                if storage in self._checksums or not self.in_torch_function:
+                    self._checksums[storage] = _checksum(tensor, storage)
 
     @contextmanager
     def watching_pointers(self) -> Iterator[None]:
@@ -145,11 +154,30 @@ class _Tracer(EagerDispatchMode):
             yield
 
 
+class _TorchFunctions(TorchFunctionMode):
+    """torch's own functions write natively too, so what one allocates is tracked only once it has returned."""
+
+    def __init__(self, tracer: _Tracer) -> None:
+        super().__init__()
+        self.tracer = tracer
+
+    def __torch_function__(self, fn: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
+        if self.tracer.closed or fn in (torch.autograd.grad, torch.autograd.backward, Tensor.backward):
+            return fn(*args, **(kwargs or {}))
+        self.tracer.in_torch_function = True
+        try:
+            result = fn(*args, **(kwargs or {}))
+        finally:
+            self.tracer.in_torch_function = False
+        self.tracer.record([tensor for tensor in tensors_among(result) if not self.tracer.knows(tensor)])
+        return result
+
+
 def trace(call: Call) -> Trace:
     """Runs the call once more as it was given, eagerly, and watches for native code in its forward and backward."""
     tracer = _Tracer()
     try:
-        with eagerly(), tracer.watching_pointers(), tracer:
+        with eagerly(), tracer.watching_pointers(), _TorchFunctions(tracer), tracer:
             run = replace(call, compile=False, earlier=None).run()
     except Exception:
         return Trace(tracer.closed or "its ops cannot be traced")

@@ -59,6 +59,8 @@ def test_native_code_is_noticed_in_the_forward_and_in_the_backward(kernel, why):
 def test_plain_torch_code_is_open():
     assert not why_closed(custom(lambda x: torch.empty_like(x).copy_(x).mul_(2), lambda g, x: g.mul_(2)))
     assert not why_closed(torch.nn.Sequential(torch.nn.BatchNorm1d(8), torch.nn.Dropout(), torch.nn.LSTM(8, 4)))
+    # torch writes these lengths into a tensor natively.
+    assert not why_closed(lambda x: F.ctc_loss(x.log_softmax(-1), torch.tensor([1, 2]), [5], [2]))
 
 
 def test_a_kernel_gets_only_the_dtype_that_it_was_given():
