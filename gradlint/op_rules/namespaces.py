@@ -12,6 +12,8 @@ OPEN_NAMESPACES = frozenset({"aten", "prim", "prims", "profiler", "quantized", "
 
 # The name of each public function that may run an op with a convention, other than a selection, holds one of these.
 CONVENTION_STEMS = ("cholesky", "eig", "pinv", "ctc_", "embedding", "gamma", "dirichlet", "unpool", "fake_quant")
+# Dynamo traces `torch.utils.checkpoint` as this higher-order op.
+CHECKPOINT = "tag_activation_checkpoint"
 # These higher-order ops run a backward or a kernel that is written by hand, or made from the user's code.
 _WRAP_CUSTOM_CODE = ("autograd_function_apply", "triton_kernel_wrapper", "call_torchbind", "flex_attention")
 

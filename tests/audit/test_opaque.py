@@ -10,6 +10,7 @@ import pytest
 import torch
 import torch.nn.functional as F
 from torch import nn
+from torch.utils.checkpoint import checkpoint
 
 from gradlint.torch_private import reset_compiler
 from tests.oracle.planting import closed, custom, spoiled
@@ -231,6 +232,14 @@ def test_a_function_inside_a_compiled_graph_with_dropout_is_judged(audit, factor
     sine = custom(torch.sin, lambda g, x: factor * g * x.cos())
     train = compiled_training(lambda x: F.dropout(sine(x), 0.1), width=300 if settings else 16)
     assert of("compiled graph", audit(train, **settings)).status == status
+
+
+@pytest.mark.filterwarnings("ignore")
+def test_a_checkpoint_with_dropout_in_a_compiled_graph_is_no_finding(audit):
+    def block(x):
+        return checkpoint(lambda y: F.dropout(y.sin(), 0.5), x, use_reentrant=False)
+
+    assert of("compiled graph", audit(compiled_training(block))).status == "pass"
 
 
 @pytest.mark.filterwarnings("ignore")

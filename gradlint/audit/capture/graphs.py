@@ -9,13 +9,14 @@ from typing import Any
 import torch
 from torch import Tensor
 from torch.fx import GraphModule, Node
+from torch.utils.checkpoint import checkpoint
 
 from gradlint.call.tensors import tensors_among
 from gradlint.op_rules.conventions import CUTS_BY_DESIGN
 from gradlint.op_rules.names import public_name
-from gradlint.op_rules.namespaces import CONVENTION_STEMS, is_torchs_own
+from gradlint.op_rules.namespaces import CHECKPOINT, CONVENTION_STEMS, is_torchs_own
 from gradlint.op_rules.watched import is_collective
-from gradlint.torch_private import example_value, placeholder_label
+from gradlint.torch_private import example_value, is_higher_order, placeholder_label
 
 
 def _requires_grad(node: Node) -> bool:
@@ -41,15 +42,31 @@ def _behind_cuts(graph: GraphModule) -> set[str]:
     return found
 
 
+def _checkpointed(block: GraphModule, *arguments: Any) -> Any:
+    return checkpoint(block, *arguments, use_reentrant=False)
+
+
+def _eager_copy(graph: GraphModule) -> GraphModule:
+    nodes = copy.deepcopy(graph.graph)
+    for node in nodes.nodes:
+        node.meta = {}  # It would keep the compiler's fake tensors alive.
+        # Run eagerly, Dynamo's own checkpoint draws new dropout masks when it recomputes.
+        if is_higher_order(node.target) and node.target.name() == CHECKPOINT:
+            node.target, node.kwargs = _checkpointed, {}
+    copied = GraphModule(graph, nodes)
+    for name, part in list(copied.named_children()):
+        if isinstance(part, GraphModule):
+            setattr(copied, name, _eager_copy(part))
+    return copied
+
+
 class TracedGraph:
     """Calling it runs a copy of the graph eagerly, since a backend may rewrite the one that it is given."""
 
     compiled: Callable[..., Any]
 
     def __init__(self, graph: GraphModule) -> None:
-        self.graph = GraphModule(graph, copy.deepcopy(graph.graph))
-        for node in self.graph.graph.nodes:
-            node.meta = {}  # It would keep the compiler's fake tensors alive.
+        self.graph = _eager_copy(graph)
         names = [node.name for node in graph.graph.nodes if node.op == "placeholder"]
         labels = list(map(placeholder_label, names))
         self.labels = labels if len(set(labels)) == len(labels) else names
