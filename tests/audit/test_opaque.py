@@ -8,6 +8,7 @@ import types
 import numpy
 import pytest
 import torch
+import torch.distributed as dist
 import torch.nn.functional as F
 from torch import nn
 from torch.utils.checkpoint import checkpoint
@@ -266,3 +267,13 @@ def test_flex_attention_is_held_against_its_own_forward(audit, monkeypatch, fact
     reset_compiler()
     found = of("compiled graph", audit(once(torch.compile(attention, backend=backend), shape=(1, 2, 16, 16))))
     assert (found.status, found.route) == (status, "own forward")
+
+
+def test_a_function_that_takes_a_process_group_is_listed_and_runs_once(audit, tmp_path):
+    runs = io.StringIO()
+    dist.init_process_group("gloo", store=dist.FileStore(str(tmp_path / "store"), 1), rank=0, world_size=1)
+    try:
+        report = audit(once(with_object(lambda x, group: runs.write("x")), dist.group.WORLD))
+    finally:
+        dist.destroy_process_group()
+    assert runs.getvalue() == "x" and "other ranks" in of("Doubled", report).message and not report.ok

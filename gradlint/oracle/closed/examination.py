@@ -285,6 +285,10 @@ class Examination:
                 self._together(names[len(names) // 2 :])
             else:
                 self.outcomes |= {name: self._cleared(name, slopes, family) for name in names}
+                # The noise of the strong inputs may have hidden the weak ones.
+                left = [name for name in names if isinstance(self.outcomes[name], Unresolved)]
+                if 0 < len(left) < len(names):
+                    self._together(left)
 
     def _bands(self) -> Iterator[list[str]]:
         band: list[str] = []
