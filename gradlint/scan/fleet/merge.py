@@ -38,6 +38,9 @@ def merged_coverage(parts: Sequence[Coverage]) -> Coverage | None:
     longest = max(parts, key=lambda part: (part.steps, part.checked_steps))
     counts = {name for name, value in longest if isinstance(value, int)} - {"steps", "checked_steps"}
     totals = {name: sum(getattr(part, name) or 0 for part in parts) for name in counts}
+    # Ranks hold replicas or shards of one model, so its weights are given as the least covered of them saw it.
+    least = min(parts, key=lambda part: part.judged_weights / part.weights if part.weights else 2)
+    totals |= {"weights": least.weights, "judged_weights": least.judged_weights}
     names = tuple(distinct(name for part in parts for name in part.not_judged))
     return longest.model_copy(update={**totals, "not_judged": names})
 

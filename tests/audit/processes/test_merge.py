@@ -20,7 +20,7 @@ def test_one_process_with_an_unjudged_call_spoils_the_run():
     report = merged([entry(3), entry(5, unjudged=("Kernel",))], ())
     coverage = report.coverage
     assert not report.ok
-    assert (coverage.steps, coverage.weights, coverage.unjudged, coverage.not_judged) == (5, 20, 1, ("Kernel",))
+    assert (coverage.steps, coverage.weights, coverage.unjudged, coverage.not_judged) == (5, 10, 1, ("Kernel",))
 
 
 def test_a_parent_that_does_not_train_counts_only_by_its_findings():
