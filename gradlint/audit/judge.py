@@ -58,11 +58,11 @@ def verdict_on_whole(capture: Capture, memory: int) -> Verdict:
         return Verdict("skip", message=str(error))
 
 
-def _verdict(capture: Capture, memory: int) -> Verdict:
+def _verdict(capture: Capture, memory: int, *, rerun_pieces: bool = False) -> Verdict:
     try:
         if (pieces := pieces_of(capture, memory)) is None:
             return verdict_on_whole(capture, memory)
-        verdict = verdict_on_pieces(capture, pieces, memory)
+        verdict = verdict_on_pieces(capture, pieces, memory, rerun=rerun_pieces)
     except Unsupported as error:
         verdict = Verdict("skip", message=str(error))
     if verdict.status == "pass" or not fits_whole(capture, memory):
@@ -77,7 +77,8 @@ def _rerun(capture: Capture) -> None:
 
     def grad_output(name: str, output: Tensor) -> Tensor | None:
         given = capture.grad_outputs.get(name)
-        return given if given is None or given.shape == output.shape else drawn_grad_output(name, output).cpu()
+        is_usable = given is None or (given.shape == output.shape and bool(given.any()))
+        return given if is_usable else drawn_grad_output(name, output).cpu()
 
     run = replace(call_of(capture)[0], grad_output=grad_output).run()
     capture.outputs, capture.grad_outputs = (
@@ -85,6 +86,12 @@ def _rerun(capture: Capture) -> None:
         run.grad_outputs,
     )
     capture.gradients = {name: run.gradients[name].to("cpu", real.dtype) for name, real in capture.gradients.items()}
+
+
+def _verdict_on_rerun(capture: Capture, memory: int) -> Verdict:
+    if capture.is_whole:
+        _rerun(capture)
+    return _verdict(capture, memory, rerun_pieces=not capture.is_whole)
 
 
 def _parts(capture: Capture) -> list[Values]:
@@ -115,7 +122,7 @@ def _fallbacks(capture: Capture, memory: int) -> tuple[str, ...]:
     return tuple(dict.fromkeys(op for piece in pieces for op in call_of(capture, piece)[0].run().fell_back))
 
 
-def skip_reason(capture: Capture, scaled: bool) -> str:
+def skip_reason(capture: Capture, scaled: bool, is_last_attempt: bool) -> str:
     """Says why these values are not worth judging, if so. Under a GradScaler, gradients overflow now and then."""
     parts = _parts(capture)
     grad_outputs = [grad_output for part in parts for grad_output in part.grad_outputs.values()]
@@ -124,9 +131,9 @@ def skip_reason(capture: Capture, scaled: bool) -> str:
         return "its inputs held NaN"
     if any(map(nonfinite_kind, grad_outputs)) or (scaled and any(map(nonfinite_kind, gradients))):
         return "the gradient that reached it was not finite"
-    # One share of a gradient may rightly be zeros, and a whole call of torch's is run again with a drawn one.
-    has_no_remedy = capture.shares == 1 and not (capture.is_whole and capture.call.kind == "torch")
-    if has_no_remedy and _got_only_zeros(capture) and not any(gradient.any() for gradient in gradients):
+    # A call of torch's is run again with a drawn gradient. A piece of one shows less, so that is left until last.
+    is_run_again = capture.call.kind == "torch" and (capture.is_whole or is_last_attempt)
+    if not is_run_again and _got_only_zeros(capture) and not any(gradient.any() for gradient in gradients):
         return "the gradient that reached it was all zeros"
     return ""
 
@@ -151,6 +158,8 @@ def advice(capture: Capture, settings: Settings) -> dict[str, Any]:
 
 
 def _has_local_shapes(capture: Capture) -> bool:
+    if not capture.is_whole:  # It has compared them by itself.
+        return True
     pairs = [(capture.inputs[name], gradient) for name, gradient in capture.gradients.items()]
     pairs += [(capture.outputs[name], grad_output) for name, grad_output in capture.grad_outputs.items()]
     return all(value.shape == gradient.shape for value, gradient in pairs)
@@ -163,12 +172,11 @@ def _verdict_on_shards(capture: Capture, memory: int) -> Verdict:
         may_have_summed = capture.call.takes_partial_sum or capture.call.gives_partial_sum
         if verdict.status == "pass" or (verdict.status in FINDINGS and not may_have_summed):
             return verdict
+    capture.call.gives_partial_sum = False
     try:
-        _rerun(capture)
+        return _verdict_on_rerun(capture, memory).noting(_REDISTRIBUTED)
     except RuntimeError as error:
         return Verdict("skip", message=f"it cannot run on this rank's shards alone ({first_line(error)})")
-    capture.call.gives_partial_sum = False
-    return _verdict(capture, memory).noting(_REDISTRIBUTED)
 
 
 def check(capture: Capture, settings: Settings) -> dict[str, Any]:
@@ -176,19 +184,15 @@ def check(capture: Capture, settings: Settings) -> dict[str, Any]:
     memory = settings.half_memory
 
     def again(why: str) -> Verdict:
-        _rerun(capture)
-        return _verdict(capture, memory).noting(why)
+        return _verdict_on_rerun(capture, memory).noting(why)
 
     with isolated(capture.call.device):
-        judged = _verdict_on_shards if capture.call.is_sharded and capture.is_whole else _verdict
+        judged = _verdict_on_shards if capture.call.is_sharded else _verdict
         verdict = judged(capture, memory)
         if verdict.status == "skip" and capture.is_whole and (plain := _without_dropout(capture.call)):
             capture.call = plain
             verdict = again("its dropout mask cannot be seen, so it was run again and judged without dropout")
-        if verdict.status == "pass" and capture.is_whole and _got_only_zeros(capture):
-            capture.grad_outputs = {
-                name: drawn_grad_output(name, zeros) for name, zeros in capture.grad_outputs.items()
-            }
+        if verdict.status == "pass" and _got_only_zeros(capture):
             verdict = again("only zeros reached it in the backward pass, so it was run again with a drawn gradient")
         elif verdict.status == "pass" and fits_whole(capture, memory) and _reads_new_memory(capture):
             verdict = again("it was right on this step, and wrong when it was run again with NaN in new memory")

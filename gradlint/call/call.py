@@ -76,6 +76,8 @@ class Call:
     is_closed: bool = False
     # It adds up values from this many ranks.
     ranks: int = 1
+    # It computes this share of the results of a larger product, whose size decided how the device split its sums.
+    result_share: float = 1.0
     # The observed run was of compiled code, for which `fn` is the eager graph.
     stands_for_compiled: bool = False
 
@@ -83,6 +85,8 @@ class Call:
     formula: Callable[..., Any] | None = None
     # `fn` is known to cast, capture and draw nothing, so it runs in float64 unaided, which is faster.
     follows_input_dtype: bool = False
+    # `fn` writes to no tensor that it has captured, so their float64 copies need not be kept.
+    only_reads_captured: bool = False
     # Its float64 runs may be made on the device, with each tensor where the real run has it, and not on the host.
     reference_on_device: bool = False
     # False where the gradient is by design not the derivative.

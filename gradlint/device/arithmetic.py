@@ -11,7 +11,7 @@ import torch
 
 from gradlint.device.backends import backend_of
 from gradlint.device.flags import Tf32Kind, tf32_enabled
-from gradlint.device.runtime import capability
+from gradlint.device.runtime import ask, capability
 
 TF32_ROUNDOFF, _BFLOAT16_ROUNDOFF = 2.0**-11, 2.0**-8
 # A library splits a sum only to keep the device busy, so the splits times the results stay under this.
@@ -22,16 +22,20 @@ _TERMS_PER_INSTRUCTION = 16
 
 
 def _is_mi200(device: torch.device) -> bool:
-    return backend_of(device).name == "rocm" and capability(device) == (9, 0)
+    if backend_of(device).name != "rocm" or capability(device) != (9, 0):
+        return False
+    # gfx900, gfx906 and gfx908 have the same capability.
+    return str(getattr(ask(device, "get_device_properties", device), "gcnArchName", "gfx90a")).startswith("gfx90a")
 
 
 def operand_roundoff(device: torch.device, kind: Tf32Kind, dtype: torch.dtype | None, is_backward: bool) -> float:
     """Returns the unit roundoff to which the device shortens a product's operands of this dtype, or 0 if it does not.
 
-    That is TF32's under its flag, and bfloat16's for float16 on an MI200, by default in a backward pass only.
+    That is TF32's under its flag, and what a TPU's precision says. For float16 on an MI200 it is bfloat16's, by default
+    in a backward pass only.
     """
     if dtype == torch.float32:
-        return TF32_ROUNDOFF if tf32_enabled(device, kind) else 0.0
+        return TF32_ROUNDOFF if tf32_enabled(device, kind) else ask(device, "float32_operand_roundoff") or 0.0
     if dtype != torch.float16 or not _is_mi200(device):
         return 0.0
     variable = "MIOPEN_DEBUG_CONVOLUTION_ATTRIB_FP16_ALT_IMPL" if kind == "conv" else "ROCBLAS_INTERNAL_FP16_ALT_IMPL"

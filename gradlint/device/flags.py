@@ -5,7 +5,7 @@ from __future__ import annotations
 import os
 import warnings
 from collections.abc import Iterator
-from contextlib import contextmanager, suppress
+from contextlib import AbstractContextManager, contextmanager, suppress
 from typing import Any, Literal, get_args
 
 import torch
@@ -55,15 +55,30 @@ def apply_flags(flags: Flags) -> None:
         torch.backends.cudnn.benchmark = flags.cudnn_benchmark
 
 
+# These are the switches of matrix products, of cuDNN and of oneDNN.
+Tf32Switches = tuple[bool, ...]
+
+
+def tf32_switches() -> Tf32Switches:
+    return _cuda_tf32("matmul"), _cuda_tf32("conv"), bool(_mkldnn_tf32())
+
+
 @contextmanager
-def without_tf32() -> Iterator[None]:
-    """Turns TF32 off for every kind of op inside the block."""
-    before = _cuda_tf32("matmul"), _cuda_tf32("conv"), bool(_mkldnn_tf32())
-    _set_tf32(False, False, False)
+def with_tf32(switches: Tf32Switches) -> Iterator[None]:
+    """Sets the switches inside the block. If they are so already, it touches nothing."""
+    if (before := tf32_switches()) == switches:
+        yield
+        return
+    _set_tf32(*switches)
     try:
         yield
     finally:
         _set_tf32(*before)
+
+
+def without_tf32() -> AbstractContextManager[None]:
+    """Turns TF32 off for every kind of op inside the block."""
+    return with_tf32((False, False, False))
 
 
 def tf32_requested(kind: Tf32Kind) -> bool:

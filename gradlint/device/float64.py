@@ -7,6 +7,7 @@ from functools import cache
 import torch
 import torch.nn.functional as F
 from torch import Tensor
+from torch.autograd.graph import saved_tensors_hooks
 
 from gradlint.device.backends import backend_of
 from gradlint.torch_private import without_cudnn
@@ -15,13 +16,15 @@ from gradlint.torch_private import without_cudnn
 _TOLERANCE = 1e-11
 
 
+@torch.inference_mode(False)
 def _sample(device: torch.device) -> Tensor:
     """Returns the result and the gradients of a small network of the commonest kinds of op, as one vector."""
     generator = torch.Generator().manual_seed(0)
     shapes = ((2, 3, 9, 11), (5, 3, 3, 3), (9, 13))
     drawn = [torch.randn(shape, generator=generator, dtype=torch.float64, device="cpu") for shape in shapes]
     image, filters, weight = (tensor.to(device).requires_grad_() for tensor in drawn)
-    with torch.enable_grad(), without_cudnn():
+    # The first call may come from inside a checkpoint, whose hooks must not see what is saved here.
+    with torch.enable_grad(), without_cudnn(), saved_tensors_hooks(Tensor.detach, lambda saved: saved):
         hidden = F.layer_norm(F.gelu(F.conv2d(image, filters)) @ weight, (13,)).flatten(0, 2)
         rows = hidden[torch.arange(101, device=device) % 7]
         loss = (rows.softmax(-1) * rows.tanh()).sum() + hidden.logsumexp(0).square().mean()

@@ -69,8 +69,8 @@ def supported_dtype(device: torch.device, name: str) -> bool:
     try:
         ones = torch.ones(2, dtype=getattr(torch, name), device="cpu").to(device)
         (ones + ones).cpu()
-    except torch.cuda.OutOfMemoryError:  # This class is the same for every backend.
-        raise
-    except (TypeError, RuntimeError):
+    except (TypeError, RuntimeError) as error:
+        if "out of memory" in str(error):  # That says nothing of the dtype, and so is not kept.
+            raise
         return False
     return True

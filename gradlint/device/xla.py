@@ -32,6 +32,14 @@ def get_device_name(device: torch.device) -> str:
     return f"XLA {import_module('torch_xla.runtime').device_type()}"
 
 
+def float32_operand_roundoff() -> float:
+    """Returns the unit roundoff of a product's float32 operands, as `torch_xla.backends` documents it for a TPU."""
+    if import_module("torch_xla.runtime").device_type() != "TPU":
+        return 0.0
+    read = getattr(import_module("torch_xla")._XLAC, "_xla_get_mat_mul_precision", lambda: "default")
+    return {"default": 2.0**-8, "high": 2.0**-14}.get(read(), 0.0)
+
+
 def get_rng_state(device: torch.device) -> Tensor:
     """Returns the seed of this step, and the running seed that the step's draws so far have made of it.
 

@@ -124,6 +124,17 @@ LARGER_INTERMEDIATES: dict[str, Callable[[Given, Sequence[Tensor]], Sequence[Ten
 }
 
 
+def _attention_weights(given: Given) -> Tensor:
+    """Fused attention takes the weighted mean of a row's gradients from its own output, as that was rounded."""
+    weights, gradients, dim = given["output"], given["grad_output"], given["dim"]
+    return weights * (weights.square().sum(dim, keepdim=True) * gradients.square().mean(dim, keepdim=True)).sqrt()
+
+
+# A sound half-precision kernel may compute part of these from an output that it has stored. Each entry takes the
+# arguments, and returns the size of the value that the result loses a rounding of.
+FROM_ROUNDED_OUTPUT: dict[str, Callable[[Given], Tensor]] = {"_softmax_backward_data": _attention_weights}
+
+
 def _glu_backward(given: Given) -> Tensor:
     """torch stores the sigmoid in the input's dtype, where it may round to 1."""
     linear, gate = given["self"].chunk(2, given["dim"])

@@ -16,14 +16,14 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor
 
-from gradlint.call.arguments import Slot, filled
+from gradlint.call.arguments import filled
 from gradlint.call.replay import Named
-from gradlint.call.tensors import strided_copy
+from gradlint.call.tensors import at_least_single, strided_copy
 from gradlint.op_rules.arithmetic import RECURRENT, is_pointwise
 from gradlint.op_rules.formulas import attention_in_blocks
 from gradlint.op_rules.names import aten_overloads
 
-RESHAPES = ("view", "reshape", "flatten", "unflatten", "squeeze", "unsqueeze", "ravel")
+RESHAPES = ("view", "reshape", "flatten", "unflatten", "squeeze", "unsqueeze", "ravel", "view_as", "reshape_as")
 # These torch functions keep far more than their inputs and outputs, so their float64 runs are held to the memory limit.
 COMPOSITES = {"multi_head_attention_forward", "einsum", "cdist", *RECURRENT}
 _ATTENTION = "scaled_dot_product_attention"
@@ -102,10 +102,10 @@ def _itself(call: RecordedArguments) -> list[Form]:
 
 
 def _reshape(call: RecordedArguments) -> list[Form]:
-    if len(call.shapes) > 1 or any(type(value) is torch.dtype for value in call.given.values()):
+    if any(type(value) is torch.dtype for value in call.given.values()):
         return []
-    ((name, shape),) = call.shapes.items()
-    axis = Axis(prod(shape), {name: 0}, {"output": 0})
+    name, shape = next(iter(call.shapes.items()))
+    axis = Axis(prod(shape), dict.fromkeys(call.shapes, 0), {"output": 0})
     return [Form(lambda **tensors: tensors[name].view(-1), is_flat=True, axes=[axis])]
 
 
@@ -120,9 +120,10 @@ def _expand(call: RecordedArguments) -> list[Form]:
 
 def _total(call: RecordedArguments) -> list[Form]:
     """The sum or the mean of all elements."""
-    if any(type(value) is not Slot for value in call.given.values()):
-        return _itself(call)
     ((name, shape),) = call.shapes.items()
+    dims = argument(call, 1, "dim", call.kwargs.get("axis"))
+    if dims is not None and (1 if type(dims) is int else len(dims)) < len(shape):
+        return _itself(call)
     factor = 1 / prod(shape) if call.name == "mean" else 1.0
     return [Form(lambda **tensors: tensors[name], reduction=lambda inputs: factor)]
 
@@ -138,6 +139,8 @@ def _loss(call: RecordedArguments) -> list[Form]:
         input, target = inputs["input"], inputs["target"]
         if reduction != "mean":
             return 1 / len(input) if reduction == "batchmean" else 1.0
+        if call.name in ("mse_loss", "l1_loss") and "weight" in inputs:
+            return 1 / float(inputs["weight"].sum())
         if call.name not in ("cross_entropy", "nll_loss"):
             return 1 / prod(torch.broadcast_shapes(input.shape, target.shape))
         if target.is_floating_point():
@@ -175,11 +178,15 @@ def _row_norm(call: RecordedArguments) -> list[Form]:
         rows = input.reshape(-1, prod(input.shape[-rank:]))
         moments = []
         for part in rows.split(max((1 << 20) // rows.shape[1], 1)):
-            mean = part.float().mean(1) if is_centred else part.new_zeros(len(part), dtype=torch.float32)
-            moments.append(torch.stack([mean, (part - mean[:, None]).square().mean(1)]))
+            wide = at_least_single(part)
+            mean = wide.mean(1) if is_centred else wide.new_zeros(len(part))
+            moments.append(torch.stack([mean, (wide - mean[:, None]).square().mean(1)]))
         mean, variance = torch.cat(moments, 1).view(2, *input.shape[:-rank], *[1] * rank)
         eps = argument(call, 4 if is_centred else 3, "eps", 1e-5 if is_centred else None)
-        return inputs | {"mean": mean, "rstd": (variance + (torch.finfo().eps if eps is None else eps)).rsqrt()}
+        return inputs | {
+            "mean": mean,
+            "rstd": (variance + (torch.finfo(mean.dtype).eps if eps is None else eps)).rsqrt(),
+        }
 
     def affine(input: Tensor, mean: Tensor, rstd: Tensor, weight: Any = 1.0, bias: Any = 0.0) -> Tensor:
         return (input - mean) * rstd * weight + bias

@@ -21,7 +21,7 @@ _UNWATCHED = frozenset(
     _amp_foreach_non_finite_check_and_unscale_ _amp_update_scale_""".split()  # noqa: SIM905
 )
 # No other property of a tensor has a gradient to check.
-_WATCHED_PROPERTIES = ("T", "mT")
+_WATCHED_PROPERTIES = ("T", "mT", "H", "mH", "real", "imag")
 
 # An op of `torch.ops.NAMESPACE` gives `torch._ops.NAMESPACE` as its module.
 _COLLECTIVE_PACKAGES = (
@@ -42,6 +42,7 @@ _UNWATCHED_PACKAGES = (
 )
 # The autograd Functions in these only pass tensors on, or run other calls, which are then recorded one by one.
 _PLUMBING_PACKAGES = ("torch.nn.modules", "torch.nn.parallel", "torch.distributed", "torch.utils.checkpoint")
+_NOT_PLUMBING = ("SyncBatchNorm", "CrossMapLRN2d")
 
 
 def _is_defined_in(fn: Any, packages: tuple[str, ...]) -> bool:
@@ -64,4 +65,4 @@ def is_collective(fn: Any) -> bool:
 
 def is_plumbing(function: type) -> bool:
     """Returns whether this autograd Function is one of torch's own that compute nothing themselves."""
-    return _is_defined_in(function, _PLUMBING_PACKAGES)
+    return _is_defined_in(function, _PLUMBING_PACKAGES) and function.__name__ not in _NOT_PLUMBING

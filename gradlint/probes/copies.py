@@ -39,7 +39,7 @@ def count_of(device: torch.device) -> int:
     """Returns how many devices of this type torch's module for the type shows."""
     import torch
 
-    module = getattr(torch, device.type, None)
+    module = __import__("torch_xla") if device.type == "xla" else getattr(torch, device.type, None)
     return module.device_count() if module else 1
 
 

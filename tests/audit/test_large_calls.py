@@ -3,6 +3,7 @@ from functools import partial
 import pytest
 import torch
 import torch.nn.functional as F
+from torch import nn
 
 from benchmarks.audit_spoiling import FAULTS, Spoiling
 from gradlint.audit.capture.copies import TOO_BIG
@@ -47,10 +48,13 @@ CALLS = {
     "scaled_dot_product_attention bias": (attention, *[(2, 8, 64, 16)] * 3, (1, 8, 64, 64)),
     "cross_entropy": (lambda x: F.cross_entropy(x, LABELS, torch.linspace(1, 2, 200)), (600, 200)),
     "mse_loss": (F.mse_loss, (300, 300), (300, 300)),
+    "linear to one value": (F.linear, (2000, 64), (1, 64), (1,)),
+    "mse_loss weighted": (lambda x: F.mse_loss(x, x.detach().cos(), weight=x.detach().abs()), (300, 300)),
+    "sum by dims": (lambda x: x.sum((0, 1), keepdim=True), (400, 400)),
     "fft_rfft": (torch.fft.rfft, (400, 300)),
 }
 if not hasattr(torch.nn.functional, "grouped_mm"):
-    del CALLS["_grouped_mm"]
+    del CALLS["_grouped_mm"], CALLS["mse_loss weighted"]
 
 
 def program(fn, *shapes, steps=1, dtype=torch.float32):
@@ -97,6 +101,80 @@ def test_a_fault_in_any_part_of_any_gradient_is_found(audit, name, fault, dtype)
         assert result_of(name, report).status == "fail", shape
 
 
+SHARED = {
+    "mul": lambda: (torch.mul, (400, 400), ()),
+    "matmul": lambda: (torch.matmul, (1000, 200), (200,)),
+    "prelu": lambda: (F.prelu, (400, 400), (1,)),
+    "lstm": lambda: (partial(first_output, nn.LSTM(32, 32), 1), (8, 400, 32)),
+    "multi_head_attention_forward": lambda: (
+        partial(first_output, nn.MultiheadAttention(32, 2, 0.1), 3),
+        (16, 200, 32),
+    ),
+}
+
+
+def first_output(module, roles, x):
+    return module(*[x] * roles)[0]
+
+
+@pytest.mark.parametrize("name", SHARED)
+def test_the_gradient_of_an_input_that_all_chunks_share_is_judged(audit, name):
+    fn, *shapes = SHARED[name]()
+    sound = result_of(name, audit(lambda: program(fn, *shapes), memory=16))
+    assert sound.status == "pass" and len(sound.gradients) >= 2, sound.message
+    if name != "multi_head_attention_forward":  # That is judged on another run, without its dropout.
+        spoiling = Spoiling({name: FAULTS["scale"]}, lambda gradient: gradient.shape != shapes[0])
+        assert result_of(name, audit(lambda: spoiled_program(spoiling, fn, *shapes), memory=16)).status == "fail"
+
+
+def first_rows_doubled(gradient):
+    gradient[:8] *= 2
+
+
+@pytest.mark.parametrize("first_loss", [lambda y, x: (y * 0).sum(), lambda y, x: (y.detach() * x).sum()])
+def test_a_share_that_got_no_gradient_has_another_turn(audit, first_loss):
+    x = nn.Parameter(torch.randn(400, 400))
+    optimizer = torch.optim.SGD([x], lr=0.0)
+
+    def train():
+        for step in range(60):
+            with Spoiling({"tanh": first_rows_doubled}):
+                y = x.tanh()
+            y.backward(torch.ones_like(y)) if step else first_loss(y, x).backward()
+            optimizer.step()
+
+    assert [finding.op for finding in audit(train, memory=1, budget=1e6).findings] == ["tanh"]
+
+
+def test_batches_of_different_lengths_go_on_with_each_others_shares(audit):
+    layer = nn.Linear(4, 300)
+    optimizer = torch.optim.SGD(layer.parameters(), lr=0.0)
+
+    def train():
+        for length in range(150, 190):
+            layer(torch.randn(length, 4)).tanh().backward(torch.randn(length, 300))
+            optimizer.step()
+
+    report = audit(train, memory=1, budget=1e6)
+    assert report.ok and report.coverage.checked_steps < 20
+
+
+def test_a_call_that_cannot_be_judged_is_not_excused_by_a_smaller_one_on_its_line(audit):
+    weights = [nn.Parameter(torch.randn(size, size)) for size in (4, 400)]
+    report = audit(lambda: sum(weight.flip(0, 1).square().sum() for weight in weights).backward(), memory=8)
+    assert not report.ok and report.coverage.judged_weights < report.coverage.weights
+
+
+def test_an_operand_may_change_once_autocast_has_cast_it(audit):
+    def residual(x, weight):
+        x = x * 1
+        with torch.autocast("cpu", torch.bfloat16):
+            x += F.linear(x, weight)
+        return x
+
+    assert audit(lambda: program(residual, (600, 100), (100, 100)), memory=8).ok
+
+
 def test_one_wrong_element_of_a_large_product_is_found_and_placed(audit):
     def one_element(gradient):
         gradient[777, 13] *= 1.01
@@ -114,7 +192,7 @@ def test_a_finding_in_a_call_that_fits_has_the_figures_and_the_cause_of_the_whol
 
 def test_a_run_that_ends_before_all_shares_had_their_turn_is_not_ok(audit):
     report = audit(lambda: program(torch.tanh, (400, 400)), memory=1)
-    assert "1 of its 10 shares" in result_of("tanh", report).message and not report.ok
+    assert "1 of its 16 shares" in result_of("tanh", report).message and not report.ok
 
 
 def test_grouped_heads_and_a_causal_mask_are_judged_a_few_queries_at_a_time(audit, monkeypatch):

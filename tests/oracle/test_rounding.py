@@ -1,6 +1,7 @@
 """What earns an allowance in a rounded run, and what does not."""
 
 from dataclasses import replace
+from functools import partial
 
 import pytest
 import torch
@@ -135,3 +136,11 @@ def test_a_convolution_may_round_before_it_adds_a_bias_that_cancels_it():
 def test_each_norm_of_a_list_drifts_as_it_would_alone():
     values = torch.full([1 << 20], 0.1, requires_grad=True)
     assert movements(lambda x: torch._foreach_norm([x])[0], values) == movements(torch.linalg.vector_norm, values)
+
+
+@pytest.mark.parametrize("head", [16, 64])
+def test_fused_attention_may_read_its_own_rounded_output_where_one_key_has_all_the_weight(head):
+    inputs = [(2 * leaf(2, 4, 128, head, seed=seed).detach()).bfloat16().requires_grad_() for seed in range(3)]
+    attention = partial(F.scaled_dot_product_attention, is_causal=True)
+    assert result(attention, *inputs).status == "pass"
+    assert result(lambda q, k, v: attention(spoiled(lambda g: g * 1.05)(q), k, v), *inputs).status == "fail"

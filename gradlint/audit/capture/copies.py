@@ -3,9 +3,11 @@
 from __future__ import annotations
 
 import weakref
-from collections.abc import Iterable
+from collections.abc import Callable, Iterable
+from contextlib import nullcontext
 from copy import copy
 from dataclasses import dataclass, field
+from typing import Any, TypeVar
 
 import torch
 from torch import Tensor
@@ -13,9 +15,13 @@ from torch import Tensor
 from gradlint.audit.capture.invocation import Invocation
 from gradlint.call.replay import Named
 from gradlint.call.tensors import strided_copy
+from gradlint.device.backends import backend_of
+from gradlint.device.flags import tf32_switches, with_tf32
 from gradlint.device.generators import GeneratorStates
 from gradlint.errors import Unsupported
 
+T = TypeVar("T")
+REDISTRIBUTED = "DTensor redistributes its tensors, and it is too big to run again on this rank's shards"
 TOO_BIG = "it is too big for the memory limit (--memory), and does not split into parts that fit"
 # The oracle holds this much at its peak, for each element that goes into or comes out of a call.
 BYTES_TO_JUDGE = 128
@@ -101,7 +107,18 @@ class Capture(Values):
         self.generators = generators
         # The keys name the inputs that got a gradient, in the order in which they got it.
         self.differentiated: dict[str, None] = {}
+        # This says why less was kept than a check needs, and is empty if all was.
+        self.obstacle = ""
+        self._tf32 = tf32_switches()
         self._add_inputs(inputs, like_outputs, memory)
+
+    def as_it_ran(self, check: Callable[..., T], *arguments: Any) -> T:
+        """Returns `check(self, *arguments)`, with TF32 allowed wherever it was in the call's forward or backward."""
+        with with_tf32(self._tf32) if backend_of(self.call.device).switches else nullcontext():
+            return check(self, *arguments)
+
+    def note_backward(self) -> None:
+        self._tf32 = tuple(map(max, self._tf32, tf32_switches()))
 
     def _add_inputs(self, inputs: Named, like_outputs: Named, memory: MemoryLimit) -> None:
         if (size := bytes_to_copy(self.call, inputs, like_outputs)) > memory.limit:

@@ -115,7 +115,7 @@ class GradientHooks:
         for name, output in outputs.items():
             base = view_base(output) if is_plain(output) else None
             # The base is hooked if the view covers it, since an in-place activation would bypass the view's node.
-            covers_base = base is not None and base.numel() == output.numel()
+            covers_base = base is not None and (base.numel(), base.dtype) == (output.numel(), output.dtype)
             if base is not None and not (self._target or (covers_base and self._made_by_call(base.grad_fn))):
                 base = None
             node = (output if base is None else base).grad_fn

@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 from collections.abc import Callable
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import Any
 
 from gradlint.audit.capture.copies import Capture, Values
@@ -23,6 +23,10 @@ class Piece:
     place: str
     # A difference in its forward shows a fault, and not that the call does not split as it seemed to.
     is_certain: bool = True
+    # It holds this share of the results of a product.
+    result_share: float = 1.0
+    # Its function returns gradients, which it sums over chunks that it has captured.
+    is_sum: bool = False
 
 
 def is_plain_rnn(capture: Capture) -> bool:
@@ -50,7 +54,10 @@ def call_of(capture: Capture, piece: Piece | None = None) -> tuple[Call, Run]:
         # A `detach` between calls is no op's fault, and so neither is one that the compiler has put inside a graph.
         allows_cuts=True,
         reference_on_device=True,
+        result_share=piece.result_share if piece else 1.0,
     )
+    if piece and piece.is_sum:
+        call = replace(call, forward_outputs=(), follows_input_dtype=False, only_reads_captured=True)
     # Each rank's part of a pending sum may hold any share of a bias.
-    outputs = {} if invocation.gives_partial_sum else values.outputs
+    outputs = {} if invocation.gives_partial_sum and not (piece and piece.is_sum) else values.outputs
     return call, Run(outputs, values.gradients, values.grad_outputs)

@@ -10,6 +10,7 @@ from typing import Any
 
 from torch import Tensor
 
+from gradlint.audit.coverage.shares import Shares
 from gradlint.call.source_location import Location
 from gradlint.errors import first_line
 from gradlint.oracle import constants
@@ -18,20 +19,8 @@ from gradlint.results import FINDINGS, Result, Status, worst
 # In each round, a call whose gradient keeps being unusable is tried this often.
 ATTEMPTS = 3
 WAITING = "its turn did not come within the time and memory limits"
+OTHER_SHAPE = "the same line of the same module had its turn on a batch of another shape"
 IGNORED = "it was ignored on request"
-
-
-def _joined_shares(latest: dict[str, Any], shares: list[dict[str, Any]]) -> dict[str, Any]:
-    """Returns the fields of the latest share that passed, with the tensors and the examined elements of them all."""
-    joined = dict(latest)
-    for part in ("gradients", "outputs") if len(shares) > 1 else ():
-        tensors = [found for fields in shares for found in fields[part]]
-        by_name = {found.name: found for found in tensors}
-        examined = {name: sum(found.examined or 0 for found in tensors if found.name == name) for name in by_name}
-        joined[part] = tuple(
-            found.model_copy(update={"examined": min(round(examined[name], 6), 1.0)}) for name, found in by_name.items()
-        )
-    return joined
 
 
 @dataclass(eq=False)
@@ -49,11 +38,11 @@ class CallSite:
     has_backward: bool = False
     gradients: set[str] = field(default_factory=set)
     judged_gradients: set[str] = field(default_factory=set)
-    # A call that is too large to copy whole is judged in this many shares. These have passed, each with its fields.
-    shares: int = 1
-    passed_shares: dict[int, dict[str, Any]] = field(default_factory=dict)
-    # This counts the shares that were copied, and so says which is next.
-    share_turn: int = 0
+    shares: Shares = field(default_factory=Shares)
+    # This many backward passes had run when it was first met.
+    first_pass: int = 0
+    # It cannot be judged on any values.
+    is_hopeless: bool = False
     # It was due in this round, and there was no room to copy it.
     lacked_room: bool = False
     # These are the fields of its worst result so far.
@@ -90,14 +79,16 @@ class CallSite:
         self._attempts_left, self.lacked_room = ATTEMPTS, False
 
     @property
-    def next_share(self) -> int:
-        """The first share that has not passed, from the one whose turn it is, or that one if all have."""
-        in_turn = [(self.share_turn + later) % self.shares for later in range(self.shares)]
-        return next((share for share in in_turn if share not in self.passed_shares), in_turn[0])
+    def is_last_attempt(self) -> bool:
+        return self._attempts_left <= 1
+
+    def leave_to_others(self) -> None:
+        """Passes the site over in this round, since the same code has had its turn on a batch of another shape."""
+        self.skip_reason, self._attempts_left = OTHER_SHAPE, 0
 
     def give_up(self, reason: str) -> None:
         """Stops trying to check the site until the next round."""
-        self.skip_reason, self._attempts_left = reason, 0
+        self.skip_reason, self._attempts_left, self.is_hopeless = reason, 0, True
 
     def try_again(self, reason: str, *, uses_attempt: bool) -> None:
         """Notes that a copy was of no use. The site stays due while it has attempts left."""
@@ -110,7 +101,7 @@ class CallSite:
         """Whether the site was checked, including its backward if it has one."""
         if self.is_finding:
             return True
-        has_all = len(self.passed_shares) >= self.shares and self.gradients <= self.judged_gradients
+        has_all = self.shares.have_all_passed and self.gradients <= self.judged_gradients
         return has_all and (self.backward_checked if self.has_backward else self.checked)
 
     @property
@@ -145,15 +136,16 @@ class CallSite:
         self.checked = True
         self.backward_checked |= bool(fields.get("gradients"))
         if fields["status"] == "pass":
-            self.passed_shares[share] = fields
-            fields = _joined_shares(fields, list(self.passed_shares.values()))
+            fields = self.shares.note_pass(share, fields)
         earlier: Status = self.fields["status"] if self.fields else "pass"
         if not self.is_finding or worst([earlier, fields["status"]]) != earlier:
             self.fields, self.location = fields | {"params": {"shapes": self.shapes, "step": step}}, location
         if self.covered:
             self._attempts_left = 0
-        elif len(self.passed_shares) < self.shares:
-            self.skip_reason = f"the run ended when {len(self.passed_shares)} of its {self.shares} shares had passed"
+        elif not self.shares.have_all_passed:
+            self.skip_reason = (
+                f"the run ended when {len(self.shares.passed)} of its {self.shares.count} shares had passed"
+            )
         else:
             missing = ", ".join(sorted(self.gradients - self.judged_gradients)) or "its inputs"
             self.try_again(f"no pass that was checked gave the gradient of {missing}", uses_attempt=True)

@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import time
-from collections import Counter
+from collections import Counter, defaultdict
 from collections.abc import Callable, Hashable
 
 from gradlint.audit.coverage.call_site import CallSite, Job
@@ -14,6 +14,7 @@ from gradlint.results import Coverage, Result
 MOST_SITES = 2048
 MOST_FINDINGS_PER_OP = 64
 MOST_NAMED = 32
+_MOST_SIBLINGS = 16
 
 
 def _label(site: CallSite) -> str:
@@ -33,8 +34,10 @@ class CheckQueue:
         self.advice = ""
         # The sites that were dropped are counted by whether they had a backward, and whether they were covered.
         self._dropped: Counter[tuple[bool, bool]] = Counter()
-        # One dropped site with a backward is kept for each place, and a covered one if there was any.
-        self._dropped_by_place: dict[Hashable, CallSite] = {}
+        # Of those with a backward, one is kept for each place and each way to end.
+        self._dropped_sites: dict[Hashable, CallSite] = {}
+        # These are the latest sites at each place.
+        self._by_place: dict[Hashable, list[CallSite]] = defaultdict(list)
         self.weight_paths = WeightPaths()
         self.backward_passes, self._has_run_job = 0, False
         # This step is checked only for what earlier ones left, and so not for new shapes at a place that had its turn.
@@ -74,9 +77,17 @@ class CheckQueue:
         site.give_up(reason)
         return site
 
-    def place_has_had_turn(self, site: CallSite) -> bool:
-        """Returns whether another site at the same place has been judged, or waits to be."""
-        return any(other.place == site.place and (other.covered or other.queued_uses) for other in self.sites.values())
+    def admit(self, site: CallSite) -> bool:
+        """Takes a new site, and returns whether to check it now. It goes on with the shares of any that it follows."""
+        site.first_pass = self.backward_passes
+        earlier = [other for other in self._by_place[site.place] if other.first_pass < site.first_pass]
+        self._by_place[site.place] = [*self._by_place[site.place][-_MOST_SIBLINGS:], site]
+        if unfinished := [other for other in earlier if other.shares.count > 1 and not other.shares.have_all_passed]:
+            site.shares = unfinished[-1].shares
+        elif self.only_retries and any(other.covered or other.queued_uses for other in earlier):
+            site.leave_to_others()
+            return False
+        return True
 
     def end_pass(self) -> None:
         for site in self.sites.values():
@@ -99,7 +110,7 @@ class CheckQueue:
     def made_progress(self) -> bool:
         """Returns whether a check has run since the last call, while a site that is not covered waits for room."""
         has_run, self._has_run_job = self._has_run_job, False
-        waiting = (site for site in self.sites.values() if site.lacked_room or site.shares > 1)
+        waiting = (site for site in self.sites.values() if site.lacked_room or site.shares.count > 1)
         return has_run and any(site.is_due and not site.covered for site in waiting)
 
     def run_jobs(self, seconds: float) -> None:
@@ -136,15 +147,15 @@ class CheckQueue:
             kept_finding = site.is_finding and findings[site.op] <= MOST_FINDINGS_PER_OP
             if site.dtype and not site.queued_uses and not kept_finding:
                 self._dropped[site.has_backward, self.sites.pop(key).covered] += 1
-                if site.has_backward and (site.covered or site.place not in self._dropped_by_place):
-                    self._dropped_by_place[site.place] = site
+                if site.has_backward:
+                    self._dropped_sites[site.place, site.covered, site.is_hopeless] = site
 
     def results(self) -> tuple[Result, ...]:
         """Returns each site's result. Sites that differ only in what an id omits, such as strides, are numbered."""
         counts, results = Counter[str](), []
-        gaps = {site.place for site in self._unjudged_places() if not site.is_ignored}
+        gaps = {site for site in self._unjudged_sites() if not site.is_ignored}
         for site in self.sites.values():
-            result = site.result(unjudged=site.has_backward and site.place in gaps)
+            result = site.result(unjudged=site in gaps)
             counts[result.id] += 1
             numbered = f"{result.id}/{counts[result.id]}"
             results.append(result if counts[result.id] == 1 else result.model_copy(update={"id": numbered}))
@@ -154,14 +165,21 @@ class CheckQueue:
             results.append(CallSite("repeated calls", skip_reason=reason).result())
         return tuple(results)
 
-    def _unjudged_places(self) -> list[CallSite]:
-        """Returns a site for each place that carried a gradient, and that was not judged at any shape."""
-        sites = [site for site in (*self.sites.values(), *self._dropped_by_place.values()) if site.has_backward]
-        judged = {site.place for site in sites if site.covered}
-        return list({site.place: site for site in sites if site.place not in judged}.values())
+    def _unjudged_sites(self) -> list[CallSite]:
+        """Returns the sites that carried a gradient, and were not judged.
+
+        One that only had no turn does not count if the same code was judged in another pass, on another shape.
+        """
+        sites = [site for site in (*self.sites.values(), *self._dropped_sites.values()) if site.has_backward]
+        judged_in = defaultdict(set)
+        for site in sites:
+            if site.covered:
+                judged_in[site.place].add(site.first_pass)
+        uncovered = [site for site in sites if not site.covered]
+        return [site for site in uncovered if site.is_hopeless or not judged_in[site.place] - {site.first_pass}]
 
     def coverage(self, checked_steps: int) -> Coverage:
-        unjudged = self._unjudged_places()
+        unjudged = self._unjudged_sites()
         weights, judged_weights = self.weight_paths.counts([site.place for site in unjudged])
         counts = self._dropped + Counter((site.has_backward, site.covered) for site in self.sites.values())
         return Coverage(

@@ -23,7 +23,7 @@ from gradlint.torch_private import is_bookkeeping_node, leaf_of, next_sequence_n
 # with the id of a weight. A loop that runs for longer has no new links.
 Link = tuple[str, str | int]
 
-_OUT_OF_SIGHT = "it was made out of sight: in TorchScript, another thread or earlier compiled code"
+_OUT_OF_SIGHT = "it was made out of sight: in TorchScript, another thread, a second derivative or compiled code"
 _RECORDED = "gradlint recorded"
 # A graph of a familiar size is read on one pass in this many. It is a prime, so that alternating passes all get a turn.
 READ_EVERY = 31
@@ -128,6 +128,9 @@ class UnseenNodes:
         if new := unaccounted - self._known:
             self._suspect_sizes |= {size} & self._familiar_sizes
             self._note_unseen(new, recording)
+            for leaf in map(leaf_of, nodes):
+                if isinstance(leaf, nn.Parameter):
+                    self.queue.weight_paths.note_hidden(leaf)
         elif len(self._familiar_sizes) < MOST_KEPT:
             self._familiar_sizes.add(size)
 

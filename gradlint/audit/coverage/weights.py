@@ -61,7 +61,7 @@ class WeightPaths:
                         ready.append(following)
 
     def note_hidden(self, parameter: nn.Parameter) -> None:
-        """Counts a weight that is used inside a backward pass, as under a reentrant checkpoint, unless it is known."""
+        """Counts a new weight whose path was not followed: under a reentrant checkpoint, or between checked steps."""
         if parameter not in self._by_parameter:
             self._weight(parameter).places = _EVERY_PLACE
 

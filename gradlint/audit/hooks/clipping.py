@@ -19,9 +19,11 @@ CLIPPING_FUNCTIONS = ("clip_grad_norm_", "clip_grad_value_", "get_total_norm", "
 
 def recording_clipping(mode: RecordingMode, name: str) -> AbstractContextManager[Any]:
     """A function that this torch does not have yet needs no hook, since no program can call it."""
-    if not hasattr(torch.nn.utils, name):
+    # torch_xla puts a function of its own in `torch.nn.utils`, whose ops are then recorded one by one.
+    module = torch.nn.utils.clip_grad if hasattr(torch.nn.utils.clip_grad, name) else torch.nn.utils
+    if not hasattr(module, name):
         return nullcontext()
-    return around_clipping(getattr(torch.nn.utils, name), partial(_hooked, mode, name))
+    return around_clipping(getattr(module, name), partial(_hooked, mode, name))
 
 
 def _hooked(mode: RecordingMode, name: str, body: Callable[..., Any]) -> Callable[..., Any]:

@@ -4,12 +4,14 @@ from __future__ import annotations
 
 from collections.abc import Callable, Collection, Iterator
 from dataclasses import dataclass, replace
-from math import ceil, prod
+from itertools import pairwise
+from math import ceil, log2, prod
 from typing import Any
 
 from torch import Tensor
 
 from gradlint.audit.capture.copies import (
+    REDISTRIBUTED,
     TOO_BIG,
     Capture,
     MemoryLimit,
@@ -21,6 +23,7 @@ from gradlint.audit.capture.copies import (
 from gradlint.audit.capture.invocation import Invocation
 from gradlint.audit.capture.piece import Piece
 from gradlint.audit.large.axes import found_axes, narrowed
+from gradlint.audit.large.shared import summed_piece
 from gradlint.call.isolation import isolated
 from gradlint.call.replay import Named
 from gradlint.device.generators import GeneratorStates
@@ -50,11 +53,11 @@ def _laid_out(form: Form, tensors: Named) -> Named:
     return {name: tensor.reshape(-1) for name, tensor in tensors.items()} if form.is_flat else tensors
 
 
-def _reduced(form: Form, inputs: Named) -> Callable[..., Any]:
+def _reduced(form: Form, inputs: Named, outputs: Named) -> Callable[..., Any]:
     if form.reduction is None:
         return form.fn
-    factor = form.reduction(inputs)
-    return lambda **tensors: form.fn(**tensors).sum() * factor
+    factor, shape = form.reduction(inputs), outputs["output"].shape
+    return lambda **tensors: form.fn(**tensors).sum().view(shape) * factor
 
 
 def _enough_axes(form: Form, inputs: Named, outputs: Named, target: str, count: float) -> list[Axis]:
@@ -79,13 +82,14 @@ def splits_of(
 ) -> list[Split]:
     """Returns splits into chunks of about `size` elements, for the gradients of the named inputs.
 
-    It raises Unsupported unless they cover all of those. Call it inside `isolated`.
+    An input that no axis splits is left out. It raises Unsupported if all are. Call it inside `isolated`.
     """
     output_elements = element_count(outputs.values())
     elements = element_count(inputs.values()) + output_elements + hidden_elements(call, output_elements)
     # An axis that splits a small input, such as a bias, also splits the large ones that it is broadcast against.
     left = sorted(names, key=lambda name: inputs[name].numel()) or [max(inputs, key=lambda name: inputs[name].numel())]
     splits: list[Split] = []
+    largest = max(inputs, key=lambda name: inputs[name].numel())
     for form in forms_of(call):
         if not (targets := [name for name in left if form.only_for is None or name in form.only_for]):
             continue
@@ -93,14 +97,19 @@ def splits_of(
             generators.restore()
         prepared = _laid_out(form, form.prepare(inputs))
         unreduced = {} if form.reduction else _laid_out(form, outputs)
-        for target in targets:
-            if target in left and (axes := _enough_axes(form, prepared, unreduced, target, elements / size)):
+        # The first form must give chunks even if no gradient splits, so that the others can be summed over them.
+        for target in dict.fromkeys([*targets, largest]):
+            if (target in left or not splits) and (
+                axes := _enough_axes(form, prepared, unreduced, target, elements / size)
+            ):
                 covered = [name for name in targets if name in left and all(name in axis.inputs for axis in axes)]
                 left = [name for name in left if name not in covered]
                 judges_outputs = not (splits or form.reduction or form.only_for)
                 gradients = [name for name in covered if name in names]
-                splits.append(Split(form, _reduced(form, inputs), axes, gradients, judges_outputs, prepared, elements))
-    if left or not any(split.gradients or split.judges_outputs for split in splits):
+                splits.append(
+                    Split(form, _reduced(form, inputs, outputs), axes, gradients, judges_outputs, prepared, elements)
+                )
+    if not splits:
         raise Unsupported(TOO_BIG)
     return splits
 
@@ -147,9 +156,14 @@ def _as_piece(split: Split, values: Values, share: float) -> Piece:
 
 def chunks_of(capture: Capture, size: int) -> Iterator[Piece]:
     """Yields chunks of about `size` elements that together hold all of a whole capture."""
-    for split in splits_of(capture.call, capture.inputs, capture.outputs, capture.gradients, capture.generators, size):
+    splits = splits_of(capture.call, capture.inputs, capture.outputs, capture.gradients, capture.generators, size)
+    shared = [name for name in capture.gradients if not any(name in split.gradients for split in splits)]
+    for split in splits:
         results = map(split.laid_out, (capture.outputs, capture.grad_outputs, capture.gradients))
-        yield from _chunks(_as_piece(split, Values(split.inputs, *results), 1.0), split.axes, split.elements / size)
+        chunks = list(_chunks(_as_piece(split, Values(split.inputs, *results), 1.0), split.axes, split.elements / size))
+        yield from chunks
+        if shared and split is splits[0]:
+            yield summed_piece(capture, chunks, shared)
 
 
 class ShareCapture(Capture):
@@ -163,22 +177,25 @@ class ShareCapture(Capture):
 
     def _add_inputs(self, inputs: Named, like_outputs: Named, memory: MemoryLimit) -> None:
         # A share takes about half of the room, so that smaller calls need not wait for it.
-        count = ceil(bytes_to_copy(self.call, inputs, like_outputs) / (memory.limit / 2))
+        # Their number is a power of 2, which stays the same for batches of about the same size.
+        count = 2 ** ceil(log2(bytes_to_copy(self.call, inputs, like_outputs) / (memory.limit / 2)))
         if memory.used > memory.limit / 2:
             memory.reserve(self, memory.limit)
         inputs = {name: tensor.detach() for name, tensor in inputs.items()}
         with isolated(self.call.device):
             splits = splits_of(self.call, inputs, like_outputs, self.call.trainable, self.generators, self._size)
+        if set(self.call.trainable) - {name for split in splits for name in split.gradients}:
+            raise Unsupported(TOO_BIG)
+        self._shapes = {name: tensor.shape for name, tensor in (inputs | like_outputs).items()}
         shares = []
         for found in splits:
             # The first axis is the one that is shared out, so it must be long enough.
             split = replace(found, axes=sorted(found.axes, key=lambda axis: axis.length < count))
-            step = ceil(split.axes[0].length / count)
-            shares += [(split, start, step) for start in range(0, split.axes[0].length, step)]
+            ends = sorted({split.axes[0].length * part // count for part in range(count + 1)})
+            shares += [(split, start, stop) for start, stop in pairwise(ends)]
         self.shares, self.share = len(shares), self._turn % len(shares)
-        split, self._start, step = shares[self.share]
+        split, self._start, self._stop = shares[self.share]
         self._axis = axis = split.axes[0]
-        self._stop = min(self._start + step, axis.length)
         self._split = replace(split, inputs={})
 
         parts = self._narrowed(split.inputs, axis.inputs)
@@ -195,11 +212,17 @@ class ShareCapture(Capture):
         super().add_outputs(self._narrowed(outputs, self._axis.outputs))
 
     def add_grad_output(self, name: str, grad_output: Tensor) -> None:
-        super().add_grad_output(name, self._narrowed({name: grad_output}, self._axis.outputs)[name])
+        if self._has_its_shape(name, grad_output):
+            super().add_grad_output(name, self._narrowed({name: grad_output}, self._axis.outputs)[name])
+
+    def _has_its_shape(self, name: str, gradient: Tensor | None) -> bool:
+        if gradient is not None and gradient.shape != self._shapes[name]:
+            self.obstacle = REDISTRIBUTED
+        return not self.obstacle
 
     def add_gradient(self, name: str, term: Tensor | None) -> None:
         self.differentiated[name] = None
-        if name in self._split.gradients:
+        if name in self._split.gradients and self._has_its_shape(name, term):
             part = None if term is None else self._narrowed({name: term.to_dense()}, self._axis.inputs)[name]
             super().add_gradient(name, part)
 

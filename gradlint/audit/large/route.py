@@ -12,6 +12,7 @@ from gradlint.audit.large.sketches import SketchedCapture, blocks_of
 from gradlint.call.replay import Named
 from gradlint.device.float64 import has_sound_float64
 from gradlint.device.generators import GeneratorStates
+from gradlint.errors import Unsupported
 from gradlint.op_rules.products import product_of
 from gradlint.op_rules.splitting import hidden_elements
 
@@ -50,6 +51,8 @@ def capture_for(
 def pieces_of(capture: Capture, memory: int) -> Iterable[Piece] | None:
     """Returns the pieces in which to judge a capture, or None if it is small. Finding them may raise Unsupported."""
     if isinstance(capture, ShareCapture | SketchedCapture):
+        if capture.obstacle:
+            raise Unsupported(capture.obstacle)
         return capture.pieces()
     size = _chunk_size(capture.call, memory)
     if _elements(capture.call, capture.inputs, capture.outputs) <= 2 * size:

@@ -8,7 +8,7 @@ shows the worst columns. If the block of those rows and columns passes, there is
 from __future__ import annotations
 
 from collections.abc import Callable, Iterator
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from math import ceil, isqrt, sqrt
 from typing import Any
 
@@ -16,9 +16,10 @@ import torch
 from torch import Tensor
 from torch.linalg import vector_norm
 
-from gradlint.audit.capture.copies import BYTES_TO_JUDGE, Capture, MemoryLimit, Values, to_host
+from gradlint.audit.capture.copies import BYTES_TO_JUDGE, REDISTRIBUTED, Capture, MemoryLimit, Values, to_host
 from gradlint.audit.capture.piece import Piece
 from gradlint.audit.capture.tensors import has_memory
+from gradlint.audit.coverage.call_site import internal_failure
 from gradlint.call.isolation import isolated
 from gradlint.call.replay import Named
 from gradlint.call.tensors import generator_for, widen
@@ -81,7 +82,9 @@ class _Result:
 
     def _mixed(self, tensor: Tensor, dim: int) -> Tensor:
         """Returns a few random mixes of the indices along `dim`. No weight is near zero, so no index is left out."""
-        uniform = torch.rand(tensor.shape[dim], MIXES, generator=generator_for("mixes"), dtype=torch.float64)
+        uniform = torch.rand(
+            tensor.shape[dim], MIXES, generator=generator_for("mixes"), dtype=torch.float64, device="cpu"
+        )
         weights = uniform.where(uniform >= 0.5, uniform - 1).to(self.device)
         dim %= tensor.dim()
 
@@ -147,13 +150,23 @@ class _Result:
                 per_index += tensor.numel() // tensor.shape[dims[shared.pop()]]
 
         def most_within(elements: int) -> int:
-            return min(elements // per_index, isqrt(elements // (2 * riding)))
+            return min(elements // max(per_index, 1), isqrt(elements // (2 * riding)))
 
         least = max(ceil(sqrt(_LEAST_BLOCK_ELEMENTS / riding)), 2)
         wanted = max(min(most_within(_BLOCK_CALL_ELEMENTS), _MOST_BLOCK_INDICES), least)
         return max(min(wanted, most_within(self.memory // BYTES_TO_JUDGE // 2)), 1)
 
     def worst_block(self) -> Piece:
+        """Raises Unsupported if the tensors are not those of one product, as the shards of DTensors may not be."""
+        lengths = {(index, t.shape[dim]) for t, dims in self._tensors().values() for index, dim in dims.items()}
+        if len(lengths) > len(dict(lengths)):
+            raise Unsupported(REDISTRIBUTED)
+        try:
+            return self._worst_block()
+        except torch.cuda.OutOfMemoryError:
+            return replace(self, device=torch.device("cpu"))._worst_block()
+
+    def _worst_block(self) -> Piece:
         count, chosen = self._block_indices(), dict[Index, Tensor]()
         # Rows are never mixed, since those of a grouped product belong to different weights.
         indices = sorted(self.dims, key=("row", "column", "inner").index)
@@ -177,7 +190,10 @@ class _Result:
             values.grad_outputs, values.gradients = {OUTPUT: copies["grad"]}, {self.name: copies["observed"]}
         rank = self.observed.dim()
         spans = [f"{int(at[0])} to {int(at[-1])} of dimension {self.dims[i] % rank}" for i, at in chosen.items()]
-        return Piece(self.product.fn, values, 1.0, f"its worst block, within {' and '.join(spans)}")
+        place = f"its worst block, within {' and '.join(spans)}" if spans else ""
+        return Piece(
+            self.product.fn, values, 1.0, place, result_share=copies["observed"].numel() / self.observed.numel()
+        )
 
 
 def _arithmetic_device(device: torch.device) -> torch.device:
@@ -203,21 +219,28 @@ class SketchedCapture(Capture):
         self.output_block: Piece | None = None
         self.gradient_blocks: dict[str, Piece] = {}
         self._grad_output: Tensor | None = None
-        # This says why a gradient could not be searched, and is empty if all could.
-        self.obstacle = ""
         super().__init__(*arguments)
 
     def _add_inputs(self, inputs: Named, like_outputs: Named, memory: MemoryLimit) -> None:
         self._memory = memory.limit
-        # Autograd keeps the operands alive until the backward pass anyway.
-        self._live = self._product.prepare({name: tensor.detach() for name, tensor in inputs.items()})
+        # Autograd keeps the operands alive until the backward pass anyway. Under autocast it keeps their casts.
+        kept = {name: tensor.detach() for name, tensor in inputs.items()}
+        for name, tensor in inputs.items():
+            if self.call.autocast and tensor.dtype == torch.float32 and not tensor.is_leaf:
+                kept[name] = kept[name].to(self.call.autocast)
+        self._live = self._product.prepare(kept)
         self._versions = {name: version(tensor) for name, tensor in self._live.items()}
 
-    def _block(self, name: str, observed: Tensor, grad_output: Tensor | None) -> Piece:
-        with isolated(self.call.device):
-            device = _arithmetic_device(self.call.device)
-            result = _Result(self._product, self._live, grad_output, name, observed.detach(), device, self._memory)
-            return result.worst_block()
+    def _block(self, name: str, observed: Tensor, grad_output: Tensor | None) -> Piece | None:
+        """Returns None, and notes the obstacle, if the result cannot be searched."""
+        try:
+            with isolated(self.call.device):
+                device = _arithmetic_device(self.call.device)
+                result = _Result(self._product, self._live, grad_output, name, observed.detach(), device, self._memory)
+                return result.worst_block()
+        except Exception as error:
+            self.obstacle = str(error) if isinstance(error, Unsupported) else internal_failure(error)
+            return None
 
     def add_outputs(self, outputs: Named) -> None:
         self.output_block = self._block(OUTPUT, outputs[OUTPUT], None)
@@ -229,10 +252,12 @@ class SketchedCapture(Capture):
         if term is None or self._grad_output is None:
             return
         self.differentiated[name] = None
-        if any(version(t) != self._versions[n] or not has_memory(t) for n, t in self._live.items()):
+        # An operand's gradient does not depend on its own values.
+        changed = [other for other, tensor in self._live.items() if version(tensor) != self._versions[other]]
+        if set(changed) - {name} or not all(map(has_memory, self._live.values())):
             self.obstacle = "an operand was changed or freed before the backward pass"
-        else:
-            self.gradient_blocks[name] = self._block(name, term, self._grad_output)
+        elif block := self._block(name, term, self._grad_output):
+            self.gradient_blocks[name] = block
 
     def keep_gradients(self, names: set[str]) -> None:
         super().keep_gradients(names)
@@ -247,6 +272,4 @@ class SketchedCapture(Capture):
         self._live, self._grad_output = {}, None
 
     def pieces(self) -> list[Piece]:
-        if self.obstacle:
-            raise Unsupported(self.obstacle)
         return [*filter(None, [self.output_block]), *self.gradient_blocks.values()]

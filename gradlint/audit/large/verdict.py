@@ -8,6 +8,8 @@ from dataclasses import replace
 
 from gradlint.audit.capture.copies import BYTES_TO_JUDGE, TOO_BIG, Capture
 from gradlint.audit.capture.piece import Piece, call_of
+from gradlint.call.call import Call, Run
+from gradlint.call.tensors import drawn_grad_output
 from gradlint.errors import Unsupported
 from gradlint.oracle.judge import Verdict, judge
 from gradlint.results import FINDINGS, Comparison
@@ -35,8 +37,17 @@ def _joined(judged: list[tuple[float, tuple[Comparison, ...]]]) -> tuple[Compari
     return tuple(worst.values())
 
 
-def verdict_on_pieces(capture: Capture, pieces: Iterable[Piece], memory: int) -> Verdict:
-    """Returns the verdict on the first piece that fails, or else on them all."""
+def _run_again(call: Call, observed: Run) -> tuple[Call, Run]:
+    given = {name: t if t.any() else drawn_grad_output(name, t) for name, t in observed.grad_outputs.items()}
+    call = replace(call, grad_output=lambda name, output: given.get(name))
+    return call, call.run()
+
+
+def verdict_on_pieces(capture: Capture, pieces: Iterable[Piece], memory: int, *, rerun: bool = False) -> Verdict:
+    """Returns the verdict on the first piece that fails, or else on them all.
+
+    With `rerun`, each piece is run again by itself, with a drawn gradient in place of zeros, and is judged on that.
+    """
     verdicts: list[tuple[float, Verdict]] = []
     for piece in pieces:
         # A piece has only some of a call's gradients, and so needs about half as much for each element.
@@ -45,7 +56,7 @@ def verdict_on_pieces(capture: Capture, pieces: Iterable[Piece], memory: int) ->
         call, observed = call_of(capture, piece)
         if not (observed.outputs or observed.gradients):
             continue
-        verdict = judge(call, observed)
+        verdict = judge(*(_run_again(call, observed) if rerun else (call, observed)))
         if verdict.status in FINDINGS:
             if not piece.is_certain and any(output.status in FINDINGS for output in verdict.outputs):
                 raise Unsupported(_UNSPLIT)

@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import Any
 
 from gradlint.audit import opaque
@@ -47,7 +47,11 @@ class Origin:
             return {"cause": Cause.OUT_OF_RANGE, "message": f"{OUT_OF_RANGE}, so the kernel is not at fault"}
         if not verdict.route:
             return {"cause": Cause.NON_FINITE_VALUE, "message": f"{unknown}, since {verdict.message}"}
-        exact = reference_for(*call_of(self.capture)).exact
+        if not verdict.reference_device:
+            return {"cause": Cause.NON_FINITE_VALUE, "message": f"{unknown}, since it has no float64 run"}
+        with opaque.guarded(self.capture):
+            call, observed = call_of(self.capture)
+            exact = reference_for(replace(call, formula=opaque.formula_of(self.capture, settings)), observed).exact
         tensors = (exact.gradients if self.capture.gradients else exact.outputs).values()
         if any(map(nonfinite_kind, tensors)):
             message = "the exact result is not finite either, so it comes from the model's maths, not from the kernel"

@@ -89,6 +89,7 @@ class ExactNorm:
         for tensor in tensors:
             by_dtype[tensor.dtype].append(tensor)
         self.order, self.longest = order, max(tensor.numel() for tensor in tensors)
+        self._is_on_host = all(tensor.is_cpu for tensor in tensors)
         self.norms = {dtype: _exact_norm(group, order) for dtype, group in by_dtype.items()}
 
     @property
@@ -113,7 +114,7 @@ class ExactNorm:
             for dtype, norm in self.norms.items()
         }
         verdict = judge_samples(self._formula, terms, {NAME: observed}, casts=True)
-        return self._allowing_drift(verdict) if verdict.status in FINDINGS else verdict
+        return self._allowing_drift(verdict) if verdict.status in FINDINGS and self._is_on_host else verdict
 
     def _allowing_drift(self, verdict: Verdict) -> Verdict:
         """Allows for a float32 sum of millions of squares, which loses the small ones, and so comes out too low.

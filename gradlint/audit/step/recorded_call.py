@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import sys
 import weakref
 from collections import Counter
 from collections.abc import Callable, Hashable
@@ -12,23 +11,21 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from gradlint.audit import judge, opaque, second_order
+from gradlint.audit import judge, opaque
 from gradlint.audit.capture.copies import Capture, NoRoom
 from gradlint.audit.capture.gradient_hooks import GradientHooks
 from gradlint.audit.capture.invocation import Invocation
 from gradlint.audit.capture.tensors import is_plain, plain
 from gradlint.audit.coverage.call_site import CallSite, Job
-from gradlint.audit.coverage.unseen_nodes import grad_fns, mark_recorded
 from gradlint.audit.coverage.weights import PLACE
 from gradlint.audit.large import route
 from gradlint.audit.nan.propagation import CallPropagation
 from gradlint.audit.step.context import AuditContext
+from gradlint.audit.step.second_order_pass import SecondOrderPass
 from gradlint.call.replay import Named, tensors_in
 from gradlint.device.generators import GeneratorStates
 from gradlint.errors import Unsupported
 from gradlint.torch_private import current_node, tree_flatten
-
-_OTHER_SHAPE = "the same line of the same module had its turn on a batch of another shape"
 
 
 def _plain(tensors: Named) -> Named:
@@ -54,8 +51,8 @@ class RecordedCall:
         self._propagation = CallPropagation(context.nan_tracker, call, values, self._generators)
         # This is that of its site, once it has one.
         self.place: Hashable = None
-        # The running backward pass makes a graph of its own. An earlier one has had its check.
-        self._is_second_order = self._had_pass = False
+        # An earlier backward pass, for only some of its inputs, has had its check.
+        self._had_pass = False
         self._grad_outputs: Named = {}
         # These count the terms that have arrived of each input's gradient, and name the inputs where one was None.
         self._terms: Counter[str] = Counter()
@@ -64,7 +61,7 @@ class RecordedCall:
         # Only the call's autograd nodes hold the callback, so this reference is dead once no gradient can come.
         self._callback: Callable[[], object] = lambda: None
         self._hooks = None
-        self._second_site: CallSite | None = None
+        self._second_order: SecondOrderPass | None = None
         # Inside a Function's forward autograd is off, and only its node can say whether it was on outside.
         may_have_graph = torch.is_grad_enabled() or call.kind == "function"
         if may_have_graph and any(tensor.requires_grad for tensor in tensors.values()):
@@ -83,7 +80,7 @@ class RecordedCall:
             if opaque.is_opaque(self.call):
                 self.capture = opaque.OpaqueCapture(*arguments)
             else:
-                self.capture = route.capture_for(*arguments, site.next_share if site else 0)
+                self.capture = route.capture_for(*arguments, site.shares.next if site else 0)
         except Unsupported as error:
             self._obstacle = str(error)
         except NoRoom:
@@ -118,9 +115,8 @@ class RecordedCall:
         if current_node() is not None:
             for weight in (t for t in tensors.values() if isinstance(t, torch.nn.Parameter) and t.requires_grad):
                 context.queue.weight_paths.note_hidden(weight)
-        if is_new and context.queue.only_retries and context.queue.place_has_had_turn(self.site):
+        if is_new and not context.queue.admit(self.site):
             self._wanted, self.capture = False, None
-            self.site.give_up(_OTHER_SHAPE)
         self._propagation.site, self._propagation.location = self.site, self.location
         if not all(map(is_plain, (*made_values, *values.values()))):
             self.site.has_backward = differentiable
@@ -170,13 +166,15 @@ class RecordedCall:
             if self._hooked and grad_output is not None:
                 self.site.has_backward, self._grad_outputs[name] = True, plain(grad_output)
                 if self.capture:
+                    self.capture.note_backward()
                     self.capture.add_grad_output(name, self._grad_outputs[name])
 
     def _on_gradients(self, terms: list[tuple[str, Tensor | None]]) -> None:
         if not (self._hooked and self._hooks and self._grad_outputs):
             return
         if torch.is_grad_enabled():
-            self._note_second_order([term for _, term in terms])
+            self._second_order = self._second_order or SecondOrderPass(self.context, self.call, self.site)
+            self._second_order.mark([term for _, term in terms])
         for name, given in terms:
             term = None if given is None else plain(given)
             self._terms[name] += 1
@@ -187,48 +185,23 @@ class RecordedCall:
             else:
                 self.site.gradients.add(name)
                 self._propagation.follow_gradient(self._hooks, self._grad_outputs, name, term)
-        if self._terms == self._hooks.terms and not (self._undefined or self._is_second_order):
+        if self._terms == self._hooks.terms and not (self._undefined or self._second_order):
             self._grad_outputs = {}
             self._propagation.release_inputs()
             if self.capture:
                 self.capture.release_live_tensors()
-
-    def _note_second_order(self, terms: list[Tensor | None]) -> None:
-        """Gives the nodes that this backward has made, under `create_graph`, a site of their own."""
-        self._is_second_order = self.context.unseen_nodes.has_second_order = True
-        if nodes := grad_fns(terms):
-            key, name = (self.call.key, "second order"), f"{self.call.name} (second derivative)"
-            new_site = CallSite(name, self.site.dtype, self.site.shapes, self.location, has_backward=True)
-            self._second_site = self.context.queue.sites.setdefault(key, new_site)
-            mark_recorded(nodes, numbers=range(sys.maxsize), place=self._second_site.place)
-
-    def _queue_second_order(self, site: CallSite) -> None:
-        context, inputs = self.context, self._propagation.kept_inputs()
-        if not site.is_due or site.queued_uses:
-            return
-        if self._obstacle or opaque.is_opaque(self.call) or self.call.is_sharded:
-            site.give_up(self._obstacle or "second derivatives are judged only for torch's own functions")
-        elif inputs is not None:
-            try:
-                capture = Capture(self.call, inputs, self._grad_outputs, context.copies, self._generators)
-            except (NoRoom, Unsupported):
-                return
-            for name, grad_output in self._grad_outputs.items():
-                capture.add_grad_output(name, grad_output)
-            names = [name for name in self._terms if name not in self._undefined]
-            run_check = partial(second_order.check, capture, names, context.settings)
-            context.queue.add(Job(site, self.location, context.queue.step, run_check, use=0))
 
     def end_pass(self, whole_backward: bool) -> None:
         """Closes the record after a backward pass, unless that pass left out inputs, which a later one may be for.
 
         Once a pass has made a graph, later gradients also enter the call's nodes from the side, and cannot be judged.
         """
-        if self._second_site:
-            self._queue_second_order(self._second_site)
-            self._second_site = None
+        if self._second_order and self._hooked:
+            names = [name for name in self._terms if name not in self._undefined]
+            inputs = self._propagation.kept_inputs()
+            self._second_order.queue_check(inputs, self._grad_outputs, names, self._generators)
         is_complete = whole_backward or (self._hooks and self._terms == self._hooks.terms and not self._undefined)
-        if is_complete or self._is_second_order:
+        if is_complete or self._second_order:
             self.close(whole_backward)
             return
         capture = self.capture
@@ -262,15 +235,16 @@ class RecordedCall:
             return  # Another use may have the gradients that are still wanted.
         site.turn += 1
         scaled = context.nan_findings.loss_is_scaled
-        reason = judge.skip_reason(capture, scaled)
+        reason = judge.skip_reason(capture, scaled, site.is_last_attempt)
         if not reason and site.has_backward and not gradients:
             reason = "no gradient reached the layer that was copied"
         if reason:
             # A scaler may overflow on any number of steps while it finds its scale.
             site.try_again(reason, uses_attempt=not scaled)
             return
-        site.shares, site.share_turn = capture.shares, capture.share + 1
-        run_check = partial(opaque.check if opaque.is_opaque(self.call) else judge.check, capture, context.settings)
+        site.shares.note_copy(capture.share, capture.shares)
+        check = opaque.check if opaque.is_opaque(self.call) else judge.check
+        run_check = partial(capture.as_it_ran, check, context.settings)
         job = Job(
             site, self.location, context.queue.step, run_check, self.use, share=capture.share, gradients=gradients
         )

@@ -14,6 +14,8 @@ from gradlint.audit.step.recorder import Recorder
 FIRST_STEPS = 2
 # After the first check of some code, calls that could not be judged are tried again for this many steps.
 RETRY_STEPS = 8
+# Calls that wait for memory are tried for up to this many steps of a round.
+MOST_ROUND_STEPS = 64
 # From one round to the next, new code and optimizers get at most this many checks.
 EXTRA_CHECKS = 16
 # New shapes get at most this many. All but the first are kept for a new batch size, as an epoch's last batch has.
@@ -30,7 +32,7 @@ class Schedule:
         # These say whether the running step is checked, and how many have been.
         self.checked, self.checked_steps = False, 0
         self._extra_checks, self._last_retry = EXTRA_CHECKS, FIRST_STEPS + RETRY_STEPS
-        self._shape_checks = SHAPE_CHECKS
+        self._shape_checks, self._round_began = SHAPE_CHECKS, 1
         self._step_began = time.perf_counter()
         # The last unchecked step took this long.
         self._plain_seconds = 0.0
@@ -49,12 +51,13 @@ class Schedule:
         round_is_due = step % settings.every == 0 or queue.every_use
         if round_is_due:
             self._extra_checks, self._shape_checks = EXTRA_CHECKS, SHAPE_CHECKS
+            self._round_began = step
         new_code = self.recorder.unseen_nodes.take_request(step) and self.take_extra_check()
         if round_is_due or new_code:
             queue.new_round(all_sites=round_is_due)
-        # A model whose copies do not fit at once is checked over as many steps as it takes.
+        # A model whose copies do not fit at once is checked over several steps.
         if queue.made_progress():
-            self._last_retry = max(self._last_retry, step + RETRY_STEPS)
+            self._last_retry = max(self._last_retry, min(step + RETRY_STEPS, self._round_began + MOST_ROUND_STEPS))
         is_planned = step <= FIRST_STEPS or round_is_due or new_code or self.nan_monitor.scale_is_falling
         queue.only_retries = not is_planned
         checked = is_planned or (step <= self._last_retry and queue.has_retries)

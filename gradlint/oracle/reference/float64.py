@@ -167,6 +167,8 @@ class Float64(EagerDispatchMode):
         if isinstance(value, Tensor):
             if value.dtype not in _NARROW and (value.is_cpu or value.is_meta or self.call.reference_on_device):
                 return value
+            if self.call.only_reads_captured:
+                return self.widen_outsider(value)
             if id(value) not in self._captured:
                 self._captured[id(value)] = value, self.widen_outsider(value)
             return self._captured[id(value)][1]

@@ -18,6 +18,7 @@ from gradlint.call.call import Call
 from gradlint.call.tensors import address, overlaps
 from gradlint.device.arithmetic import flushes_subnormals, rounded_partial_sums
 from gradlint.op_rules.arithmetic import (
+    FROM_ROUNDED_OUTPUT,
     LARGER_INTERMEDIATES,
     PRODUCTS,
     SAVED_DISTANCES,
@@ -144,6 +145,9 @@ class Rounded(Float64):
                 # Part of this error is common to all elements, as that of a rounded mean is, and so adds up in a sum.
                 noise = self._noise(tensor).add_(self._shift * 2.0**-63)
                 tensor.addcmul_(size.nan_to_num(0.0, 0.0, 0.0), noise, value=2 * constants.FLOAT32_ROUNDOFF)
+        if name in FROM_ROUNDED_OUTPUT and dtype in constants.HALF and fresh and fresh[0].numel():
+            size = FROM_ROUNDED_OUTPUT[name](given).nan_to_num(0.0, 0.0, 0.0)
+            fresh[0].addcmul_(size, self._noise(size).sign(), value=constants.roundoff(dtype))
         if name in PRODUCTS:
             for tensor in fresh:
                 self._spoil_product(name, tensor, dtype, summed_length(op, given, tensor))
@@ -177,7 +181,8 @@ class Rounded(Float64):
         device = self.call.device
         if self._flushes(name, dtype):
             result.copy_(_flushed(result))
-        count = rounded_partial_sums(device, dtype, terms, result.numel()) if PRODUCTS[name] == "matmul" else 0
+        results = round(result.numel() / self.call.result_share)
+        count = rounded_partial_sums(device, dtype, terms, results) if PRODUCTS[name] == "matmul" else 0
         if count and dtype:
             result.addcmul_(result, self._noise(result), value=constants.roundoff(dtype) * count**0.5 / 2)
 

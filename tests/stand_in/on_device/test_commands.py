@@ -6,13 +6,16 @@ import sys
 import pytest
 import torch
 import torch.nn.functional as F
+from torch.utils.checkpoint import checkpoint
 
 import gradlint
+from benchmarks.audit_spoiling import Spoiling
 from gradlint.cli import main
+from gradlint.device.float64 import has_sound_float64
 from gradlint.faults import FAULTS
 from gradlint.report import store
 from tests.oracle.planting import spoiled
-from tests.stand_in.on_device.common import DEVICE, PROFILE, drawn, gradients
+from tests.stand_in.on_device.common import DEVICE, PROFILE, drawn, gradients, only_on
 
 TRAINING = """
 import torch
@@ -78,3 +81,31 @@ def test_patch_cures_a_stalled_sum():
     with gradlint.patch("embedding"):
         assert gradient() == 4096
     assert gradient() == 256
+
+
+def test_the_first_large_call_may_come_inside_a_checkpoint():
+    has_sound_float64.cache_clear()
+    layer, x = torch.nn.Linear(64, 1024, device=DEVICE), drawn(256, 64).to(DEVICE)
+    with gradlint.watch(save=False, memory=16) as watcher:
+        checkpoint(layer, x, use_reentrant=False).backward(torch.ones(256, 1024, device=DEVICE))
+    assert watcher.report.ok, str(watcher.report)
+
+
+@only_on("h100")
+def test_a_call_is_judged_under_the_tf32_switches_that_it_ran_with():
+    layer, switches = torch.nn.Linear(64, 64, device=DEVICE), torch.backends.cuda.matmul
+    with gradlint.watch(save=False) as watcher:
+        switches.allow_tf32 = True
+        layer(drawn(32, 64).to(DEVICE)).square().sum().backward()
+        switches.allow_tf32 = False
+    assert watcher.report.ok and not watcher.report.findings and not switches.allow_tf32
+
+
+@only_on("h100")
+def test_a_block_of_a_large_product_is_not_allowed_the_split_sums_of_a_small_one():
+    layer = torch.nn.Linear(1024, 2048, bias=False, device=DEVICE, dtype=torch.bfloat16)
+    x, grad_output = (drawn(4096, width, dtype=torch.bfloat16, seed=width).to(DEVICE) for width in (1024, 2048))
+    noisy = Spoiling({"linear": lambda gradient: gradient.mul_(1 + 0.02 * torch.randn_like(gradient).sign())})
+    with gradlint.watch(save=False, memory=256) as watcher, noisy:
+        layer(x).backward(grad_output)
+    assert [finding.op for finding in watcher.report.findings] == ["linear"]
