@@ -108,6 +108,8 @@ class Watcher:
         self.remove_hooks()
         self.context.guarded(self._loop_hooks.finish)()
         self.context.guarded(self._schedule.finish)(seconds)
+        for name in self.settings.formulas.unused():
+            self.queue.list_unchecked(name, "it was given a reference, but no call of that name was judged")
 
     def report_so_far(self, interrupted: bool = False) -> Report:
         report = Report(

@@ -88,11 +88,29 @@ def test_a_collective_is_never_made_twice(audit, tmp_path):
 
 
 @pytest.mark.filterwarnings("ignore")
-def test_torchscript_is_listed_as_unchecked(audit):
-    scripted = torch.jit.CompilationUnit("def f(x):\n    return torch.tanh(x)\n").f
+def test_a_torchscript_function_is_judged(audit):
+    scripted = torch.jit.CompilationUnit("def f(x, power: int = 2):\n    return torch.tanh(x) ** power\n").f
     report = audit(on_a_vector(scripted))
-    assert [r.op for r in report.results if "out of sight" in r.message] == ["TanhBackward0"]
-    assert report.coverage.backward_checked < report.coverage.backward_calls
+    assert report.ok and [(r.status, r.route) for r in report.results if r.op == "f"] == [("pass", "float64")]
+
+
+@pytest.mark.filterwarnings("ignore")
+def test_a_torchscript_module_is_judged_and_left_as_it_was(audit):
+    def train():
+        torch.manual_seed(0)
+        model = torch.jit.script(nn.Sequential(nn.Linear(8, 8), nn.BatchNorm1d(8), nn.Dropout(), nn.Tanh()))
+        optimizer = torch.optim.SGD(model.parameters(), 0.1)
+        for _ in range(4):
+            model(torch.randn(16, 8)).square().mean().backward()
+            optimizer.step()
+        ends.append([tensor.tolist() for tensor in model.state_dict().values()])
+
+    ends = []
+    train()  # TorchScript optimizes a class's code after its first runs, which changes the bits.
+    train()
+    report = audit(train)
+    assert report.ok and ends[1] == ends[2]
+    assert [len(r.gradients) for r in report.results if r.op == "Sequential"] == [4]
 
 
 @pytest.mark.parametrize("factor", [1.0, 1.05])

@@ -137,3 +137,8 @@ def test_complex_ops_are_judged(audit, planted):
     assert report.ok and {"stft", "mul", "abs", "fft_irfft"} <= {r.op for r in report.results if r.gradients}
     with planted(aten.reflection_pad1d_backward.default, True):
         assert [finding.op for finding in audit(spectral_loss).findings] == ["stft"]
+
+
+def test_a_reference_that_no_call_used_is_listed(audit):
+    report = audit(lambda: train(nn.Linear(4, 4), [(2, 4)]), references={"Gleu": torch.sin})
+    assert report.ok and [result.status for result in report.results if result.op == "Gleu"] == ["skip"]

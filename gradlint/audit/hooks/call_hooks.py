@@ -16,6 +16,7 @@ from gradlint.audit.hooks.autograd_functions import FunctionHook
 from gradlint.audit.hooks.clipping import CLIPPING_FUNCTIONS, recording_clipping
 from gradlint.audit.hooks.optional import install_optional
 from gradlint.audit.hooks.torch_functions import RecordingMode
+from gradlint.audit.hooks.torchscript import recording_scripts
 from gradlint.audit.step.recorder import Recorder
 from gradlint.torch_private import around_compiled_calls
 
@@ -56,6 +57,7 @@ class CallHooks:
             if install("calls of torch functions", self.mode.installed, hides_gradients=True):
                 install("calls of compiled functions", partial(around_compiled_calls, self._enter_compiled))
                 install("custom Functions", FunctionHook(self.mode).installed)
+                install("TorchScript", partial(recording_scripts, self.mode))
                 install("GradScaler.scale", self._noting_scaler)
                 for name in CLIPPING_FUNCTIONS:
                     install(name, partial(recording_clipping, self.mode, name))
