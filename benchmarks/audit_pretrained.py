@@ -41,6 +41,8 @@ def measured(program: str, steps: int) -> bool:
     script = [str(Path(pretrained_training.__file__).resolve()), program, str(steps)]
     audit = ["-m", "gradlint", "run", "--every", str(steps // 2), "-o", "report.json"]
     with tempfile.TemporaryDirectory() as folder:
+        if program == "compiled_dropout":  # Both runs must find the compiler's cache filled.
+            run(program, script, folder)
         plain, _, plain_seconds = run(program, script, folder)
         audited, status, seconds = run(program, [*audit, *script], folder)
         report = store.load(Path(folder, "report.json"))

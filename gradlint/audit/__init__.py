@@ -1,5 +1,6 @@
 """Checks a user's own training steps.
 
 Each part imports only from those before it: `settings`, `coverage`, `capture`, `large`, the judging, `nan`, `step`,
-`optimizer`, `hooks`, `session`. `settings` and `script` do not import torch.
+`optimizer`, `hooks`, `session`, `processes`. `settings` and `script` do not import torch, and `processes` does so only
+once the program has.
 """

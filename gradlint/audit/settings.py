@@ -18,7 +18,7 @@ class Settings:
     every: int = 500
     at: tuple[int, ...] = ()
     # The checks on one step may take this many times as long as a plain step.
-    budget: float = 2.0
+    budget: float = 1.5
     # This is in MiB. Half is for copies that wait, and half for judging one of them.
     memory: int = 4096
     ignore: tuple[str, ...] = ()
