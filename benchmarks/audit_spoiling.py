@@ -18,6 +18,7 @@ Fault = Callable[[Tensor], object]
 
 def _matrix(gradient: Tensor) -> Tensor:
     """Returns a view of the last matrix in a tensor, which is its first two dimensions if the last ones are short."""
+    gradient = gradient.squeeze()
     if gradient.dim() > 2 and gradient.shape[-1] < 32:
         gradient = gradient.movedim((0, 1), (-2, -1))
     return torch.atleast_2d(gradient)
@@ -32,7 +33,7 @@ def zeroed_tile(gradient: Tensor) -> None:
 
 def wrong_last_row(gradient: Tensor) -> None:
     """Gives the last row the values of the largest of the others, or in a vector, does so with the last element."""
-    rows = gradient[:, None] if gradient.dim() == 1 else _matrix(gradient)
+    rows = gradient.squeeze()[:, None] if gradient.squeeze().dim() == 1 else _matrix(gradient)
     rows[..., -1, :] = rows[..., :-1, :].abs().amax(-2) * 1.5
 
 
