@@ -32,9 +32,9 @@ def zeroed_tile(gradient: Tensor) -> None:
 
 
 def wrong_last_row(gradient: Tensor) -> None:
-    """Gives the last row the values of the largest of the others, or in a vector, does so with the last element."""
+    """Adds the largest values of the other rows to the last one. In a vector, each element is a row."""
     rows = gradient.squeeze()[:, None] if gradient.squeeze().dim() == 1 else _matrix(gradient)
-    rows[..., -1, :] = rows[..., :-1, :].abs().amax(-2) * 1.5
+    rows[..., -1, :] += rows[..., :-1, :].abs().amax(-2)
 
 
 FAULTS: dict[str, Fault] = {

@@ -18,6 +18,7 @@ from gradlint.audit.nan.origin import Origin
 from gradlint.call.replay import Named
 from gradlint.call.source_location import Location
 from gradlint.call.tensors import address
+from gradlint.device.backends import backend_of
 from gradlint.device.generators import GeneratorStates
 from gradlint.errors import Unsupported
 from gradlint.torch_private import tree_flatten, version
@@ -58,7 +59,9 @@ class CallPropagation:
     ) -> None:
         self.tracker, self.call, self._generators = tracker, call, generators
         target = tensors[call.target] if call.target and not call.obstacle else None
-        self._target_before = nonfinite_kind(target)
+        # On a lazy device each read compiles and runs all that came before, so only a step that `--at` names has them.
+        self._is_followed = tracker.findings.queue.every_use or not backend_of(call.device).is_lazy
+        self._target_before = nonfinite_kind(target if self._is_followed else None)
         # The inputs are known from host copies if a check made some, or else from the tensors and their versions.
         self.input_copies: Named | None = None
         self._inputs: dict[str, tuple[Tensor, int]] = {}
@@ -109,6 +112,8 @@ class CallPropagation:
         return origin
 
     def follow_values(self, tensors: Named, outputs: Named, differentiable: bool) -> None:
+        if not self._is_followed:
+            return
         input_addresses = set(map(address, tensors.values()))
         written = [t for t in outputs.values() if self.call.target or address(t) not in input_addresses]
         if made := max(map(nonfinite_kind, written), default=NonFinite.NONE):
@@ -123,7 +128,7 @@ class CallPropagation:
     def follow_gradient(self, hooks: GradientHooks, grad_outputs: Named, name: str, term: Tensor) -> None:
         """Looks at one term of the gradient of the input `name`."""
         tracker = self.tracker
-        if not (made := nonfinite_kind(term)):
+        if not (self._is_followed and (made := nonfinite_kind(term))):
             return
         if bad_outputs := [output for output, grad_output in grad_outputs.items() if nonfinite_kind(grad_output)]:
             origins = (tracker.gradients.get(hooks.outputs[output].edge) for output in bad_outputs)
