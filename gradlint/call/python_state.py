@@ -6,16 +6,30 @@ and attributes whose names the code on the way uses.
 
 from __future__ import annotations
 
+import ctypes
+import gc
 import io
 import random
 import sys
+import threading
 from argparse import Namespace
+from array import array
 from collections import defaultdict, deque
 from collections.abc import Callable, Iterable, Iterator
 from contextlib import suppress
 from enum import Enum
-from functools import partial
-from types import CellType, CodeType, FunctionType, MemberDescriptorType, MethodType, ModuleType, SimpleNamespace
+from functools import cache, partial
+from queue import Queue, SimpleQueue
+from types import (
+    BuiltinMethodType,
+    CellType,
+    CodeType,
+    FunctionType,
+    MemberDescriptorType,
+    MethodType,
+    ModuleType,
+    SimpleNamespace,
+)
 from typing import Any
 
 import numpy
@@ -27,15 +41,18 @@ from gradlint.errors import Unsupported
 from gradlint.torch_private import tensor_slots
 
 MOST_OBJECTS = 200_000
-# Native code may write to a tensor or an array out of sight, so the values of those up to this many bytes are saved.
+# Native code may write to a tensor out of sight, so the values of those up to this many bytes are saved.
 _MOST_BYTES = 1 << 20
+# Every write to an array is out of sight, so a larger one than this forbids a rerun.
+_MOST_ARRAY_BYTES = 1 << 28
 # What these keep is caches and logs, which are no part of training, and which other threads may be using.
 _LIBRARIES = {*sys.stdlib_module_names, "torch", "triton", "numpy", "gradlint"} - {"__main__"}
-_PLAIN_HOLDERS = (torch.nn.Module, torch.optim.Optimizer, SimpleNamespace, Namespace)
+_PLAIN_HOLDERS = (torch.nn.Module, torch.optim.Optimizer, SimpleNamespace, Namespace, threading.local)
 _CONSTANTS = (int, float, complex, str, bytes, range, type(None), Enum, numpy.generic, torch.dtype, torch.device)
 # Python or torch looks these up, and the code need not name them.
 _IMPLICIT_NAMES = {"forward", "backward", "setup_context", "state", "param_groups", "__wrapped__"}
-_IMPLICIT_NAMES |= {"__call__", "__getitem__", "__setitem__", "__getattr__", "__setattr__", "__enter__", "__exit__"}
+_CTYPES_DATA = (ctypes._SimpleCData, ctypes.Array, ctypes.Structure)
+_CACHED_FUNCTION = type(cache(print))
 _MISSING = object()
 
 
@@ -122,6 +139,8 @@ class PythonState:
         self._seen[id(value)] = value
         if isinstance(value, Iterator) and not isinstance(value, io.IOBase):
             raise Unsupported(f"it can reach an iterator ({type(value).__name__}), which a second call could advance")
+        if isinstance(value, Queue | SimpleQueue):
+            raise Unsupported("it can reach a queue, which a second call could change")
         if self._visit_code(value) or self._visit_numbers(value):
             return True
         is_container = self._visit_container(value)
@@ -133,7 +152,8 @@ class PythonState:
 
     def _offer(self, attributes: Iterable[tuple[str, Any]]) -> None:
         for name, value in attributes:
-            (self._waiting if name in self._names else self._unnamed[name]).append(value)
+            is_operator = name.startswith("__") and name != "__init__" and isinstance(value, FunctionType)
+            (self._waiting if name in self._names or is_operator else self._unnamed[name]).append(value)
 
     def _save_globals(self, namespace: dict[str, Any], names: set[str]) -> None:
         self._undo.append(partial(_restore_globals, namespace, {name: namespace.get(name, _MISSING) for name in names}))
@@ -154,6 +174,14 @@ class PythonState:
             self._save_attribute(value, "cell_contents")
         elif isinstance(value, MethodType):
             self._waiting += [value.__func__, value.__self__]
+        elif isinstance(value, BuiltinMethodType):
+            self._waiting.append(value.__self__)
+        elif isinstance(value, _CACHED_FUNCTION):
+            # A result that it has kept may be a buffer that the code writes to.
+            held = [
+                each for part in gc.get_referents(value) for each in (part.values() if type(part) is dict else [part])
+            ]
+            self._waiting += [each for each in held if isinstance(each, Tensor | numpy.ndarray | FunctionType)]
         elif isinstance(value, staticmethod | classmethod):
             self._waiting.append(value.__func__)
         elif isinstance(value, property):
@@ -195,12 +223,20 @@ class PythonState:
             elif not value.requires_grad and storage_of(value) is not None and value.nbytes <= _MOST_BYTES:
                 self._undo.append(partial(_restore_values, value.data, value.clone()))
         elif isinstance(value, numpy.ndarray):
-            if value.flags.writeable and value.nbytes <= _MOST_BYTES:
+            if value.flags.writeable and value.nbytes > _MOST_ARRAY_BYTES:
+                raise Unsupported(f"it can reach an array of {value.nbytes >> 20:,} MiB, which a rerun could change")
+            if value.flags.writeable:
                 self._undo.append(partial(numpy.copyto, value, value.copy()))
+        elif isinstance(value, array | bytearray):
+            self._undo.append(partial(value.__setitem__, slice(None), value[:]))
+        elif isinstance(value, _CTYPES_DATA) and value._b_needsfree_:  # It owns its memory.
+            self._undo.append(partial(ctypes.memmove, ctypes.byref(value), bytes(value), ctypes.sizeof(value)))
         elif isinstance(value, torch.Generator | numpy.random.RandomState):
             self._undo.append(partial(value.set_state, value.get_state()))  # type: ignore[arg-type]
         elif isinstance(value, numpy.random.Generator):
             self._undo.append(partial(setattr, value.bit_generator, "state", value.bit_generator.state))
+        elif isinstance(value, numpy.random.BitGenerator):
+            self._undo.append(partial(setattr, value, "state", value.state))
         elif type(value) is random.Random:
             self._undo.append(partial(value.setstate, value.getstate()))
         else:
@@ -225,7 +261,7 @@ class PythonState:
         self._waiting.append(type(value))
         members = (member for kind in type(value).__mro__ for member in vars(kind).values())
         slots = [member.__name__ for member in members if isinstance(member, MemberDescriptorType)]
-        for name in slots:
+        for name in slots if hasattr(value, "__slots__") else ():
             self._save_attribute(value, name)
         if isinstance(attributes := getattr(value, "__dict__", None), dict):
             self._undo.append(partial(_restore_dict, attributes, dict(attributes)))

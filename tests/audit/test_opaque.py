@@ -81,7 +81,7 @@ def test_a_function_that_takes_an_object_is_judged(audit, given):
     assert statuses == ["pass", "fail"]
 
 
-@pytest.mark.parametrize(("given", "why"), [(queue.Queue(), "takes an object"), (itertools.count(), "iterator")])
+@pytest.mark.parametrize(("given", "why"), [(queue.Queue(), "can reach a queue"), (itertools.count(), "iterator")])
 def test_an_object_that_cannot_be_put_back_is_not_given_again(audit, given, why):
     found = of("Doubled", audit(once(with_object(lambda *_: None), given)))
     assert found.status == "skip" and why in found.message
@@ -146,7 +146,7 @@ def test_state_that_has_moved_on_since_the_call_is_no_finding(audit):
         config.factor = 3.0
 
     found = of("Scaled", audit(program))
-    assert found.status == "pass" and "had changed" in found.note
+    assert found.status == "skip" and "changed after the call" in found.message
 
 
 def test_a_function_that_trains_a_module_by_itself_is_listed_and_adds_no_gradient(audit):

@@ -108,3 +108,19 @@ def test_a_model_that_fits_its_data_is_no_finding(audit):
 
     report = audit(program)
     assert report.coverage.backward_calls == 3 and not report.findings
+
+
+def test_a_closure_keeps_its_arguments_and_one_that_is_never_called_is_listed(audit):
+    class Searching(torch.optim.SGD):
+        def step(self, closure, *, searches):
+            return closure(scale=2) if searches else None
+
+    weight = torch.nn.Parameter(torch.ones(3))
+    optimizer, seen = Searching([weight], lr=0.1), []
+
+    def program():
+        weight.square().sum().backward()
+        for searches in (True, False):
+            optimizer.step(lambda scale: seen.append(scale), searches=searches)
+
+    assert any("did not call it" in result.message for result in audit(program).results) and seen == [2]

@@ -41,6 +41,7 @@ class TrainingLoopHooks:
     def __init__(self, schedule: Schedule, call_hooks: CallHooks) -> None:
         self.schedule, self.call_hooks = schedule, call_hooks
         self.recorder, self.context, self.queue = schedule.recorder, schedule.context, schedule.queue
+        self._awaits_closure = False
         self._histories = WeakIdKeyDictionary()
         # This has the optimizer that ended the last training step, and those that have stepped since.
         self._taking_turns: list[_OptimizerHistory] = []
@@ -140,21 +141,20 @@ class TrainingLoopHooks:
                 self.queue.list_unchecked(step_name(optimizer), "it steps in a backward pass, or in another thread")
             return None
         closure = args[1] if len(args) > 1 else kwargs.get("closure")
-        if not callable(closure):
+        self._awaits_closure = callable(closure) and not isinstance(closure, torch.nn.Module)
+        if not self._awaits_closure:
             return self._gradients_ready(optimizer)
 
-        has_begun = False
-
-        def hooked_closure() -> Any:
-            nonlocal has_begun
+        @wraps(closure)
+        def hooked_closure(*given: Any, **named: Any) -> Any:
             self.call_hooks.mode.step_trace = None
             self.call_hooks.set_recording(self.schedule.checked)
-            loss = closure()
-            if has_begun:  # The optimizer searches along a line, or looks at a second point.
+            loss = closure(*given, **named)
+            if not self._awaits_closure:  # The optimizer searches along a line, or looks at a second point.
                 self._resume_step(optimizer)
             else:
                 self._gradients_ready(optimizer)
-            has_begun = True
+            self._awaits_closure = False
             return loss
 
         if len(args) > 1:
@@ -194,6 +194,8 @@ class TrainingLoopHooks:
     def _after_step(self, optimizer: Optimizer, args: Any, kwargs: Any) -> None:
         if not self._is_outermost_step():
             return
+        if self._awaits_closure:
+            self.queue.list_unchecked(step_name(optimizer), "it was given a closure, and did not call it")
         history = self._history(optimizer)
         step, self._running_step, self.call_hooks.mode.step_trace = self._running_step, None, None
         if step:

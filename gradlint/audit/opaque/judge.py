@@ -125,6 +125,15 @@ def _run_to_judge(call: Call, observed: Run, again: Run | None) -> tuple[Run, st
     return (again, _STATE_CHANGED) if is_steady else (observed, None)
 
 
+def _noting(verdict: Verdict, note: str | None) -> Verdict:
+    """A backward that reads state which has moved on is right when it is run again alone, and wrong in training."""
+    if verdict.status == "pass" and verdict.gradients and note == _STATE_CHANGED:
+        return Verdict(
+            "skip", message="what it reads changed after the call, so only a new run could be judged, and passed"
+        )
+    return verdict.noting(note)
+
+
 def _function_verdict(capture: Capture, settings: Settings) -> Verdict:
     """Judges a custom Function, a custom op or TorchScript code."""
     (call, captured), formula = call_of(capture), formula_of(capture, settings)
@@ -137,7 +146,7 @@ def _function_verdict(capture: Capture, settings: Settings) -> Verdict:
         why = _TOO_BIG
     if not why:
         try:
-            return _in_float64(call, observed, settings).noting(note)
+            return _noting(_in_float64(call, observed, settings), note)
         except Unsupported as error:
             if formula and str(error) != _TOO_BIG:
                 raise
@@ -155,7 +164,7 @@ def _function_verdict(capture: Capture, settings: Settings) -> Verdict:
     verdict = _with_own_forward(cleared, call, observed, why, judged)
     if verdict.status == "skip" and observed.gradients and not formula:
         return replace(verdict, message=f"{verdict.message}; --references can give it a formula")
-    return verdict.noting(note)
+    return _noting(verdict, note)
 
 
 def _has_drawn(before: GeneratorStates | None) -> bool:
