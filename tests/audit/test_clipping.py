@@ -112,6 +112,7 @@ def test_torchs_own_errors_stay(audit):
 
 def test_without_its_hook_clipping_is_listed_and_recorded_op_by_op(audit, monkeypatch):
     params = with_gradients()
-    monkeypatch.setattr(nn.utils, "clip_grad_value_", lambda params, limit: params[0].grad.clamp_(-limit, limit))
+    for module in (nn.utils, nn.utils.clip_grad):
+        monkeypatch.setattr(module, "clip_grad_value_", lambda params, limit: params[0].grad.clamp_(-limit, limit))
     results = audit(lambda: (params[0].sum().backward(), nn.utils.clip_grad_value_(params, 1.0))).results
     assert {(result.op, result.status) for result in results} >= {("clip_grad_value_", "skip"), ("clamp_", "pass")}

@@ -22,15 +22,15 @@ def test_recycled_device_memory_is_poisoned_within_a_bound():
             x = torch.ones(3000, requires_grad=True)
             return Call(fn, {"x": x}, lambda name, y: torch.ones(y.shape), device, placement={"x": device})
 
+        # No input has the size of this output. It comes first, since autograd's thread frees blocks at its own pace.
+        call(lambda x: x.detach().repeat(50)).run()
+        assert call(lambda x: x.new_empty(150_000)).run().outputs["output"].isnan().all()
+
         # The sound call leaves the right answer in the block that the faulty one is given.
         assert call(lambda x: x.sum()).run().gradients["x"].eq(1).all()
         faulty = call(lambda x: ForgetsToWrite.apply(x))
         assert faulty.run().gradients["x"].isnan().all()
         assert variations.on_zeroed_memory(faulty).run().gradients["x"].eq(0).all()
-
-        # No input has the size of this output.
-        call(lambda x: x.detach().repeat(50)).run()
-        assert call(lambda x: x.new_empty(150_000)).run().outputs["output"].isnan().all()
 
         torch.accelerator.empty_cache()
         before = torch.accelerator.memory_reserved()
