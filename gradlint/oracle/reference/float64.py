@@ -149,7 +149,7 @@ class Float64(EagerDispatchMode):
     def device_unit(self, name: str, dtype: torch.dtype | None) -> float:
         """Returns the unit roundoff to which the device shortens a product's operands of this dtype, or else 0."""
         # A formula may write as a matrix product what the real function runs as a convolution.
-        recorded = self.recording.operand_roundoff[in_backward()] if self.call.formula and self.recording else 0.0
+        recorded = self.recording.operand_roundoff if self.call.formula and self.recording else 0.0
         own = operand_roundoff(self.call.device, self.kind_of_product(name), self.autocast or dtype, in_backward())
         return max(own, recorded)
 

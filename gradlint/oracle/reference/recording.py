@@ -53,9 +53,9 @@ class Recording:
     numbers: set[float] = field(default_factory=set)
     # The half-precision dtypes that the forward declared, by autocast or by a cast outside any custom Function.
     declared_dtypes: set[torch.dtype] = field(default_factory=set)
-    # The coarsest unit roundoff to which the device may have shortened the operands of one of its products, in the
-    # forward pass (False) and in the backward pass (True).
-    operand_roundoff: dict[bool, float] = field(default_factory=lambda: {False: 0.0, True: 0.0})
+    # The coarsest unit roundoff to which the device may have shortened the operands of one of its products. It
+    # holds for a formula's forward too, since a checkpoint repeats its forward inside the backward pass.
+    operand_roundoff: float = 0.0
 
     @property
     def declared_unit(self) -> float:
@@ -63,7 +63,7 @@ class Recording:
 
         A device may truncate its operands, which has twice the unit roundoff of rounding them.
         """
-        return max([2 * max(self.operand_roundoff.values()), *map(constants.roundoff, self.declared_dtypes)])
+        return max([2 * self.operand_roundoff, *map(constants.roundoff, self.declared_dtypes)])
 
 
 def declares_precision() -> bool:
@@ -144,7 +144,7 @@ class _Recorder(EagerDispatchMode):
             recording.choices[name].append([self._kept(tensor) for tensor in choice])
         elif name in PRODUCTS:
             roundoff = operand_roundoff(self.call.device, PRODUCTS[name], args[0].dtype, in_backward())
-            recording.operand_roundoff[in_backward()] = max(recording.operand_roundoff[in_backward()], roundoff)
+            recording.operand_roundoff = max(recording.operand_roundoff, roundoff)
         elif dtype := declared_cast(op, args, kwargs):
             recording.declared_dtypes.add(dtype)
         return result
