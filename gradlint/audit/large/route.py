@@ -13,6 +13,7 @@ from gradlint.call.replay import Named
 from gradlint.device.float64 import has_sound_float64
 from gradlint.device.generators import GeneratorStates
 from gradlint.errors import Unsupported
+from gradlint.op_rules.arithmetic import RECURRENT
 from gradlint.op_rules.products import product_of
 from gradlint.op_rules.splitting import hidden_elements
 
@@ -56,6 +57,9 @@ def pieces_of(capture: Capture, memory: int) -> Iterable[Piece] | None:
         return capture.pieces()
     size = _chunk_size(capture.call, memory)
     if _elements(capture.call, capture.inputs, capture.outputs) <= 2 * size:
+        return None
+    # All chunks of an RNN share its weights, so chunks cost several times what the whole does.
+    if capture.call.name in RECURRENT and fits_whole(capture, memory):
         return None
     product = product_of(capture.call)
     return blocks_of(capture, product, memory) if product else chunks_of(capture, size)
