@@ -86,10 +86,10 @@ def splits_of(
     """
     output_elements = element_count(outputs.values())
     elements = element_count(inputs.values()) + output_elements + hidden_elements(call, output_elements)
-    # An axis that splits a small input, such as a bias, also splits the large ones that it is broadcast against.
-    left = sorted(names, key=lambda name: inputs[name].numel()) or [max(inputs, key=lambda name: inputs[name].numel())]
-    splits: list[Split] = []
     largest = max(inputs, key=lambda name: inputs[name].numel())
+    # An axis that splits a small input, such as a bias, also splits the large ones that it is broadcast against.
+    left = sorted(names, key=lambda name: inputs[name].numel()) or [largest]
+    splits: list[Split] = []
     for form in forms_of(call):
         if not (targets := [name for name in left if form.only_for is None or name in form.only_for]):
             continue

@@ -19,6 +19,7 @@ from torch import Tensor
 from gradlint.call.tensors import overlaps
 from gradlint.oracle import constants
 from gradlint.oracle.closed.slopes import Directions, Point, Slopes, rms
+from gradlint.oracle.derivative import Unsure
 from gradlint.results import Cause
 
 # A gap is suspect past this many times the noise. A fault of twice that size, the resolution, is almost always suspect.
@@ -52,11 +53,6 @@ class Agrees:
 
 
 @dataclass(frozen=True)
-class Unresolved:
-    reason: str
-
-
-@dataclass(frozen=True)
 class Disagrees:
     """The figures are estimates, for the `part` that was moved, and are None where the derivative is zero."""
 
@@ -67,7 +63,7 @@ class Disagrees:
     part: str = ""
 
 
-Outcome = Agrees | Unresolved | Disagrees
+Outcome = Agrees | Unsure | Disagrees
 
 
 def first_step(unit: float) -> float:
@@ -195,12 +191,12 @@ class Examination:
         if slopes.gap > 2 * variation:
             # A jump in the forward leaves no trace in its gradients, and weighs twice as much over half the step.
             is_jump = slopes.is_rough and SUSPECT * slopes.noise > rms(slopes.measured)
-            return Unresolved(_TOO_ROUGH) if is_jump else self._estimate(family, slopes, part)
+            return Unsure(_TOO_ROUGH) if is_jump else self._estimate(family, slopes, part)
         if self._is_suspect(at_ends, family) or SUSPECT * slopes.noise > rms(slopes.measured) + slopes.kink:
-            return Unresolved(_TOO_ROUGH)
+            return Unsure(_TOO_ROUGH)
         if constants.PASS * slopes.kink > slopes.gap:
             return Agrees(None, 0.0, None, on_kink=True)
-        return Unresolved("it differs from the slope of the forward at these very inputs, and not near them")
+        return Unsure("it differs from the slope of the forward at these very inputs, and not near them")
 
     def _vanishes(self, name: str, slopes: Slopes) -> bool:
         """Returns whether a gradient is zero, as that of a bias before a norm is, and the forward is flat to match."""
@@ -222,7 +218,7 @@ class Examination:
     def _cleared(self, name: str, slopes: Slopes, family: Directions) -> Outcome:
         """Returns the outcome for an input whose slopes gave no ground for suspicion."""
         if not math.isfinite(slopes.noise):
-            return Unresolved("its forward is not finite, or raises, near these inputs")
+            return Unsure("its forward is not finite, or raises, near these inputs")
         size, hidden = self.sizes[name], constants.PASS * slopes.noise
         excess = min(self._excess(slopes, family), constants.PASS)
         if self._is_resolved(slopes, size):
@@ -231,7 +227,7 @@ class Examination:
         if self._vanishes(name, slopes):
             return Agrees(None, excess, None)
         least = f"an error under {hidden / size:.0%}" if hidden < 10 * size else "an error of its own size"
-        return Unresolved(f"its forward is too coarse or too rough to show {least}")
+        return Unsure(f"its forward is too coarse or too rough to show {least}")
 
     def _alone(self, name: str) -> Outcome:
         point, size = self.point, self.sizes[name]
@@ -251,7 +247,7 @@ class Examination:
         for family, measured, part in measurements():
             outcome = self._confirmed(family, measured, part)
             if isinstance(outcome, Disagrees) and _jumps_may_explain(outcome, slopes, size):
-                outcome = Unresolved(_TOO_ROUGH)
+                outcome = Unsure(_TOO_ROUGH)
             if isinstance(outcome, Disagrees):
                 return _with_scale(outcome, along) if family is anywhere and along else outcome
             doubts += [outcome] if outcome else []
@@ -260,18 +256,16 @@ class Examination:
             return outcome if size else next(iter(doubts), outcome)
         if doubts:
             on_kink = replace(outcome, error=None, on_kink=True)
-            return next((doubt for doubt in doubts if isinstance(doubt, Unresolved)), on_kink)
+            return next((doubt for doubt in doubts if isinstance(doubt, Unsure)), on_kink)
         return replace(outcome, ratio=_ratio(along) if along else None)
 
     def _together(self, names: Sequence[str]) -> None:
         """Clears these inputs at once if it can, and otherwise halves them."""
         if sum(isinstance(outcome, Disagrees) for outcome in self.outcomes.values()) >= _MOST_FINDINGS:
             reason = "it was left unmeasured after other gradients disagreed with the forward"
-            self.outcomes |= dict.fromkeys(names, Unresolved(reason))
+            self.outcomes |= dict.fromkeys(names, Unsure(reason))
         elif self.point.forwards > _MOST_FORWARDS:
-            self.outcomes |= dict.fromkeys(
-                names, Unresolved(f"it was not reached in {_MOST_FORWARDS:,} forward passes")
-            )
+            self.outcomes |= dict.fromkeys(names, Unsure(f"it was not reached in {_MOST_FORWARDS:,} forward passes"))
         elif len(names) == 1:
             self.outcomes[names[0]] = self._alone(names[0])
         else:
@@ -286,7 +280,7 @@ class Examination:
             else:
                 self.outcomes |= {name: self._cleared(name, slopes, family) for name in names}
                 # The noise of the strong inputs may have hidden the weak ones.
-                left = [name for name in names if isinstance(self.outcomes[name], Unresolved)]
+                left = [name for name in names if isinstance(self.outcomes[name], Unsure)]
                 if 0 < len(left) < len(names):
                     self._together(left)
 

@@ -15,8 +15,9 @@ from gradlint.call.tensors import strided_copy
 from gradlint.errors import Unsupported, first_line
 from gradlint.oracle import constants
 from gradlint.oracle.closed.agreement import norms
-from gradlint.oracle.closed.examination import Agrees, Disagrees, Examination, Outcome, Unresolved, first_step
+from gradlint.oracle.closed.examination import Agrees, Disagrees, Examination, Outcome, first_step
 from gradlint.oracle.closed.slopes import Directions, Point
+from gradlint.oracle.derivative import Unsure
 from gradlint.oracle.judge import Verdict
 from gradlint.results import STATUSES, Cause, Comparison
 
@@ -67,7 +68,7 @@ def _non_finite(point: Point, name: str) -> Comparison:
 
 
 def _comparison(name: str, outcome: Outcome) -> Comparison:
-    if isinstance(outcome, Unresolved):
+    if isinstance(outcome, Unsure):
         return Comparison(name=name, status="skip", ratio=None, error=None, excess=None)
     excess = outcome.excess if math.isfinite(outcome.excess) else None
     found = Comparison(name=name, ratio=outcome.ratio, error=outcome.error, excess=excess)
@@ -105,8 +106,8 @@ def judge_closed(call: Call, observed: Run, *, memory: float = math.inf, cut: Co
     outcomes = Examination(point, memory).run()
     for name in cut:
         if isinstance(outcomes.get(name), Disagrees):
-            outcomes[name] = Unresolved("it is not the derivative, which a detach or a convention on its path explains")
-    outcomes |= dict.fromkeys(broken, Unresolved("it is not finite, and the exact one may not be either"))
+            outcomes[name] = Unsure("it is not the derivative, which a detach or a convention on its path explains")
+    outcomes |= dict.fromkeys(broken, Unsure("it is not finite, and the exact one may not be either"))
     names = [name for name in observed.gradients if name in outcomes]
     comparisons = tuple(broken.get(name) or _comparison(name, outcomes[name]) for name in names)
     if not comparisons:
@@ -120,7 +121,7 @@ def judge_closed(call: Call, observed: Run, *, memory: float = math.inf, cut: Co
         return replace(verdict, message=message, cause=Cause.NAN_FROM_FINITE_VALUES if worst.nan else Cause.OVERFLOW)
     if isinstance(outcome, Disagrees):
         return replace(verdict, message=_sentence(worst.name, outcome), cause=outcome.cause)
-    if isinstance(outcome, Unresolved):
+    if isinstance(outcome, Unsure):
         others = sum(each.status == "skip" for each in comparisons) - 1
         more = f" (nor {others} more)" if others else ""
         return replace(verdict, message=f"the gradient of {worst.name} could not be judged{more}: {outcome.reason}")
