@@ -330,6 +330,26 @@ def around_clipping(function: Any, wrap: Any) -> Iterator[None]:
         cell.cell_contents = body
 
 
+def before_process_group_ends(callback: Any) -> AbstractContextManager[Any]:
+    """Inside this block, `destroy_process_group` runs `callback()` while the rank and the store can still be read.
+
+    Programs bind that function at import, so a patch of its name would miss them.
+    """
+    from unittest.mock import patch
+
+    if not torch.distributed.is_available():
+        return nullcontext()
+    c10d = torch.distributed.distributed_c10d
+    update = c10d._update_default_pg
+
+    def hooked_update(group: Any) -> None:
+        if group is None:
+            callback()
+        update(group)
+
+    return patch.object(c10d, "_update_default_pg", hooked_update)
+
+
 def holds_local_norm(placement: Any) -> bool:
     """Returns whether a DTensor with this placement holds, on each rank, the norm of that rank's shards."""
     return type(placement).__name__ == "_NormPartial" or getattr(placement, "reduce_op", None) == "max"

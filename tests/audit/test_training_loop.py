@@ -124,3 +124,25 @@ def test_a_closure_keeps_its_arguments_and_one_that_is_never_called_is_listed(au
             optimizer.step(lambda scale: seen.append(scale), searches=searches)
 
     assert any("did not call it" in result.message for result in audit(program).results) and seen == [2]
+
+
+def test_checks_that_wait_run_before_the_process_group_ends(audit):
+    from torch.distributed import HashStore, destroy_process_group, get_rank, init_process_group
+
+    class TimesRank(torch.autograd.Function):
+        @staticmethod
+        def forward(ctx, x):
+            return 2 * x
+
+        @staticmethod
+        def backward(ctx, grad):
+            return (3 + get_rank()) * grad
+
+    def program():
+        init_process_group("gloo", store=HashStore(), rank=0, world_size=1)
+        try:
+            TimesRank.apply(torch.randn(8, requires_grad=True)).square().sum().backward()
+        finally:
+            destroy_process_group()
+
+    assert [(finding.op, finding.status) for finding in audit(program).findings] == [("TimesRank", "fail")]

@@ -2,9 +2,11 @@
 
 from __future__ import annotations
 
+import math
+import sys
 from collections.abc import Callable, Iterator
 from contextlib import AbstractContextManager, ExitStack, contextmanager
-from functools import wraps
+from functools import partial, wraps
 from typing import Any
 from unittest.mock import patch
 
@@ -20,7 +22,14 @@ from gradlint.audit.hooks.optional import install_optional
 from gradlint.audit.optimizer.lost_updates import LostUpdates
 from gradlint.audit.optimizer.step import RecordedStep, record_step, step_name
 from gradlint.audit.step.schedule import FIRST_STEPS, Schedule
-from gradlint.torch_private import BACKWARD_ENTRY, current_node, is_transforming, optimizer_step_depth, unobserved
+from gradlint.torch_private import (
+    BACKWARD_ENTRY,
+    before_process_group_ends,
+    current_node,
+    is_transforming,
+    optimizer_step_depth,
+    unobserved,
+)
 
 _eager: Callable[..., Any] = torch.compiler.disable
 
@@ -54,6 +63,8 @@ class TrainingLoopHooks:
         install_optional(stack, self.queue, "backward passes", self._backward_hook, hides_gradients=True)
         install_optional(stack, self.queue, "optimizer steps", self._step_hooks)
         install_optional(stack, self.queue, "GradScaler.update", self._scaler_hook)
+        ending = partial(before_process_group_ends, self._before_process_group_ends)
+        install_optional(stack, self.queue, "destroy_process_group", ending)
 
     def _backward_hook(self) -> AbstractContextManager[Any]:
         backward = getattr(*BACKWARD_ENTRY)
@@ -84,6 +95,11 @@ class TrainingLoopHooks:
             scale_updated(scaler)
 
         return patch.object(torch.amp.GradScaler, "update", hooked_update)
+
+    def _before_process_group_ends(self) -> None:
+        """Runs the checks that wait, because a Function that asks for its rank cannot run again afterwards."""
+        if self._in_training_loop and not isinstance(sys.exc_info()[1], KeyboardInterrupt):
+            self.context.guarded(self.queue.run_jobs)(math.inf)
 
     def _drop_running_step(self) -> None:
         """Forgets a step that never reached its end, because it raised."""
