@@ -73,6 +73,26 @@ class Cause(str, Enum):
         return self.value
 
 
+class RuleName(str, Enum):
+    """A rule about a training step as a whole. It is the `op` of its results, whose `probe` is STEP_RULES."""
+
+    UNTRAINED_WEIGHTS = "untrained-weights"
+    CONSTANT_LOSS_TERM = "constant-loss-term"
+    GRADIENT_ACCUMULATION = "gradient-accumulation"
+    UNSCALING = "unscaling"
+    TOKEN_WEIGHTS = "token-weights"
+    REPLICA_DRIFT = "replica-drift"
+    GATHER_BACKWARD = "gather-backward"
+    SAVED_STATE = "saved-state"
+    INFORMATION_LEAK = "information-leak"
+
+    def __str__(self) -> str:
+        return self.value
+
+
+STEP_RULES = "step"
+
+
 class Kind(Enum):
     """What a result is about."""
 
@@ -80,7 +100,7 @@ class Kind(Enum):
     CASE = "case"
     # A function that was passed to gradlint.check.
     CHECK = "check"
-    # An op or an optimizer step in the user's own training, from `run` or `watch`.
+    # An op, an optimizer step or a step rule in the user's own training, from `run` or `watch`.
     AUDIT = "audit"
     # A worker process that could not start, or whose crash no case repeats.
     WORKER = "worker"
@@ -220,6 +240,7 @@ class Result(Case):
     op: str | None = None
     module: str | None = None
     source: str | None = None
+    weights: Items[str] = Field((), description="For a step rule's finding, the first of the weights that it affects.")
     unjudged: bool = Field(
         False, description="A skip of a call that carried a gradient, which leaves an audit incomplete."
     )
@@ -232,6 +253,10 @@ class Result(Case):
     @property
     def is_finding(self) -> bool:
         return self.status in FINDINGS
+
+    @property
+    def is_of_step_rule(self) -> bool:
+        return self.probe == STEP_RULES and self.op is not None
 
     @property
     def kind(self) -> Kind:

@@ -350,6 +350,71 @@ def before_process_group_ends(callback: Any) -> AbstractContextManager[Any]:
     return patch.object(c10d, "_update_default_pg", hooked_update)
 
 
+def default_store() -> Any:
+    return torch.distributed.distributed_c10d._get_default_store()
+
+
+# These are the methods of a process group behind `all_gather` and `all_gather_into_tensor`, in one version or another.
+GATHER_METHODS = ("allgather", "_allgather_base", "all_gather_single")
+
+
+def has_saved_tensor_hooks() -> bool:
+    """Returns whether tensors that are saved now go through hooks, as under a checkpoint or an offload."""
+    try:
+        with torch.autograd.graph.disable_saved_tensors_hooks(""):
+            return False
+    except RuntimeError:
+        return True
+
+
+@cache
+def _saved_names(kind: type) -> tuple[str, ...]:
+    return tuple(name.removeprefix("_raw_saved_") for name in dir(kind) if name.startswith("_raw_saved_"))
+
+
+def saved_tensors(node: Any) -> dict[str, torch.Tensor]:
+    """Returns what an autograd node has saved, by name. It returns nothing where autograd itself would raise."""
+    try:
+        if isinstance(node, torch.autograd.function.BackwardCFunction):
+            found = {"tensors": getattr(node, "to_save", None) or node.saved_tensors}
+        else:
+            found = {name: getattr(node, f"_saved_{name}") for name in _saved_names(type(node))}
+    except RuntimeError:
+        return {}
+    for name, tensors in [item for item in found.items() if isinstance(item[1], tuple)]:
+        found |= {f"{name}[{index}]": tensor for index, tensor in enumerate(tensors)}
+    return {name: tensor for name, tensor in found.items() if isinstance(tensor, torch.Tensor)}
+
+
+@contextmanager
+def around_checkpoint_saves(first_time: Any, second_time: Any) -> Iterator[None]:
+    """Shows each tensor that a checkpoint which is not reentrant saves, in its forward pass and when it recomputes.
+
+    Each of the two takes an object that stands for the checkpoint, and returns the function that is given the tensors.
+    """
+    from unittest.mock import patch
+
+    from torch.utils.checkpoint import _checkpoint_hook, _recomputation_hook
+
+    def showing(kind: Any, observer_for: Any) -> AbstractContextManager[Any]:
+        initialize = kind.__init__
+
+        def hooked_init(hooks: Any, frame: Any, *args: Any) -> None:
+            initialize(hooks, frame, *args)
+            pack, observe = hooks.pack_hook, observer_for(frame)
+
+            def hooked_pack(tensor: torch.Tensor) -> Any:
+                observe(tensor)
+                return pack(tensor)
+
+            hooks.pack_hook = torch.compiler.disable(hooked_pack)
+
+        return patch.object(kind, "__init__", hooked_init)
+
+    with showing(_checkpoint_hook, first_time), showing(_recomputation_hook, lambda frame: second_time(frame())):
+        yield
+
+
 def holds_local_norm(placement: Any) -> bool:
     """Returns whether a DTensor with this placement holds, on each rank, the norm of that rank's shards."""
     return type(placement).__name__ == "_NormPartial" or getattr(placement, "reduce_op", None) == "max"

@@ -11,7 +11,7 @@ from uuid import uuid4
 import torch
 from torch import Tensor
 
-from gradlint.audit.capture.copies import TOO_BIG, Capture, Values
+from gradlint.audit.capture.copies import DISTURBED, TOO_BIG, Capture, Values
 from gradlint.audit.capture.description import describe
 from gradlint.audit.capture.invocation import Invocation
 from gradlint.audit.capture.piece import call_of, is_plain_rnn
@@ -188,7 +188,7 @@ def check(capture: Capture, settings: Settings) -> dict[str, Any]:
 
     with isolated(capture.call.device):
         judged = _verdict_on_shards if capture.call.is_sharded else _verdict
-        verdict = judged(capture, memory)
+        verdict = again(DISTURBED) if capture.is_disturbed else judged(capture, memory)
         if verdict.status == "skip" and capture.is_whole and (plain := _without_dropout(capture.call)):
             capture.call = plain
             verdict = again("its dropout mask cannot be seen, so it was run again and judged without dropout")

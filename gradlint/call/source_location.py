@@ -4,10 +4,12 @@ from __future__ import annotations
 
 import os
 import sys
+import zlib
+from collections.abc import Iterator
 from functools import lru_cache
 from pathlib import Path
 from types import FrameType
-from typing import NamedTuple
+from typing import Literal, NamedTuple
 
 import torch
 from torch.utils.weak import WeakIdKeyDictionary
@@ -21,6 +23,7 @@ _PLUMBING = (
     "<eval_with_key>",
     "<frozen",
 )
+_STANDARD_LIBRARY = f"{Path(os.__file__).parent}{os.sep}"
 
 
 class Location(NamedTuple):
@@ -46,13 +49,72 @@ class CallingCode(NamedTuple):
 def calling_code() -> CallingCode:
     """Returns the innermost line on the stack that is neither torch's nor gradlint's."""
     names: list[str] = []
-    frame: FrameType | None = sys._getframe(1)
-    while frame is not None:
+    for frame in _frames():
         if shown := _shown(frame.f_code.co_filename):
             return CallingCode(f"{shown}:{frame.f_lineno}", names)
         names.append(frame.f_code.co_name)
-        frame = frame.f_back
     return CallingCode("an unknown line", names)
+
+
+def _frames() -> Iterator[FrameType]:
+    """Yields the frames of the stack, the innermost first. A frame that held itself would keep its tensors alive."""
+    frame = sys._getframe(1).f_back
+    while frame is not None:
+        yield frame
+        frame = frame.f_back
+
+
+class Line(NamedTuple):
+    """A line of the user's own code, with the line of an installed library that it had led to, if any."""
+
+    source: str
+    library: str | None = None
+
+    def __str__(self) -> str:
+        return f"{self.source} (in {self.library})" if self.library else self.source
+
+
+@lru_cache(maxsize=1024)
+def _author(filename: str) -> Literal["user", "library"] | None:
+    """Returns None for a file of torch, of gradlint or of Python itself."""
+    if not _shown(filename):
+        return None
+    if f"site-packages{os.sep}" in filename:
+        return "library"
+    return None if filename.startswith(_STANDARD_LIBRARY) else "user"
+
+
+def own_line(*, outside_modules: bool = False) -> Line:
+    """Returns the innermost line of the user's own code. With `outside_modules`, no line of a `forward` counts."""
+    frames, library = _frames(), None
+    if outside_modules:
+        stack = list(frames)
+        outermost = max((depth for depth, frame in enumerate(stack) if frame.f_code is MODULE_CALL), default=0)
+        frames = iter(stack[outermost:])
+    for frame in frames:
+        if author := _author(frame.f_code.co_filename):
+            line = f"{_shown(frame.f_code.co_filename)}:{frame.f_lineno}"
+            if author == "user":
+                return Line(line, library)
+            library = library or line
+    return Line(library or "an unknown line")
+
+
+def stack_digest() -> int:
+    """Returns a number that stands for the lines that led here. It is the same in every process of a job."""
+    lines = [(frame.f_code.co_name, frame.f_lineno) for frame in _frames() if _author(frame.f_code.co_filename)]
+    return zlib.crc32(repr(lines).encode())
+
+
+def running_modules() -> list[torch.nn.Module]:
+    """Returns the modules whose forward is running, the innermost first."""
+    return [frame.f_locals["self"] for frame in _frames() if frame.f_code is MODULE_CALL]
+
+
+def variable_name(value: object) -> str | None:
+    """Returns the name that the script has for a value. Only globals are read: reading locals would keep them alive."""
+    variables = vars(sys.modules["__main__"]) if "__main__" in sys.modules else {}
+    return next((name for name, found in list(variables.items()) if found is value), None)
 
 
 class Locator:

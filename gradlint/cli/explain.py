@@ -15,6 +15,8 @@ from gradlint.probes.registry import installed
 from gradlint.report import known_issues as known
 from gradlint.report.cause_advice import CAUSES
 from gradlint.report.formats.layout import BLANK, Line, command, paragraph
+from gradlint.report.step_rules import DESCRIPTIONS
+from gradlint.results import STEP_RULES, RuleName
 from gradlint.scan.cases import configured
 from gradlint.scan.config import values
 
@@ -67,6 +69,16 @@ def _about_probe(probe: type[Probe]) -> list[Line]:
     ]
 
 
+def _about_rule(rule: RuleName) -> list[Line]:
+    description = DESCRIPTIONS[rule]
+    return [
+        *paragraph(f"{rule}: {description.holds}", style="bold"),
+        *_section("What it finds", paragraph(description.finds, " ")),
+        *_section("What it cannot see", paragraph(description.misses, " ")),
+        *_section("If a finding is meant", command(f"gradlint run --ignore {rule} train.py")),
+    ]
+
+
 def _spelling(name: str) -> str:
     """Returns one form for names that differ only in letter case, spaces, hyphens and underscores."""
     return values.plain(name).replace(" ", "_")
@@ -75,15 +87,18 @@ def _spelling(name: str) -> str:
 def explain(
     name: Annotated[
         list[str],
-        Argument(metavar="NAME", autocompletion=options.complete_probe, help="A probe, or a finding's cause."),
+        Argument(metavar="NAME", autocompletion=options.complete_probe, help="A probe, a step rule or a cause."),
     ],
 ) -> None:
-    """Say what a probe runs, why, and what to do when it fails."""
-    # A result's id starts with its probe.
-    text = " ".join(name).partition("/")[0]
+    """Say what a probe or a step rule examines, why, and what to do when it fails."""
+    # A result's id starts with its probe or its step rule.
+    text = " ".join(name).removeprefix(f"{STEP_RULES}/").partition("/")[0]
+    for rule in RuleName:
+        if _spelling(rule) == _spelling(text):
+            return output.show(_about_rule(rule))
     for cause, (meaning, advice) in CAUSES.items():
         if _spelling(cause) == _spelling(text):
             return output.show([*paragraph(f"{cause}: {meaning}"), BLANK, *paragraph(advice)])
     if _spelling(text) not in (*installed().probes, *installed().broken):
-        raise InputError(unknown("probe or cause", text, (*installed().probes, *map(str, CAUSES))))
+        raise InputError(unknown("probe, rule or cause", text, (*installed().probes, *map(str, (*RuleName, *CAUSES)))))
     return output.show(_about_probe(installed().find(_spelling(text))))

@@ -65,7 +65,7 @@ def run(
     at: Annotated[list[int] | None, Option(metavar="N", min=1, help="Check step N too.")] = None,
     budget: Annotated[float, Option(metavar="X", help="Time for checks on a step, in plain steps.")] = Settings.budget,
     memory: Annotated[int, Option(metavar="MIB", min=1, help="Host memory for checks.")] = Settings.memory,
-    ignore: Annotated[list[str] | None, Option(metavar="OP,..", help="Ops or Functions not to judge.")] = None,
+    ignore: Annotated[list[str] | None, Option(metavar="NAME,..", help="Ops or step rules not to judge.")] = None,
     references: Annotated[
         Path | None, Option(metavar="FILE", help="A Python file whose REFERENCES has formulas for Functions.")
     ] = None,

@@ -81,6 +81,8 @@ def _at_worst(group: Group) -> str:
 def sentence(group: Group) -> str:
     """Says what was found, under which conditions, where the fault lies and what cures it."""
     first, text = group.simplest, headline(group)
+    if first.is_of_step_rule:
+        return stopped(f"{first.op} {_place(group)}: {first.message}")
     if group.judged > 1:
         text += f", in {len(group.results):,} of {count(group.judged, 'case')}"
     found = ": ".join(filter(None, (_place(group), first.message.strip())))
@@ -115,6 +117,8 @@ def command(result: Result) -> str:
     """Returns the command to run next, or "" where there is none."""
     if result.kind is Kind.PROBE:
         return shell("list")
+    if result.is_of_step_rule:
+        return shell("explain", summary.subject(result))
     if result.kind is Kind.CASE or result.call:
         return shell("explain", result.probe) if result.fault else shell("repro", result.id)
     # There is no case to run again, because the function is the user's own or no case repeats the crash.

@@ -73,6 +73,8 @@ class Group:
 
     @property
     def cause(self) -> str:
+        if self.simplest.is_of_step_rule:
+            return "step rule"
         return self.simplest.cause or ("no result" if self.status == "error" else "cause unknown")
 
     @property
@@ -84,10 +86,15 @@ class Group:
         return distinct(result.dtype for result in (self.simplest, *self.results))
 
 
+def _group_key(finding: Result) -> tuple[str, str | None, bool]:
+    """Each finding of a step rule is another fault, on a line of its own."""
+    return subject(finding), finding.id if finding.is_of_step_rule else finding.cause, finding.status == "error"
+
+
 def groups(results: Sequence[Result]) -> list[Group]:
     """Groups the findings by probe and cause. The worst come first, and ties keep the order of the run."""
     judged = Counter(subject(result) for result in results if result.status != "skip")
-    found = grouped((r for r in results if r.is_finding), lambda r: (subject(r), r.cause, r.status == "error"))
+    found = grouped((result for result in results if result.is_finding), _group_key)
     return sorted((Group(g, judged[key[0]]) for key, g in found.items()), key=lambda g: STATUSES.index(g.status))
 
 

@@ -77,12 +77,13 @@ def repetition(result: Result, with_seed: bool) -> list[str]:
 
 
 def passed(results: Sequence[Result], most: int = 100) -> str:
-    names = summary.clean(results)
-    return (
-        f"{count(len(names), 'op' if results[0].kind is Kind.AUDIT else 'probe')}: {listed(names, most)}"
-        if names
-        else ""
-    )
+    """Names the probes or ops that were judged and have no finding, and then the step rules."""
+    rules = summary.clean(result for result in results if result.is_of_step_rule)
+    names = summary.clean(result for result in results if not result.is_of_step_rule)
+    noun = "op" if results and results[0].kind is Kind.AUDIT else "probe"
+    parts = [f"{count(len(names), noun)}: {listed(names, most)}"] if names else []
+    parts += [f"{count(len(rules), 'step rule')}: {', '.join(rules)}"] if rules else []
+    return "; ".join(parts)
 
 
 def environment(report: ReportRecord) -> list[str]:

@@ -23,6 +23,7 @@ from gradlint.errors import Unsupported
 T = TypeVar("T")
 REDISTRIBUTED = "DTensor redistributes its tensors, and it is too big to run again on this rank's shards"
 TOO_BIG = "it is too big for the memory limit (--memory), and does not split into parts that fit"
+DISTURBED = "tensors that were saved for its backward pass had changed, so it was run again and judged on that"
 # The oracle holds this much at its peak, for each element that goes into or comes out of a call.
 BYTES_TO_JUDGE = 128
 
@@ -92,6 +93,8 @@ class Capture(Values):
     is_whole = True
     # The call is copied in this many shares, one at a time, of which this is the one with that number.
     shares, share = 1, 0
+    # Its backward may have read other values than its forward saved, through no fault of its own.
+    is_disturbed = False
 
     def __init__(
         self,

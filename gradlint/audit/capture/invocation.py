@@ -148,12 +148,16 @@ class Invocation:
         other.fn = fn
         return other
 
+    def with_tensors(self, tensors: Named) -> Any:
+        """Makes the call on these very tensors, which it may change."""
+        args, kwargs = self.arguments(tensors)
+        result = self.fn(*args, **kwargs)
+        return tensors[self.target] if self.target else result
+
     def __call__(self, /, **tensors: Tensor) -> Any:
         if self.before_rerun:
             self.before_rerun()
         if self.may_change_inputs:
             tensors = {name: writable(leaf) for name, leaf in tensors.items()}
         tensors |= {name: torch.view_as_complex(tensors[name].contiguous()) for name in self.complex_inputs}
-        args, kwargs = self.arguments(tensors)
-        result = self.fn(*args, **kwargs)
-        return tensors[self.target] if self.target else result
+        return self.with_tensors(tensors)

@@ -17,7 +17,14 @@ from gradlint.audit.coverage.call_site import IGNORED
 from gradlint.audit.coverage.queue import CheckQueue
 from gradlint.audit.coverage.weights import PLACE
 from gradlint.call.replay import MOST_NODES, graph_nodes
-from gradlint.torch_private import is_bookkeeping_node, leaf_of, next_sequence_number, sequence_number, view_base
+from gradlint.torch_private import (
+    is_bookkeeping_node,
+    is_cast_node,
+    leaf_of,
+    next_sequence_number,
+    sequence_number,
+    view_base,
+)
 
 # Code is recognised by its links. A link is a node's name with the name of a node that it passes a gradient to, or
 # with the id of a weight. A loop that runs for longer has no new links.
@@ -38,6 +45,8 @@ class _Sighting:
     first_step: int
     latest_step: int
     advice: str
+    # It was in a pass that adds to `.grad`, and not only in one of `torch.autograd.grad`.
+    is_accumulated: bool = False
 
 
 def _links(node: Any) -> Iterable[Link]:
@@ -56,18 +65,20 @@ def grad_fns(values: Iterable[Any]) -> set[Any]:
 
 def mark_recorded(
     nodes: Iterable[Any], input_nodes: Container[Any] = (), numbers: Container[int] = (), place: Hashable = None
-) -> None:
-    """Marks these nodes of a recorded call, and those behind them whose sequence numbers are in `numbers`.
+) -> list[Any]:
+    """Marks and returns these nodes of a recorded call, and those behind them whose sequence numbers are in `numbers`.
 
     It stops at `input_nodes`, because an input that another thread made may have any sequence number.
     """
-    waiting = list(nodes)
+    waiting, marked = list(nodes), []
     while waiting:
         node = waiting.pop()
         if node not in input_nodes and _RECORDED not in node.metadata:
+            marked.append(node)
             node.metadata[_RECORDED] = True
             node.metadata.setdefault(PLACE, place)
             waiting += [own for own, _ in node.next_functions if own is not None and sequence_number(own) in numbers]
+    return marked
 
 
 class UnseenNodes:
@@ -77,7 +88,7 @@ class UnseenNodes:
         self.has_compiled_code = self.has_second_order = False
         # These are the sequence numbers at the start of this step and of the latest backward pass.
         self._step_start = self._pass_start = next_sequence_number()
-        self._own_nodes = 0
+        self._own_nodes, self._has_accumulated = 0, False
         self._known: set[Link] = set()
         self._unseen: dict[Link, _Sighting] = {}
         self._requested_steps: set[int] = set()
@@ -96,6 +107,9 @@ class UnseenNodes:
         """
         if _RECORDED in node.metadata or is_bookkeeping_node(node):
             return True
+        # Autocast may have made its cast of a weight earlier, even in a pass without gradients.
+        if is_cast_node(node) and leaf_of(node.next_functions[0][0]) is not None:
+            return True
         # The engine adds up the gradients that reach one tensor, and under `create_graph` each sum has a node.
         if self.has_second_order and node.name() == "AddBackward0":
             return True
@@ -105,7 +119,7 @@ class UnseenNodes:
             node.metadata[PLACE] = self.queue.list_unchecked(node.name(), reason, has_backward=True).place
         return made_in_this_step
 
-    def read_graph(self, roots: list[Tensor], recording: bool, own_nodes: int) -> None:
+    def read_graph(self, roots: list[Tensor], recording: bool, own_nodes: int, accumulates: bool) -> None:
         """Looks for unseen nodes in the backward pass that is about to start from these tensors.
 
         `own_nodes` counts the nodes that checks have made so far, which are no part of the size of a pass.
@@ -113,6 +127,7 @@ class UnseenNodes:
         previous_start, self._pass_start = self._pass_start, next_sequence_number()
         size = self._pass_start - previous_start - (own_nodes - self._own_nodes)
         self.queue.backward_passes, self._own_nodes = self.queue.backward_passes + 1, own_nodes
+        self._has_accumulated |= accumulates
         trusted = size in self._familiar_sizes and size not in self._suspect_sizes
         if not recording and trusted and self.queue.backward_passes % READ_EVERY:
             return
@@ -127,7 +142,7 @@ class UnseenNodes:
             self.queue.weight_paths.follow(nodes)
         if new := unaccounted - self._known:
             self._suspect_sizes |= {size} & self._familiar_sizes
-            self._note_unseen(new, recording)
+            self._note_unseen(new, recording, accumulates)
             for leaf in map(leaf_of, nodes):
                 if isinstance(leaf, nn.Parameter):
                     self.queue.weight_paths.note_hidden(leaf)
@@ -140,9 +155,9 @@ class UnseenNodes:
         if recording:
             self._known.add(code)
         elif code not in self._known:
-            self._note_unseen({code}, recording)
+            self._note_unseen({code}, recording, accumulates=True)
 
-    def _note_unseen(self, links: set[Link], recording: bool) -> None:
+    def _note_unseen(self, links: set[Link], recording: bool, accumulates: bool) -> None:
         """Requests the next step, or for code that has run before, the step on which it should run again."""
         step, unseen = self.queue.step, self._unseen
         gap = min(step - unseen[link].latest_step if link in unseen else 1 for link in links)
@@ -152,6 +167,7 @@ class UnseenNodes:
         for link in links:
             if link in unseen or len(unseen) < MOST_KEPT:
                 unseen.setdefault(link, _Sighting(step, step, advice)).latest_step = step
+                unseen[link].is_accumulated |= accumulates
 
     def take_request(self, step: int) -> bool:
         """Returns whether this step was requested for code that is still unseen, and forgets the request."""
@@ -164,12 +180,16 @@ class UnseenNodes:
         return bool(self._unseen)
 
     def list_unseen(self) -> None:
-        """Lists the code that no checked step ever ran, at the end of the run."""
+        """Lists the code that no checked step ever ran, at the end of the run.
+
+        In a program that trains by `backward()`, a stray call of `torch.autograd.grad` is on no weight's gradient path.
+        """
         names = defaultdict(set)
         for link, sighting in self._unseen.items():
             if link not in self._known:
-                names[sighting.first_step, sighting.advice].add(link[0])
-        for (step, advice), found in sorted(names.items())[:MOST_LISTED]:
+                trains = sighting.is_accumulated or not self._has_accumulated
+                names[not trains, sighting.first_step, sighting.advice].add(link[0])
+        for (is_stray, step, advice), found in sorted(names.items())[:MOST_LISTED]:
             named = ", ".join(sorted(found)[:MOST_NAMED]) + (", ..." if len(found) > MOST_NAMED else "")
             reason = f"on step {step} it met ops or weights that were never watched ({named}); {advice}"
-            self.queue.list_unchecked("a backward pass", reason, has_backward=True)
+            self.queue.list_unchecked("a backward pass", reason, has_backward=not is_stray)

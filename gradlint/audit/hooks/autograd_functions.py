@@ -16,6 +16,7 @@ from torch.autograd.function import Function, FunctionCtx
 
 from gradlint.audit.capture.invocation import Invocation
 from gradlint.audit.coverage.unseen_nodes import mark_recorded
+from gradlint.audit.hooks.step_rules import comparing_outputs
 from gradlint.audit.hooks.torch_functions import RecordingMode
 from gradlint.call.isolation import COLLECTIVE
 from gradlint.op_rules.watched import is_plumbing
@@ -63,13 +64,16 @@ class FunctionHook:
         node = args[0] if args and isinstance(args[0], FunctionCtx) else None
         inputs = args if node is None else args[1:]
         if is_plumbing(function) or (_is_checkpoint(function) and any(map(callable, inputs))):
+            if _is_checkpoint(function) and inputs and callable(inputs[0]):
+                block = comparing_outputs(self.recorder.context, inputs[0])
+                args = (*args[: len(args) - len(inputs)], block, *inputs[1:])
             result = forward(*args, **kwargs)
-            self._awaiting_node = partial(self._follow_into_backward, function)
+            self._awaiting_node = partial(self._follow_into_backward, function, result)
         else:
             with self.mode.suspended():
                 running = self.recorder.before_call(partial(_describe, function, forward, inputs, kwargs))
                 result = forward(*args, **kwargs)
-            self._awaiting_node = partial(self.recorder.after_call, running, result)
+            self._awaiting_node = partial(self.recorder.after_function, running, result)
         if node is not None:
             self._take_node(node)
         return result
@@ -85,9 +89,11 @@ class FunctionHook:
             self.recorder.context.guarded(mark_recorded)([node])
             finish(node)
 
-    def _follow_into_backward(self, function: Any, node: Any) -> None:
+    def _follow_into_backward(self, function: Any, result: Any, node: Any) -> None:
         """A reentrant checkpoint makes its calls again inside its backward, so the mode must be there too."""
-        if _is_checkpoint(function) and node.next_functions:
+        if _is_checkpoint(function) and not node.next_functions:
+            self.recorder.note_unrecorded("checkpoint", (result,), {}, result)
+        elif _is_checkpoint(function):
             # The engine gives each node its own copy of the thread's modes, and drops it afterwards.
             node.register_prehook(lambda _: self.mode.set_on_stack(self.mode.enabled))
             if not is_plumbing(function):

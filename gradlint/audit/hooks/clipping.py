@@ -44,6 +44,8 @@ def _hooked(mode: RecordingMode, name: str, body: Callable[..., Any]) -> Callabl
             # It can be read only once. torch gets a generator again, since it warns of an empty one.
             tensors = list(tensors)
             bound.arguments[first] = (tensor for tensor in tensors)
+        if (threshold := bound.arguments.get("max_norm", bound.arguments.get("clip_value"))) is not None:
+            context.guarded(context.rules.measured.gradient_uses.note_clipping)(threshold)
         with mode.suspended():
             clipping = context.guarded(record_clipping)(context, name, tensors, bound.arguments)
             with clipping.watching() if clipping else nullcontext():

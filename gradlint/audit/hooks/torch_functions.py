@@ -17,6 +17,7 @@ from torch.overrides import TorchFunctionMode
 from gradlint.audit.capture.invocation import Invocation
 from gradlint.audit.optimizer.trace import StepTrace, tensor_leaves
 from gradlint.audit.step.recorder import Recorder
+from gradlint.op_rules.dataflow import TO_PYTHON, WITH_SIDE_EFFECTS
 from gradlint.op_rules.names import public_name
 from gradlint.op_rules.watched import is_watched
 from gradlint.torch_private import function_modes, is_default_device_mode, optimizer_step_depth, set_function_modes
@@ -81,7 +82,11 @@ class RecordingMode(TorchFunctionMode):
         if self.step_trace and self._is_part_of_step(args, kwargs):
             return self.step_trace.call(fn, args, kwargs, partial(self._record_in_step, fn, args, kwargs))
         if kwargs.get("out") is not None or not is_watched(fn):
-            return fn(*args, **kwargs)
+            result, name = fn(*args, **kwargs), public_name(fn)
+            # Most of these only ask for a size or a dtype.
+            if isinstance(result, Tensor) or name in TO_PYTHON or name in WITH_SIDE_EFFECTS:
+                self.recorder.note_unrecorded(name, args, kwargs, result)
+            return result
         return self._record(fn, args, kwargs)
 
     def _is_part_of_step(self, args: Any, kwargs: Any) -> bool:
@@ -100,7 +105,8 @@ class RecordingMode(TorchFunctionMode):
         """A call that was given an `out` tensor is judged as the same call without one."""
         inputs = {name: value for name, value in kwargs.items() if name != "out"}
         describe = partial(Invocation, "torch", public_name(fn), fn, args, inputs)
-        return self.recorder.record(describe, partial(fn, *args, **kwargs))
+        unrecorded = partial(self.recorder.note_unrecorded, public_name(fn), args, kwargs)
+        return self.recorder.record(describe, partial(fn, *args, **kwargs), unrecorded)
 
     def _backward(self, fn: Any, args: Any, kwargs: Any) -> Any:
         if self.in_backward:

@@ -97,8 +97,9 @@ class TrainingLoopHooks:
         return patch.object(torch.amp.GradScaler, "update", hooked_update)
 
     def _before_process_group_ends(self) -> None:
-        """Runs the checks that wait, because a Function that asks for its rank cannot run again afterwards."""
+        """Compares the ranks, and runs the checks that wait, since a Function may ask for its rank."""
         if self._in_training_loop and not isinstance(sys.exc_info()[1], KeyboardInterrupt):
+            self.context.guarded(self.context.rules.finish)(True)
             self.context.guarded(self.queue.run_jobs)(math.inf)
 
     def _drop_running_step(self) -> None:
@@ -133,15 +134,19 @@ class TrainingLoopHooks:
         if not (accumulates or mode.in_backward or (not mode.enabled and all(map(is_plain, roots)))):
             return
         recording = mode.enabled and not self.recorder.over_limit
-        self.recorder.unseen_nodes.read_graph(roots, recording, self.recorder.context.own_nodes)
+        self.recorder.unseen_nodes.read_graph(roots, recording, self.context.own_nodes, accumulates)
         if accumulates:
             self.schedule.nan_monitor.before_backward(roots)
+            if self.schedule.checked:
+                self.context.rules.before_backward(roots, recording)
 
     def _after_backward(self, roots: Any, accumulates: bool) -> None:
         if not (accumulates and self._in_training_loop) or is_transforming():
             return
         if self.context.nan_findings.loss:
             self.context.guarded(self.schedule.nan_monitor.after_backward)(_tensors(roots))
+        if self.schedule.checked:
+            self.context.guarded(self.context.rules.after_backward)()
         self.schedule.await_forward()
 
     def _is_outermost_step(self) -> bool:
@@ -180,14 +185,20 @@ class TrainingLoopHooks:
     def _gradients_ready(self, optimizer: Optimizer) -> None:
         self._note_device(optimizer.param_groups[0]["params"] if optimizer.param_groups else [])
         self._drop_running_step()
+        self._tell_rules("before_step", optimizer)
         self._running_step = self.context.guarded(self._begin_step)(optimizer)
         self._watch_step()
 
     def _resume_step(self, optimizer: Optimizer) -> None:
         self.context.guarded(self.schedule.nan_monitor.before_step)(optimizer)
+        self._tell_rules("before_step", optimizer)
         if self._running_step:
             self.context.guarded(self._running_step.follow_new_gradients)()
         self._watch_step()
+
+    def _tell_rules(self, event: str, optimizer: Optimizer) -> None:
+        if self.schedule.checked:
+            self.context.guarded(self.context.rules.at_optimizer)(event, optimizer)
 
     def _watch_step(self) -> None:
         """The ops inside a step are watched only if the step is checked by following them."""
@@ -197,6 +208,7 @@ class TrainingLoopHooks:
     def _begin_step(self, optimizer: Optimizer) -> RecordedStep | None:
         history, schedule, name = self._history(optimizer), self.schedule, step_name(optimizer)
         schedule.nan_monitor.before_step(optimizer)
+        self.context.rules.tell("every_step", optimizer)
         self.recorder.unseen_nodes.note_code((name, hash(history.weight_ids)), schedule.checked)
         warmed_up = history.lost_updates.rate.follow(optimizer, may_synchronize=schedule.checked)
         is_new = history.steps < FIRST_STEPS and self.queue.step > FIRST_STEPS
@@ -228,6 +240,8 @@ class TrainingLoopHooks:
         else:
             self._taking_turns.append(history)
             self.call_hooks.set_recording(self.schedule.checked)
+        # This is about the gradients that the next step starts from, so it is that step which must be checked.
+        self._tell_rules("after_step", optimizer)
 
     def _scale_updated(self, scaler: Any) -> None:
         if not (self.call_hooks.on_watched_thread and scaler.is_enabled()):

@@ -14,7 +14,7 @@ from typing import Any
 
 import torch
 
-from gradlint.audit.capture.copies import Capture
+from gradlint.audit.capture.copies import DISTURBED, Capture
 from gradlint.audit.capture.graphs import TracedGraph
 from gradlint.audit.capture.invocation import Invocation
 from gradlint.audit.capture.piece import call_of
@@ -47,9 +47,8 @@ _AGAINST_EAGER = "it was held against the same graph run eagerly, which cannot s
 
 
 @contextmanager
-def guarded(capture: Capture) -> Iterator[None]:
+def guarded(call: Invocation) -> Iterator[None]:
     """Inside this block a call may run again. It cannot reach other ranks, and what it changes is put back."""
-    call = capture.call
     with ExitStack() as stack:
         # A second dtype or stride would make compiled code inside a Function compile again.
         stack.enter_context(eagerly())
@@ -112,11 +111,13 @@ def _has_nan(tensors: Named) -> bool:
     return any(nonfinite_kind(tensor) == NonFinite.NAN for tensor in tensors.values())
 
 
-def _run_to_judge(call: Call, observed: Run, again: Run | None) -> tuple[Run, str | None]:
+def _run_to_judge(call: Call, observed: Run, again: Run | None, is_disturbed: bool) -> tuple[Run, str | None]:
     """Chooses between the observed run and a new one, in which new memory held NaN. It says why if it takes that."""
     if again is None:
         return observed, None
     again = replace(again, gradients={name: again.gradients[name] for name in observed.gradients})
+    if is_disturbed:
+        return again, DISTURBED
     if is_repeated(observed.outputs, again.outputs):
         reads_new_memory = call.is_closed and _has_nan(again.gradients) and not _has_nan(observed.gradients)
         return (again, _NAN_IN_NEW_MEMORY) if reads_new_memory else (observed, None)
@@ -139,7 +140,7 @@ def _function_verdict(capture: Capture, settings: Settings) -> Verdict:
     (call, captured), formula = call_of(capture), formula_of(capture, settings)
     traced = trace(call)
     call = replace(call, formula=formula, is_closed=bool(traced.closed), may_rerun=True)
-    observed, note = _run_to_judge(call, captured, traced.run)
+    observed, note = _run_to_judge(call, captured, traced.run, capture.is_disturbed)
     why, conventional = "" if formula else traced.closed, traced.conventional
     del traced  # Its run takes memory.
     if not (why or fits_whole(capture, settings.half_memory)):
@@ -229,7 +230,7 @@ def verdict_on(capture: Capture, settings: Settings) -> Verdict:
     try:
         # The file of references runs on first use, and what it imports must not be undone.
         formula_of(capture, settings)
-        with guarded(capture):
+        with guarded(capture.call):
             graph = capture.call.fn
             if isinstance(graph, TracedGraph):
                 verdict = _graph_verdict(capture, graph, settings)

@@ -11,10 +11,10 @@ from typing import Any
 import torch
 from torch import Tensor
 
+from gradlint.audit.capture.sampling import sample
 from gradlint.audit.capture.tensors import is_plain, local_shard, nonfinite_kind
 from gradlint.audit.coverage.call_site import IGNORED, CallSite, Job
 from gradlint.audit.optimizer.norms import ExactNorm, ShardNorms
-from gradlint.audit.optimizer.sampling import sample
 from gradlint.audit.optimizer.verdicts import judge_samples, worst_verdict
 from gradlint.audit.step.context import AuditContext
 from gradlint.call.isolation import isolated

@@ -11,10 +11,10 @@ import torch
 from torch import Tensor
 from torch.optim import Optimizer
 
+from gradlint.audit.capture.sampling import sample
 from gradlint.audit.capture.tensors import is_plain, local_shard, nonfinite_kind
 from gradlint.audit.coverage.call_site import IGNORED, CallSite, Job
 from gradlint.audit.optimizer.lost_updates import LostUpdates, MeasuredParam
-from gradlint.audit.optimizer.sampling import sample
 from gradlint.audit.optimizer.trace import StepTrace, tensor_leaves
 from gradlint.audit.optimizer.updates import FormulaUpdate, TracedUpdate, Update
 from gradlint.audit.step.context import AuditContext

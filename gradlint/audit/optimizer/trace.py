@@ -16,8 +16,8 @@ import torch
 from torch import Tensor
 from torch.utils.weak import WeakIdKeyDictionary
 
+from gradlint.audit.capture.sampling import sample
 from gradlint.audit.capture.tensors import is_plain, local_shard
-from gradlint.audit.optimizer.sampling import sample
 from gradlint.audit.step.context import AuditContext
 from gradlint.call.replay import Named
 from gradlint.op_rules.names import public_name

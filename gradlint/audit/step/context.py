@@ -14,6 +14,7 @@ from gradlint.audit.coverage.queue import CheckQueue
 from gradlint.audit.coverage.unseen_nodes import UnseenNodes
 from gradlint.audit.nan.findings import NanFindings
 from gradlint.audit.nan.propagation import NanTracker
+from gradlint.audit.rules.step_rules import StepRules
 from gradlint.audit.settings import Settings
 from gradlint.call.source_location import Locator
 from gradlint.device.runtime import is_capturing
@@ -39,6 +40,7 @@ class AuditContext:
         # This counts the autograd nodes that it has made since the run began.
         self.own_nodes = 0
         self._guard_depth = 0
+        self.rules = StepRules(settings, self.guarded)
 
     def note_training(self) -> None:
         self.training_began = self.training_began or time.perf_counter()

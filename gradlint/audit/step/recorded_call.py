@@ -242,6 +242,7 @@ class RecordedCall:
             # A scaler may overflow on any number of steps while it finds its scale.
             site.try_again(reason, uses_attempt=not scaled)
             return
+        capture.is_disturbed = bool(gradients and context.rules.measured.saved_tensors.changes)
         site.shares.note_copy(capture.share, capture.shares)
         check = opaque.check if opaque.is_opaque(self.call) else judge.check
         run_check = partial(capture.as_it_ran, check, context.settings)

@@ -9,6 +9,7 @@ from weakref import WeakSet
 from gradlint.audit.capture.invocation import Invocation
 from gradlint.audit.coverage.call_site import IGNORED
 from gradlint.audit.coverage.unseen_nodes import grad_fns, mark_recorded
+from gradlint.audit.dataflow.events import Op
 from gradlint.audit.step.context import AuditContext
 from gradlint.audit.step.new_shapes import NewShapes
 from gradlint.audit.step.recorded_call import RecordedCall
@@ -26,10 +27,10 @@ ACTIVATION_BYTES = 256 << 20
 MOST_CALLS, MOST_PASSES = 15_000, 8
 
 
-def _mark_nodes(results: list[Any], input_nodes: set[Any], first_number: int, record: RecordedCall) -> None:
+def _mark_nodes(results: list[Any], input_nodes: set[Any], first_number: int, record: RecordedCall) -> list[Any]:
     numbers = range(first_number, next_sequence_number())
     nodes = [node for node in grad_fns(tree_flatten(results)[0]) if sequence_number(node) in numbers]
-    mark_recorded(nodes, input_nodes, numbers, record.place)
+    return mark_recorded(nodes, input_nodes, numbers, record.place)
 
 
 class Recorder:
@@ -76,27 +77,48 @@ class Recorder:
         self._calls += 1
         return self.context.guarded(self._new_record)(describe)
 
-    def after_call(self, running: Running | None, result: Any, function_node: Any = None) -> None:
-        """A custom Function passes its autograd node too, because its outputs do not have that node yet."""
+    def after_function(self, running: Running | None, result: Any, function_node: Any) -> None:
+        """Takes the result of a custom Function with its autograd node, which its outputs do not have yet."""
         if running is None:
             return
+        self._returned(running, result, function_node)
+        self.context.guarded(self._tell_rules)(running, result, [function_node], function_node)
+
+    def _tell_rules(self, running: Running, result: Any, nodes: list[Any], function_node: Any = None) -> None:
+        call, tensors = running[0].call, running[1]
+        op = Op(call.name, *call.arguments(tensors), result)
+        op.call, op.tensors, op.nodes, op.function_node = call, tensors, nodes, function_node
+        self.context.rules.after_op(op)
+
+    def note_unrecorded(self, name: str, args: Any, kwargs: Any, result: Any) -> None:
+        """Tells the step rules of a call that has no gradient to judge, such as `detach`, `item` or one on integers."""
+        if not (self.over_limit or is_transforming()):
+            self.context.guarded(lambda: self.context.rules.after_op(Op(name, args, kwargs, result)))()
+
+    def _returned(self, running: Running, result: Any, function_node: Any = None) -> None:
         record, tensors = running
         if self.context.guarded(record.returned)(tensors, result, function_node):
             self._records.add(record)
             if record.capture:
                 self.with_copies.append(record)
 
-    def record(self, describe: Callable[[], Invocation], run: Callable[[], T]) -> T:
-        """Returns `run()`, and records it as the call that `describe()` gives."""
+    def record(
+        self, describe: Callable[[], Invocation], run: Callable[[], T], otherwise: Callable[[T], None] | None = None
+    ) -> T:
+        """Returns `run()`, and records it as the call that `describe()` gives, or else passes it to `otherwise`."""
         first_number, running = next_sequence_number(), self.before_call(describe)
         if running is None:
-            return run()
+            result = run()
+            if otherwise:
+                otherwise(result)
+            return result
         inputs = running[1].values()
         input_nodes = self.context.guarded(grad_fns)(inputs) or set()
         result = run()
-        self.after_call(running, result)
+        self._returned(running, result)
         # The inputs count as results, since a call may change them in place.
-        self.context.guarded(_mark_nodes)([result, *inputs], input_nodes, first_number, running[0])
+        nodes = self.context.guarded(_mark_nodes)([result, *inputs], input_nodes, first_number, running[0])
+        self.context.guarded(self._tell_rules)(running, result, nodes or [])
         return result
 
     def after_backward(self, whole_backward: bool) -> None:

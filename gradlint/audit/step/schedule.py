@@ -62,6 +62,8 @@ class Schedule:
         queue.only_retries = not is_planned
         checked = is_planned or (step <= self._last_retry and queue.has_retries)
         self.set_checked(checked, keep_activations=queue.every_use)
+        is_round = step <= FIRST_STEPS or round_is_due
+        self.context.guarded(self.context.rules.begin_step)(step, checked, is_round, queue.every_use)
         self.await_forward()
         self._step_began, self.context.own_seconds = time.perf_counter(), 0.0
 
@@ -121,6 +123,7 @@ class Schedule:
         if tracker.last_value:  # The program may have stopped because of this value, before any backward pass.
             tracker.take_as_loss(tracker.last_value)
         self.nan_monitor.finish()
+        self.context.rules.finish(may_wait=seconds > 0)
         if self.checked and self.recorder.passes:
             self.checked_steps += 1
         self.recorder.unseen_nodes.list_unseen()

@@ -12,7 +12,8 @@ from gradlint.results import Kind, ReportRecord, Result
 
 def _sites(report: ReportRecord) -> list[Result]:
     """Returns one result for each call, though several ranks may have made it."""
-    return list({result.id: result for result in report.results if result.kind is Kind.AUDIT}.values())
+    calls = (result for result in report.results if result.kind is Kind.AUDIT and not result.is_of_step_rule)
+    return list({result.id: result for result in calls}.values())
 
 
 def _kind(site: Result) -> tuple[str | None, str, str]:

@@ -32,7 +32,7 @@ class Execution(NamedTuple):
 
 
 def finding_key(result: Result) -> tuple[str, str, str | None]:
-    return subject(result), result.dtype, result.cause
+    return subject(result), result.dtype, result.id if result.is_of_step_rule else result.cause
 
 
 def _kernel(result: Result) -> tuple[str, str, str]:

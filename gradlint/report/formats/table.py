@@ -104,7 +104,11 @@ def lines(report: ReportRecord, verbose: int = 0, ending: Sequence[Line] | None 
     fleet = fleet_messages.view(report, with_odd=verbose > 0)
     results = fleet.report.results
     groups = summary.groups([result for result in results if not report.fleet or result.rank is None])
-    blocks = list(summary.grouped(results, lambda result: (summary.label(result), result.dtype)).values())
+    # A step rule's finding has no figures for a row, and is always given in full.
+    of_rules = [group for group in groups if group.simplest.is_of_step_rule]
+    groups = [group for group in groups if not group.simplest.is_of_step_rule]
+    in_rows = (result for result in results if verbose or not result.is_of_step_rule)
+    blocks = list(summary.grouped(in_rows, lambda result: (summary.label(result), result.dtype)).values())
     # A training step has dozens of ops, so only those with a finding get a row.
     audited = report.coverage is not None and not verbose
     blocks = [block for block in blocks if not audited or any(result.is_finding for result in block)]
@@ -124,4 +128,6 @@ def lines(report: ReportRecord, verbose: int = 0, ending: Sequence[Line] | None 
         most = None if verbose else MAX_SENTENCES
         rest += _folded("skip", summary.skips(results), most) + _folded("note", summary.notes(results), most)
     ending = ending or paragraph(wording.verdict(report), style="bold")
-    return [line for part in (head, ranks, body, rest, ending) if part for line in (BLANK, *part)][1:]
+    return [
+        line for part in (head, ranks, _sentences(of_rules)[1:], body, rest, ending) if part for line in (BLANK, *part)
+    ][1:]

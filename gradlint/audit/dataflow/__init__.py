@@ -1,0 +1,1 @@
+"""Measurements of a checked step that the step rules share. Nothing here gives a verdict."""

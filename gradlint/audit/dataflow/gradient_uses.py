@@ -1,0 +1,46 @@
+"""Notices what the program itself does with `.grad`, between a backward pass and an optimizer's step."""
+
+from __future__ import annotations
+
+from torch.utils.weak import WeakIdKeyDictionary
+
+from gradlint.audit.dataflow.events import Op
+from gradlint.audit.dataflow.values import memory_of
+from gradlint.call.source_location import Line, own_line
+
+
+class GradientUses:
+    """Each field is about the time since the last backward pass."""
+
+    def __init__(self) -> None:
+        self.forget()
+
+    def forget(self) -> None:
+        self._gradients = WeakIdKeyDictionary()
+        # A gradient's elements went into another tensor. Taking its norm is no such use.
+        self.were_read = False
+        self.cleared_at: Line | None = None
+        self.changed_at: Line | None = None
+        # This is the threshold of the clipping that changed them, where that is known.
+        self.threshold: float | None = None
+
+    def note_clipping(self, threshold: float) -> None:
+        self.changed_at, self.threshold = own_line(), float(threshold)
+
+    def follow(self, op: Op) -> None:
+        if op.name == "grad":
+            self._gradients.update(dict.fromkeys(map(memory_of, op.outputs)))
+            return
+        if not self._gradients:
+            return
+        if op.name in ("zero_", "_foreach_zero_") or (op.name == "set" and op.args[1] is None):
+            self.cleared_at = self.cleared_at or own_line()
+        elif any(memory_of(tensor) in self._gradients for tensor in op.inputs):
+            made = [tensor for tensor in op.outputs if memory_of(tensor) not in self._gradients]
+            self.were_read |= any(tensor.numel() > 1 for tensor in made) or op.name in ("numpy", "tolist", "set")
+            if op.is_in_place and not made:
+                self.changed_at = own_line()
+                if op.name in ("clamp_", "clip_") and isinstance(
+                    bound := op.kwargs.get("max", op.args[-1]), int | float
+                ):
+                    self.threshold = abs(bound)

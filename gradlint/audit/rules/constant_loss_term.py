@@ -1,0 +1,117 @@
+"""Each term of the loss that is made from trainable weights carries a gradient."""
+
+from __future__ import annotations
+
+import math
+from collections import defaultdict
+from typing import NamedTuple
+
+from gradlint.audit.dataflow.events import BackwardPass, Op, OptimizerStep
+from gradlint.audit.dataflow.loss_terms import Term
+from gradlint.audit.dataflow.measurements import Measurements
+from gradlint.audit.dataflow.values import Flow, How, joined, leaves_torch
+from gradlint.audit.rules.rule import Finding, Rule, percent
+from gradlint.call.source_location import Line, own_line
+from gradlint.results import RuleName
+
+# A term under this share of the loss is too small to matter.
+SMALLEST_SHARE = 1e-4
+# These say in so many words that no gradient is wanted, or that there can be none.
+_MAY_BE_MEANT = (How.DETACH, How.NO_GRAD, How.STEP_FUNCTION)
+
+
+class _Export(NamedTuple):
+    """A value that left torch. `term` is None for a whole array."""
+
+    flow: Flow
+    term: Term | None
+
+
+class _Constant(NamedTuple):
+    how: How
+    line: Line
+    added_at: Line
+    weights: int
+    share: float
+
+
+class ConstantLossTerm(Rule):
+    """A Python number cannot be followed, so it is matched by value: it must change as a value that left torch did."""
+
+    name = RuleName.CONSTANT_LOSS_TERM
+
+    def __init__(self, measured: Measurements) -> None:
+        super().__init__(measured)
+        # For a number that is added on one line and the exports of another, this has both values in an earlier pass.
+        self._earlier: dict[tuple[Line, int, Line], tuple[float, float]] = {}
+        self.forget()
+
+    def forget(self) -> None:
+        self._exports: dict[Line, list[_Export]] = defaultdict(list)
+        self._constants: list[_Constant] = []
+        self._forward_has_begun = False
+
+    def after_op(self, op: Op) -> None:
+        self._forward_has_begun |= any(tensor.grad_fn is not None for tensor in op.outputs)
+        if self._forward_has_begun and leaves_torch(op) and op.inputs[0].is_floating_point():
+            flow = self.measured.values.flow_of(op.inputs[0])
+            if flow.weights:
+                self._exports[own_line()].append(_Export(flow, self.measured.terms.of(op.inputs[0])))
+
+    def before_backward(self, backward: BackwardPass) -> None:
+        for loss in filter(None, map(self.measured.terms.of, backward.roots)):
+            if backward.is_followed and loss.flow.connected:
+                self.has_examined = True
+                self._examine(loss)
+        self._exports.clear()
+        self._forward_has_begun = False
+
+    def _examine(self, loss: Term) -> None:
+        trained = loss.ancestry(connected_only=True)
+        for term in trained:
+            term.is_trained = True
+        sums = [(term, factor) for term, factor in loss.linear_parts() if term.line]
+        constants = [(part, term, factor) for term, factor in sums for part in term.operands if not part.flow.connected]
+        # A straight-through sum cancels a term that has a gradient, to give the loss another value.
+        if any(not trained.isdisjoint(part.ancestry()) for part, _, _ in constants):
+            return
+        for position, (part, term, factor) in enumerate(constants):
+            assert term.line
+            size = abs(factor * part.number)
+            share = size / max(abs(loss.number), size) if size else 0.0
+            if not share >= SMALLEST_SHARE:
+                continue
+            if cuts := self.measured.values.cuts_in(part.flow):
+                self._constants.append(_Constant(cuts[-1].how, cuts[-1].line, term.line, part.flow.weights, share))
+            elif line := self._export_behind(part.number, term.line, position):
+                weights = joined(export.flow for export in self._exports[line]).weights
+                self._constants.append(_Constant(How.PYTHON, line, term.line, weights, share))
+
+    def _export_behind(self, number: float, added_at: Line, position: int) -> Line | None:
+        """Returns the line on which the value that this number was made from left torch, if there is one."""
+        found = None
+        for line, exports in self._exports.items():
+            terms = [export.term for export in exports if export.term]
+            if any(each.is_trained for term in terms for each in (term, *term.operands[: term.op == "detach"])):
+                continue  # It is in the loss with its gradient, and left torch only to be logged.
+            exported = sum(term.number for term in terms)
+            before, exported_before = self._earlier.get((added_at, position, line), (number, exported))
+            self._earlier[added_at, position, line] = number, exported
+            is_proportional = bool(exported) and math.isclose(number * exported_before, before * exported, rel_tol=1e-4)
+            if number != before and (is_proportional or line == added_at or len(terms) < len(exports)):
+                found = line if is_proportional or not found else found
+        return found
+
+    def before_step(self, step: OptimizerStep) -> None:
+        """A term that is made only from another optimizer's weights, as a critic's is, has nothing to give this one."""
+        for constant in self._constants:
+            if names := [weight.name for weight in step.weights if weight.bit & constant.weights]:
+                added = "" if constant.added_at == constant.line else f" at {constant.added_at}"
+                message = (
+                    f"{constant.how.phrase}, and the result is added to the loss{added}. That term is "
+                    f"{percent(constant.share)} of the loss, and gives no gradient"
+                )
+                fix = f"{constant.how.fix}; if it is only for the log, add it after backward()"
+                status = "warn" if constant.how in _MAY_BE_MEANT else "fail"
+                self.report(Finding(status, "constant", constant.line, names, message, fix, self.measured.step))
+        self.forget()

@@ -1,0 +1,126 @@
+"""What every step rule has: the events that it may listen to, and the results that it gives."""
+
+from __future__ import annotations
+
+from collections.abc import Iterable, Sequence
+from dataclasses import dataclass
+from typing import Any, ClassVar
+
+from torch import Tensor
+from torch.optim import Optimizer
+
+from gradlint.audit.dataflow.events import BackwardPass, Op, OptimizerStep
+from gradlint.audit.dataflow.measurements import Measurements
+from gradlint.call.source_location import Line
+from gradlint.report.wording import count, listed
+from gradlint.results import STEP_RULES, Result, RuleName, Status
+
+MOST_NAMED, MOST_FINDINGS = 32, 8
+
+
+@dataclass(frozen=True)
+class Finding:
+    """`message` gives what was measured, and `fix` the usual cure. `kind` tells a rule's findings apart."""
+
+    status: Status
+    kind: str
+    line: Line
+    weights: Sequence[str]
+    message: str
+    fix: str
+    step: int
+    # It was found by comparing this many ranks.
+    ranks: int = 1
+
+    def result(self, rule: str) -> Result:
+        message = f"inside {self.line.library}, {self.message}" if self.line.library else self.message
+        if self.weights:
+            message += f". It affects {count(len(self.weights), 'weight tensor')}: {listed(self.weights, 3)}"
+        # An id has no line, so that a baseline outlives an edit of the script.
+        return Result(
+            id="/".join([STEP_RULES, rule, self.kind, *self.weights[:1]]).replace(" ", "_"),
+            probe=STEP_RULES,
+            op=rule,
+            dtype="",
+            params={"step": self.step},
+            ranks=self.ranks,
+            status=self.status,
+            source=self.line.source,
+            weights=tuple(self.weights[:MOST_NAMED]),
+            message=f"{message}. To fix it, {self.fix}",
+        )
+
+
+def percent(share: float) -> str:
+    return f"{share:.0%}" if share >= 0.095 else f"{100 * share:.2g}%"
+
+
+class Rule:
+    """A rule that has had nothing to examine, as one about ranks in a lone process, gives no result.
+
+    Events come only on checked steps, except for `every_step` and `finish`.
+    """
+
+    name: ClassVar[RuleName]
+
+    def __init__(self, measured: Measurements) -> None:
+        self.measured = measured
+        self.has_examined = False
+        # This says why something that the rule is about could not be examined.
+        self.obstacle = ""
+        self._found: dict[tuple[str, Line], Finding] = {}
+
+    def after_op(self, op: Op) -> None: ...
+
+    def after_gather(self, given: Tensor, gathered: list[Tensor], ranks: int) -> None: ...
+
+    def after_scale(self, scaled: list[Tensor], scale: float) -> None: ...
+
+    def before_unscale(self, step: OptimizerStep) -> None: ...
+
+    def before_backward(self, backward: BackwardPass) -> None: ...
+
+    def after_backward(self, backward: BackwardPass) -> None: ...
+
+    def before_step(self, step: OptimizerStep) -> None: ...
+
+    def after_step(self, step: OptimizerStep) -> None: ...
+
+    def every_step(self, optimizer: Optimizer) -> None:
+        """Comes before each optimizer's step, checked or not, and so must cost next to nothing."""
+
+    def forget(self) -> None:
+        """Drops what is known of the steps so far, because the next will not be checked."""
+
+    def finish(self) -> None:
+        """Comes when training is over, and before the last exchange with the other ranks."""
+
+    def published(self) -> Any:
+        """Returns what rank 0 needs from this rank, in a form that JSON can hold."""
+
+    def compare_ranks(self, published: dict[int, Any]) -> None:
+        """Comes once, on rank 0, with what each rank has published."""
+
+    def report(self, finding: Finding) -> None:
+        """Keeps the first finding of each kind on a line, unless a later one is worse."""
+        earlier = self._found.get((finding.kind, finding.line))
+        if earlier is None or (earlier.status, finding.status) == ("warn", "fail"):
+            self._found[finding.kind, finding.line] = finding
+
+    def findings(self) -> Iterable[Finding]:
+        return self._found.values()
+
+    def results(self) -> list[Result]:
+        findings = sorted(self.findings(), key=lambda finding: finding.status != "fail")[:MOST_FINDINGS]
+        results = [finding.result(str(self.name)) for finding in findings]
+        if self.obstacle or (self.has_examined and not results):
+            status: Status = "skip" if self.obstacle else "pass"
+            fields = {
+                "probe": STEP_RULES,
+                "op": str(self.name),
+                "dtype": "",
+                "status": status,
+                "message": self.obstacle,
+            }
+            results.append(Result.model_validate({"id": f"{STEP_RULES}/{self.name}", **fields}))
+        return results

@@ -1,0 +1,136 @@
+"""Passes what the hooks see on to the step rules, and gathers their results."""
+
+from __future__ import annotations
+
+from collections.abc import Callable
+from typing import Any
+from weakref import WeakKeyDictionary
+
+import torch.distributed as dist
+from torch import Tensor
+from torch.optim import Optimizer
+
+from gradlint.audit.coverage.call_site import IGNORED, internal_failure
+from gradlint.audit.dataflow.events import BackwardPass, Op, OptimizerStep
+from gradlint.audit.dataflow.measurements import Measurements
+from gradlint.audit.dataflow.ranks import RankExchange, world_size
+from gradlint.audit.dataflow.weights import Norms
+from gradlint.audit.rules.constant_loss_term import ConstantLossTerm
+from gradlint.audit.rules.gather_backward import GatherBackward
+from gradlint.audit.rules.gradient_accumulation import GradientAccumulation
+from gradlint.audit.rules.information_leak import InformationLeak
+from gradlint.audit.rules.replica_drift import ReplicaDrift
+from gradlint.audit.rules.rule import Rule
+from gradlint.audit.rules.saved_state import SavedState
+from gradlint.audit.rules.token_weights import TokenWeights
+from gradlint.audit.rules.unscaling import Unscaling
+from gradlint.audit.rules.untrained_weights import UntrainedWeights
+from gradlint.audit.settings import Settings
+from gradlint.call.source_location import own_line, stack_digest
+from gradlint.results import Result
+
+RULES: tuple[type[Rule], ...] = (
+    UntrainedWeights,
+    ConstantLossTerm,
+    GradientAccumulation,
+    Unscaling,
+    TokenWeights,
+    ReplicaDrift,
+    GatherBackward,
+    SavedState,
+    InformationLeak,
+)
+# The gradients are measured after this many backward passes of a step, and then only by its optimizer's step.
+MOST_PASSES = 64
+
+
+class StepRules:
+    """Call its methods inside `guarded`. A rule that raises is a `skip`, and the others go on."""
+
+    def __init__(self, settings: Settings, guarded: Callable[[Callable[..., Any]], Callable[..., Any]]) -> None:
+        self.measured = Measurements(guarded, settings.half_memory)
+        self._rules = [kind(self.measured) for kind in RULES]
+        self._listening = list(self._rules)
+        for rule in self._rules:
+            if rule.name in settings.ignore:
+                self._stop(rule, IGNORED)
+        self._exchange = RankExchange()
+        self._optimizers: WeakKeyDictionary[Optimizer, int] = WeakKeyDictionary()
+        self._optimizer_count = self._passes = 0
+        self._backward: BackwardPass | None = None
+
+    def _stop(self, rule: Rule, reason: str) -> None:
+        rule.obstacle = reason
+        self._listening = [other for other in self._listening if other is not rule]
+
+    def tell(self, event: str, *arguments: Any) -> None:
+        for rule in self._listening:
+            try:
+                getattr(rule, event)(*arguments)
+            except Exception as error:
+                self._stop(rule, internal_failure(error))
+
+    def _norms(self) -> Norms:
+        return self.measured.weights.gradient_norms(self.measured.weights)
+
+    def begin_step(self, step: int, is_checked: bool, is_round: bool, is_thorough: bool) -> None:
+        measured = self.measured
+        if measured.is_round and step > 1:
+            self._publish(is_last=False)
+        measured.step, measured.is_round, measured.is_thorough, self._passes = step, is_round, is_thorough, 0
+        if not is_checked and measured.has_followed:
+            measured.forget()
+            self.tell("forget")
+
+    def after_op(self, op: Op) -> None:
+        try:
+            self.measured.follow(op)
+        except Exception as error:
+            for rule in self._listening:
+                self._stop(rule, internal_failure(error))
+        self.tell("after_op", op)
+
+    def before_backward(self, roots: list[Tensor], is_followed: bool) -> None:
+        self._passes += 1
+        self.measured.saved_tensors.changes.clear()
+        if self._passes <= MOST_PASSES:
+            self._backward = BackwardPass(roots, own_line(), stack_digest(), is_followed, self._norms())
+            self.tell("before_backward", self._backward)
+        elif self._passes == MOST_PASSES + 1:
+            self.tell("forget")
+
+    def after_backward(self) -> None:
+        backward, self._backward = self._backward, None
+        if backward:
+            self.measured.weights.follow_shards()
+            backward.after = self._norms()
+            self.tell("after_backward", backward)
+        self.measured.gradient_uses.forget()
+
+    def at_optimizer(self, event: str, optimizer: Optimizer) -> None:
+        """Tells of `before_unscale`, `before_step` or `after_step`."""
+        if optimizer not in self._optimizers:
+            self._optimizers[optimizer] = self._optimizer_count
+            self._optimizer_count += 1
+        weights = self.measured.weights.held_by(optimizer)
+        self.tell(event, OptimizerStep(optimizer, self._optimizers[optimizer], weights, own_line(), self._norms()))
+
+    def _publish(self, is_last: bool) -> None:
+        if world_size() > 1 and self._optimizer_count:
+            self._exchange.publish({str(rule.name): rule.published() for rule in self._listening}, is_last)
+
+    def finish(self, may_wait: bool) -> None:
+        """Ends the rules that compare ranks. It must come while there is a process group, and may come again."""
+        self.tell("finish")
+        self._publish(is_last=True)
+        if world_size() == 1 or dist.get_rank() or not self._optimizer_count:
+            return
+        published = self._exchange.collect(may_wait)
+        for rule in self._listening:
+            try:
+                rule.compare_ranks({rank: all_[rule.name] for rank, all_ in published.items() if rule.name in all_})
+            except Exception as error:
+                self._stop(rule, internal_failure(error))
+
+    def results(self) -> tuple[Result, ...]:
+        return tuple(result for rule in self._rules for result in rule.results())

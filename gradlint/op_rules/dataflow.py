@@ -1,0 +1,51 @@
+"""What the step rules know about torch's public functions, by the names that `public_name` gives."""
+
+from __future__ import annotations
+
+from gradlint.op_rules.arithmetic import RECURRENT
+
+
+def _names(text: str) -> frozenset[str]:
+    return frozenset(text.split())
+
+
+# These hand a tensor's values to Python or NumPy. `float(x)` goes by the name of `x.float()`, but gives no tensor.
+TO_PYTHON = _names("item tolist numpy array float")
+# These return nothing, and yet change a tensor or the gradient mode. `set` is an assignment to `data` or `grad`.
+GRAD_MODE_SWITCH = "_set_grad_enabled"
+WITH_SIDE_EFFECTS = _names("setitem set _foreach_zero_ _foreach_mul_ _foreach_div_") | {GRAD_MODE_SWITCH}
+# These read only the shape, dtype or device of their tensors, or for `grad` give another tensor altogether.
+READ_NO_VALUES = _names(
+    """zeros_like ones_like full_like empty_like rand_like randn_like randint_like new new_zeros new_ones new_full
+    new_empty new_empty_strided zero_ _foreach_zero_ set grad"""
+)
+# These read the values of their first tensor only.
+READ_FIRST_TENSOR = _names("to type_as expand_as view_as reshape_as")
+
+# These give a tensor another shape, and leave its elements in the same order.
+RESHAPES = _names("view reshape view_as reshape_as flatten unflatten squeeze unsqueeze ravel")
+# These give the same values in the same places.
+CASTS = _names("to type type_as float double half bfloat16 cpu cuda contiguous clone")
+# Each element of the result of these is one element of their input.
+REARRANGEMENTS = RESHAPES | CASTS | _names("transpose permute movedim moveaxis swapaxes swapdims t T mT")
+# These only move values about, from any number of tensors.
+COPIES = REARRANGEMENTS | _names("cat concat concatenate stack vstack copy_ getitem setitem chunk split unbind detach")
+
+ADDITIONS = _names("add add_ radd sub sub_ rsub subtract cat stack")
+MULTIPLICATIONS = _names("mul mul_ rmul multiply")
+DIVISIONS = _names("div div_ truediv truediv_ divide true_divide")
+SUMS, MEANS = _names("sum nansum"), _names("mean nanmean")
+
+# Each element of the target of these is a class, unless it has the value of `ignore_index`.
+CLASS_LOSSES = _names("cross_entropy nll_loss")
+_OTHER_LOSSES = _names("binary_cross_entropy binary_cross_entropy_with_logits kl_div")
+
+# These run along one of their input's first two dimensions, and take the other for the batch.
+SEQUENCE_LAYERS = frozenset(RECURRENT) | {"multi_head_attention_forward"}
+SOFTMAXES = _names("softmax log_softmax")
+# In training, a batch norm saves these for its backward, which does not read them.
+SAVED_BUT_UNREAD = ("running_mean", "running_var")
+
+
+def is_loss(name: str) -> bool:
+    return name.endswith("_loss") or name in CLASS_LOSSES or name in _OTHER_LOSSES
