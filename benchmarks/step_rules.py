@@ -2,8 +2,8 @@
 
 python -m benchmarks.step_rules [SCRIPT or FOLDER ...]
 
-A line that ends in `# fault: RULE` is one on which that rule may report. A script with no such line must have no finding
-of any rule. One whose name starts with `ranks_` runs on two ranks.
+A line that ends in `# fault: RULE` is one on which that rule may report. A script with no such line must have no
+finding of any rule. One whose name starts with `ranks_` runs on two ranks.
 """
 
 from __future__ import annotations

@@ -368,7 +368,7 @@ def has_saved_tensor_hooks() -> bool:
 
 
 @cache
-def _saved_names(kind: type) -> tuple[str, ...]:
+def _saved_names(kind: Any) -> tuple[str, ...]:
     return tuple(name.removeprefix("_raw_saved_") for name in dir(kind) if name.startswith("_raw_saved_"))
 
 
@@ -378,7 +378,7 @@ def saved_tensors(node: Any) -> dict[str, torch.Tensor]:
         if isinstance(node, torch.autograd.function.BackwardCFunction):
             found = {"tensors": getattr(node, "to_save", None) or node.saved_tensors}
         else:
-            found = {name: getattr(node, f"_saved_{name}") for name in _saved_names(type(node))}
+            found = {name: getattr(node, f"_saved_{name}") for name in _saved_names(node.__class__)}
     except RuntimeError:
         return {}
     for name, tensors in [item for item in found.items() if isinstance(item[1], tuple)]:

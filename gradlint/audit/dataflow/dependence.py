@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import math
-from collections.abc import Callable
+from collections.abc import Callable, Iterable
 from typing import NamedTuple
 
 import torch
@@ -72,10 +72,9 @@ def corner(prediction: Tensor, index: int) -> Tensor:
     return grad_output
 
 
-def separating_axis(first: Footprint, last: Footprint) -> int | None:
-    """Returns an axis on which each of two footprints has a single index of its own, as on a batch axis."""
-    axes = (axis for axis, (a, b) in enumerate(zip(first, last, strict=True)) if len(a) == len(b) == 1 and a != b)
-    return next(axes, None)
+def separating_axis(first: Footprint, last: Footprint, axes: Iterable[int]) -> int | None:
+    """Returns one of these axes on which each footprint has a single index of its own, as on a batch axis."""
+    return next((a for a in axes if len(first[a]) == len(last[a]) == 1 and first[a] != last[a]), None)
 
 
 def first_leaks(rerun: Rerun, is_confined: Callable[[Activation], bool | None]) -> list[Link]:

@@ -21,26 +21,24 @@ class GradientUses:
         self.were_read = False
         self.cleared_at: Line | None = None
         self.changed_at: Line | None = None
-        # This is the threshold of the clipping that changed them, where that is known.
+        # They were clipped on this line, to this threshold.
+        self.clipped_at: Line | None = None
         self.threshold: float | None = None
 
     def note_clipping(self, threshold: float) -> None:
-        self.changed_at, self.threshold = own_line(), float(threshold)
+        self.clipped_at, self.threshold = own_line(), float(threshold)
 
     def follow(self, op: Op) -> None:
         if op.name == "grad":
             self._gradients.update(dict.fromkeys(map(memory_of, op.outputs)))
             return
-        if not self._gradients:
-            return
         if op.name in ("zero_", "_foreach_zero_") or (op.name == "set" and op.args[1] is None):
             self.cleared_at = self.cleared_at or own_line()
-        elif any(memory_of(tensor) in self._gradients for tensor in op.inputs):
+        elif self._gradients and any(memory_of(tensor) in self._gradients for tensor in op.inputs):
             made = [tensor for tensor in op.outputs if memory_of(tensor) not in self._gradients]
             self.were_read |= any(tensor.numel() > 1 for tensor in made) or op.name in ("numpy", "tolist", "set")
-            if op.is_in_place and not made:
-                self.changed_at = own_line()
-                if op.name in ("clamp_", "clip_") and isinstance(
-                    bound := op.kwargs.get("max", op.args[-1]), int | float
-                ):
-                    self.threshold = abs(bound)
+            bound = op.kwargs.get("max", op.args[-1]) if op.name in ("clamp_", "clip_") else None
+            if isinstance(bound, int | float):
+                self.note_clipping(abs(bound))
+            elif op.is_in_place and not made:
+                self.changed_at = self.changed_at or own_line()

@@ -195,10 +195,11 @@ def _data_of(entries: list[Entry]) -> Tensor | None:
     """Returns the largest tensor of real numbers that goes into a layer, as it was before any rearrangement."""
     found: list[Value] = []
     for entry in entries:
-        values = entry.inputs.values()
-        first = next((value for value in values if not isinstance(value.outside, nn.Parameter)), None)
-        if first and first.origin.outside is not None and any(isinstance(v.outside, nn.Parameter) for v in values):
-            found.append(first.origin)
+        values = list(entry.inputs.values())
+        # A layer takes its input first. A compiled graph may take weights before it.
+        if any(value.has_weights for value in values):
+            data = [value for value in values if not value.has_weights] if entry.call.kind == "compiled" else values
+            found += [value.origin for value in data[:1]]
     tensors = [value.outside for value in found if value.outside is not None and not value.has_weights]
     return max((t for t in tensors if t.is_floating_point() and t.dim() > 1), key=Tensor.numel, default=None)
 

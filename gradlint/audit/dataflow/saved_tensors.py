@@ -1,4 +1,4 @@
-"""Samples tensors when the forward pass saves them and when the backward pass uses them, and notes those that differ."""
+"""Samples tensors when the forward pass saves them and when the backward pass reads them, and notes any change."""
 
 from __future__ import annotations
 
@@ -59,10 +59,10 @@ class Checkpoint:
 
 
 class SavedTensors:
-    """`guarded` wraps the code that runs inside the program's backward pass."""
+    """`in_backward` wraps a hook for an autograd node."""
 
-    def __init__(self, values: ValueFlow, guarded: Callable[[Callable[..., Any]], Callable[..., Any]]) -> None:
-        self._values, self._before_node = values, torch.compiler.disable(guarded(self._compare))
+    def __init__(self, values: ValueFlow, in_backward: Callable[[Callable[..., Any]], Callable[..., Any]]) -> None:
+        self._values, self._before_node = values, in_backward(self._compare)
         # These belong to the backward pass that is running, or that has just ended.
         self.changes: list[Change] = []
         self.compared = 0
@@ -95,7 +95,7 @@ class SavedTensors:
         for tensor in tensors:
             checkpoint.weights |= self._values.flow_of(tensor).weights
             checkpoint.memories[memory_of(tensor)] = None
-            # Integers and bytes are indices that follow from other values, seeds, or workspaces that were never written.
+            # Integers are seeds, workspaces that were never written, or indices that follow from other values.
             checkpoint.samples.append(
                 _sample(tensor) if tensor.is_floating_point() or tensor.dtype == torch.bool else None
             )

@@ -10,6 +10,7 @@ from torch import Tensor, nn
 from torch.utils.weak import WeakIdKeyDictionary
 
 from gradlint.audit.capture.invocation import Invocation
+from gradlint.audit.capture.tensors import node_of
 from gradlint.audit.dataflow.events import Op
 from gradlint.call.source_location import Line, own_line
 from gradlint.op_rules.dataflow import REARRANGEMENTS
@@ -59,7 +60,7 @@ class Tape:
         # A Function that returns its input, as a module's backward hook does, gives a view of it.
         if value is None and (base := view_base(tensor)) is not None and base.is_set_to(tensor):
             value = self._values.get(base)
-        has_graph = tensor.grad_fn is not None
+        has_graph = node_of(tensor) is not None
         return value or Value(tensor, None, 0, has_graph or isinstance(tensor, nn.Parameter), has_graph)
 
     def follow(self, op: Op) -> None:
@@ -77,7 +78,7 @@ class Tape:
             # Indices and masks keep the values that they had, so that every shape is the same in a rerun.
             if output.is_floating_point() or output.is_complex():
                 self._values[output] = Value(None, entry, position, has_weights)
-                if view_base(output) is None and (output.grad_fn is None or has_saved_tensor_hooks()):
+                if view_base(output) is None and (node_of(output) is None or has_saved_tensor_hooks()):
                     entry.added_bytes += output.numel() * output.element_size()
 
     def entries_behind(self, tensors: list[Tensor]) -> list[Entry]:

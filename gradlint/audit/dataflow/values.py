@@ -12,6 +12,7 @@ from torch import Tensor
 from torch.utils.weak import WeakIdKeyDictionary
 
 from gradlint.audit.capture.graphs import TracedGraph
+from gradlint.audit.capture.tensors import node_of
 from gradlint.audit.dataflow.events import Op
 from gradlint.audit.dataflow.weights import Weights
 from gradlint.call.source_location import Line, own_line
@@ -117,7 +118,7 @@ class ValueFlow:
         memory = None if isinstance(tensor, torch.nn.Parameter) else self._memory.get(memory_of(tensor))
         if memory is None:
             return Flow()
-        return memory.detached if tensor.grad_fn is None and memory.detached.cuts else memory.flow
+        return memory.detached if node_of(tensor) is None and memory.detached.cuts else memory.flow
 
     def cuts_in(self, flow: Flow) -> list[Cut]:
         """Returns the cuts that a value has passed through, in the order in which they were first met."""
@@ -125,7 +126,7 @@ class ValueFlow:
 
     def _cut(self, how: How, flow: Flow, op: Op) -> Flow:
         line = (how is How.NO_GRAD and not torch.is_inference_mode_enabled() and self._turned_off_at) or own_line()
-        is_of_activation = not any(tensor.requires_grad and tensor.is_leaf for tensor in op.inputs)
+        is_of_activation = not any(tensor.requires_grad and node_of(tensor) is None for tensor in op.inputs)
         new = Cut(how, line, is_of_activation, 1 << len(self._cuts))
         cut = self._cuts.setdefault((how, line, is_of_activation), new)
         cut.weights |= flow.connected
@@ -141,7 +142,7 @@ class ValueFlow:
         if op.function_node is not None:
             return None if op.function_node.next_functions else How.NO_GRAD
         # Inside a reentrant checkpoint nothing has a graph yet.
-        if output.grad_fn is not None or in_function_forward() or any(output is given for given in op.inputs):
+        if node_of(output) is not None or in_function_forward() or any(output is given for given in op.inputs):
             return None
         if not torch.is_grad_enabled():
             return How.NO_GRAD
@@ -158,6 +159,8 @@ class ValueFlow:
     def follow(self, op: Op) -> None:
         if op.name == GRAD_MODE_SWITCH:
             self._turned_off_at = None if op.args[0] else self._turned_off_at or own_line()
+        if op.is_in_place and op.outputs:
+            self._weights.note_write(op.outputs[0])
         if op.name in READ_NO_VALUES:
             return
         flow = joined(map(self.flow_of, op.inputs[:1] if op.name in READ_FIRST_TENSOR else op.inputs))
@@ -166,7 +169,7 @@ class ValueFlow:
         if leaves_torch(op):
             self.left_torch = joined([self.left_torch, self._cut(How.PYTHON, flow, op) if flow.connected else flow])
         if op.call:
-            has_graph = any(output.grad_fn is not None for output in op.outputs) or op.function_node is not None
+            has_graph = any(node_of(output) is not None for output in op.outputs) or op.function_node is not None
             for tensor in op.inputs:
                 self._weights.note_use(tensor, has_graph)
         if op.is_opaque:
@@ -179,7 +182,7 @@ class ValueFlow:
         key = memory_of(output)
         memory = self._memory.get(key) or self._memory.setdefault(key, _Memory(Flow(), Flow()))
         is_alias = any(memory_of(given) is key for given in op.inputs)
-        if is_alias and output.grad_fn is None and not flow.connected:
+        if is_alias and node_of(output) is None and not flow.connected:
             memory.detached = joined([memory.detached, flow])
         else:
             memory.flow = joined([memory.flow, flow])

@@ -14,7 +14,7 @@ from torch import Tensor, nn
 from torch.optim import Optimizer
 from torch.utils.weak import WeakIdKeyDictionary
 
-from gradlint.audit.capture.tensors import has_memory, is_plain, local_shard, plain
+from gradlint.audit.capture.tensors import has_memory, is_plain, local_shard, node_of, plain
 from gradlint.call.source_location import Line, own_line, running_modules, variable_name
 from gradlint.torch_private import tensor_slots, uncompiled
 
@@ -27,6 +27,8 @@ class Weight:
     def __init__(self, tensor: Tensor, number: int) -> None:
         self.bit, self.elements, self.reference = 1 << number, tensor.numel(), weakref.ref(tensor)
         self.name = f"a weight of shape {tuple(tensor.shape)}"
+        # The program initialised it on this line, if that was seen.
+        self.made_at: Line | None = None
         # The program first used it on this line, inside the call of a model on the second.
         self.used_at: Line | None = None
         self.model_called_at: Line | None = None
@@ -92,7 +94,7 @@ class Weights:
 
     def find(self, tensor: Tensor) -> Weight | None:
         """Returns None unless this is a trainable Parameter, or another leaf that an optimizer holds."""
-        if not tensor.requires_grad or tensor.grad_fn is not None:
+        if not tensor.requires_grad or node_of(tensor) is not None:
             return None
         return self.of(tensor) if isinstance(tensor, nn.Parameter) else self._by_tensor.get(tensor)
 
@@ -103,6 +105,10 @@ class Weights:
             weight.used_at, weight.model_called_at = own_line(), own_line(outside_modules=True)
             weight.name = variable_name(tensor) or weight.name
             self._place(tensor, weight, modules)
+
+    def note_write(self, tensor: Tensor) -> None:
+        if (weight := self.find(tensor)) and not (weight.made_at or weight.used_at):
+            weight.made_at = own_line()
 
     def _place(self, tensor: Tensor, weight: Weight, modules: list[nn.Module]) -> None:
         """Names a weight by its path in the outermost module that holds it. `modules` has the innermost first."""

@@ -17,7 +17,7 @@ from gradlint.audit.dataflow.saved_tensors import Checkpoint
 from gradlint.audit.step.context import AuditContext
 from gradlint.call.source_location import own_line
 from gradlint.call.tensors import tensors_among
-from gradlint.torch_private import GATHER_METHODS, around_checkpoint_saves, current_node, in_function_forward
+from gradlint.torch_private import GATHER_METHODS, around_checkpoint_saves, current_node
 
 
 @contextmanager
@@ -26,10 +26,9 @@ def noting_gathers(context: AuditContext) -> Iterator[None]:
 
     def hooked(method: Any) -> Any:
         def gather(group: Any, outputs: Any, inputs: Any, *args: Any, **kwargs: Any) -> Any:
-            # A Function that gathers has a backward of its own.
-            if not in_function_forward() and current_node() is None:
+            if current_node() is None:
                 given, gathered = tensors_among(inputs)[0], tensors_among(outputs)
-                context.guarded(context.rules.tell)("after_gather", given, gathered, group.size())
+                context.guarded(context.rules.tell)("after_gather", given, gathered, group)
             return method(group, outputs, inputs, *args, **kwargs)
 
         return gather

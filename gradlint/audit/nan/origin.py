@@ -49,7 +49,7 @@ class Origin:
             return {"cause": Cause.NON_FINITE_VALUE, "message": f"{unknown}, since {verdict.message}"}
         if not verdict.reference_device:
             return {"cause": Cause.NON_FINITE_VALUE, "message": f"{unknown}, since it has no float64 run"}
-        with opaque.guarded(self.capture):
+        with opaque.guarded(self.capture.call):
             call, observed = call_of(self.capture)
             exact = reference_for(replace(call, formula=opaque.formula_of(self.capture, settings)), observed).exact
         tensors = (exact.gradients if self.capture.gradients else exact.outputs).values()

@@ -6,13 +6,14 @@ import math
 from collections import defaultdict
 from typing import NamedTuple
 
+from gradlint.audit.capture.tensors import node_of
 from gradlint.audit.dataflow.events import BackwardPass, Op, OptimizerStep
 from gradlint.audit.dataflow.loss_terms import Term
 from gradlint.audit.dataflow.measurements import Measurements
 from gradlint.audit.dataflow.values import Flow, How, joined, leaves_torch
 from gradlint.audit.rules.rule import Finding, Rule, percent
 from gradlint.call.source_location import Line, own_line
-from gradlint.results import RuleName
+from gradlint.results import RuleName, Status
 
 # A term under this share of the loss is too small to matter.
 SMALLEST_SHARE = 1e-4
@@ -52,7 +53,7 @@ class ConstantLossTerm(Rule):
         self._forward_has_begun = False
 
     def after_op(self, op: Op) -> None:
-        self._forward_has_begun |= any(tensor.grad_fn is not None for tensor in op.outputs)
+        self._forward_has_begun |= any(node_of(tensor) is not None for tensor in op.outputs)
         if self._forward_has_begun and leaves_torch(op) and op.inputs[0].is_floating_point():
             flow = self.measured.values.flow_of(op.inputs[0])
             if flow.weights:
@@ -112,6 +113,6 @@ class ConstantLossTerm(Rule):
                     f"{percent(constant.share)} of the loss, and gives no gradient"
                 )
                 fix = f"{constant.how.fix}; if it is only for the log, add it after backward()"
-                status = "warn" if constant.how in _MAY_BE_MEANT else "fail"
+                status: Status = "warn" if constant.how in _MAY_BE_MEANT else "fail"
                 self.report(Finding(status, "constant", constant.line, names, message, fix, self.measured.step))
         self.forget()

@@ -112,8 +112,10 @@ class GradientAccumulation(Rule):
         others: Norms = {}
         whole: Norms = {}
         for weight, gradient in gradients.items():
-            *earlier, last = gradient.passes or [None]
-            if last is None or last.optimizers:
+            if not gradient.passes:
+                continue
+            *earlier, last = gradient.passes
+            if last.optimizers:
                 continue
             whole[weight], newest = gradient.passes[last], last
             for each in earlier:

@@ -112,10 +112,18 @@ class InformationLeak(Rule):
 
     def _examine_samples(self, rerun: Rerun) -> str:
         """Returns why nothing could be concluded, or an empty string."""
-        prediction = rerun.predictions[0] if rerun.predictions else rerun.last_layer
-        if prediction is None or not rerun.sources:
-            return "no batch of inputs was found that leads to several predictions"
-        output, corners = prediction.tensor, [corner(prediction.tensor, index) for index in (0, -1)]
+        why_not = "no batch of inputs was found that leads to several predictions"
+        for prediction in (*rerun.predictions[:1], rerun.last_layer):
+            if (
+                prediction
+                and rerun.sources
+                and (why_not := self._examine_output(rerun, prediction.tensor)) != _NO_GRADIENT
+            ):
+                break
+        return why_not
+
+    def _examine_output(self, rerun: Rerun, output: Tensor) -> str:
+        corners = [corner(output, index) for index in (0, -1)]
         for source in sorted((source.tensor for source in rerun.sources), key=Tensor.numel, reverse=True):
             if (both := rerun.gradient(output, corners[0] + corners[1], source)).any():
                 break
@@ -132,12 +140,18 @@ class InformationLeak(Rule):
         if not all(gradient.any() for gradient in gradients):
             return _NO_GRADIENT
         first, last = map(footprint, gradients)
-        if separating_axis(first, last) is not None:
+        if separating_axis(first, last, range(source.dim())) is not None:
             return ""
 
         def sample_axis(activation: Activation) -> int | None:
-            leading = max(len(activation.shape) - 1, 1)
-            return separating_axis(*(activation.footprints[number][:leading] for number in (0, 1)))
+            """The last axis is for features. If predictions and inputs agree on a batch size, the axis has that."""
+            axes = range(max(len(activation.shape) - 1, 1))
+            axes_of_batch = [axis for axis in axes if activation.shape[axis] == len(output)]
+            return separating_axis(
+                activation.footprints[0],
+                activation.footprints[1],
+                axes_of_batch if len(output) in source.shape[:2] else axes,
+            )
 
         links = first_leaks(rerun, lambda each: sample_axis(each) is not None if len(each.footprints) == 2 else None)
         for link in links:

@@ -14,6 +14,7 @@ from typing import Any, NamedTuple
 import torch
 from torch import Tensor
 
+from gradlint.audit.capture.tensors import node_of
 from gradlint.audit.dataflow.events import BackwardPass, Op, OptimizerStep
 from gradlint.audit.dataflow.measurements import Measurements
 from gradlint.audit.dataflow.ranks import world_size
@@ -21,7 +22,7 @@ from gradlint.audit.dataflow.weights import readable
 from gradlint.audit.rules.rule import Finding, Rule, percent
 from gradlint.call.source_location import Line, own_line, stack_digest
 from gradlint.op_rules.dataflow import CLASS_LOSSES, MEANS, SUMS, is_loss
-from gradlint.results import RuleName
+from gradlint.results import RuleName, Status
 
 # Weights that differ by less than this factor, or that misplace less than this share of the total, do not matter.
 SMALLEST_RATIO, SMALLEST_SHARE = 1.5, 0.05
@@ -82,6 +83,7 @@ class TokenWeights(Rule):
         super().__init__(measured)
         self._lines: dict[str, Line] = {}
         self._names: list[str] = []
+        self._before_node = measured.in_backward(self._on_gradient)
         # This has the batches of the latest rounds, by step and reduction, for rank 0.
         self._rounds: dict[int, dict[str, list[_Batch]]] = {}
         self.forget()
@@ -96,7 +98,7 @@ class TokenWeights(Rule):
     def after_op(self, op: Op) -> None:
         if op.is_opaque or not (op.name in SUMS or op.name in MEANS or is_loss(op.name)):
             return
-        node, result = op.outputs[0].grad_fn, readable(op.outputs[0])
+        node, result = node_of(op.outputs[0]), readable(op.outputs[0])
         if node is None or result is None or not result.numel() or readable(op.inputs[0]) is None:
             return
         # A loss has a value for each token at most, and so is no image or hidden state.
@@ -104,7 +106,7 @@ class TokenWeights(Rule):
             stack = stack_digest()
             self._uses[stack] += 1
             reduction = _Reduction(f"{op.name} {stack} {self._uses[stack]}", own_line(), *counts, result.clone())
-            node.register_prehook(torch.compiler.disable(partial(self._on_gradient, reduction)))
+            node.register_prehook(partial(self._before_node, reduction))
 
     def _on_gradient(self, reduction: _Reduction, gradients: tuple[Tensor | None, ...]) -> None:
         if self._reached is not None and gradients[0] is not None:
@@ -152,7 +154,7 @@ class TokenWeights(Rule):
         )
         fix = "sum the loss over tokens, and divide by the number of tokens in the whole step"
         fix += ", on all ranks" if ranks > 1 else ""
-        status = "fail" if ratio >= FAILING_RATIO else "warn"
+        status: Status = "fail" if ratio >= FAILING_RATIO else "warn"
         self.report(Finding(status, "mean-of-means", self._lines[key], self._names, message, fix, step, ranks))
 
     def published(self) -> Any:

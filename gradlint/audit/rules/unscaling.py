@@ -6,6 +6,7 @@ import math
 
 from torch import Tensor
 
+from gradlint.audit.capture.tensors import node_of
 from gradlint.audit.dataflow.events import BackwardPass, OptimizerStep
 from gradlint.audit.dataflow.measurements import Measurements
 from gradlint.audit.dataflow.weights import Norms, Weight, total_norm
@@ -39,8 +40,8 @@ class Unscaling(Rule):
     def after_scale(self, scaled: list[Tensor], scale: float) -> None:
         self._scale = scale
         for tensor in scaled:
-            if tensor.grad_fn is not None:
-                tensor.grad_fn.metadata[_SCALED] = True
+            if (node := node_of(tensor)) is not None:
+                node.metadata[_SCALED] = True
 
     def after_backward(self, backward: BackwardPass) -> None:
         is_scaled = self._scale > 1 and any(_SCALED in node.metadata for node in backward.nodes)
@@ -93,7 +94,8 @@ class Unscaling(Rule):
                 message += f", so the real threshold is {size / scale:.2g} and not {size:.3g}"
             message += f". The optimizer gets {kept:.2g} times the gradient"
             fix = "call scaler.unscale_(optimizer) before anything reads or changes the gradients"
-            self._report(kind, uses.changed_at or step.line, weights, message, fix)
+            line = (uses.changed_at or uses.clipped_at) if kind == "twice" else (uses.clipped_at or uses.changed_at)
+            self._report(kind, line or step.line, weights, message, fix)
 
     def before_step(self, step: OptimizerStep) -> None:
         if scaler_state(step.optimizer)[1] is not None:  # A fused optimizer unscales by itself.

@@ -15,6 +15,7 @@ from torch import Tensor
 from torch.optim import Optimizer
 
 from gradlint.audit.capture.sampling import sample
+from gradlint.audit.capture.tensors import node_of
 from gradlint.audit.dataflow.events import BackwardPass, Op, OptimizerStep
 from gradlint.audit.dataflow.measurements import Measurements
 from gradlint.audit.dataflow.values import Cut, How, joined
@@ -36,6 +37,8 @@ class _History:
     first_values: Tensor | None = None
     has_moved: bool = False
     has_had_gradient: bool = False
+    # Its optimizer has stepped it, though perhaps on a gradient of zeros, which still lets weight decay move it.
+    has_been_stepped: bool = False
     # The loss depends on its value, or if not that, then a value that left torch does.
     reaches_loss: bool = False
     leaves_torch: bool = False
@@ -63,8 +66,8 @@ class UntrainedWeights(Rule):
         return self._histories.get(weight) or self._histories.setdefault(weight, _History(weight))
 
     def after_op(self, op: Op) -> None:
-        if leaves := [tensor for tensor in op.inputs if tensor.requires_grad and tensor.is_leaf]:
-            upstream = joined(self.measured.values.flow_of(t) for t in op.inputs if not t.is_leaf).connected
+        if leaves := [tensor for tensor in op.inputs if tensor.requires_grad and node_of(tensor) is None]:
+            upstream = joined(self.measured.values.flow_of(t) for t in op.inputs if node_of(t) is not None).connected
             for weight in filter(None, map(self.measured.weights.find, leaves)):
                 self._history(weight).upstream |= upstream
 
@@ -98,6 +101,7 @@ class UntrainedWeights(Rule):
             history.is_held, history.stepped_by = True, (step.optimizer_number, step.line)
             self._has_stand_ins |= weight in step.norms and weight.used_at is None
             history.has_had_gradient |= weight in step.norms
+            history.has_been_stepped |= self._has_grad(weight)
         self._look()
         if is_first and step.optimizer_number == 0:
             self._find_idle_optimizers()
@@ -157,8 +161,7 @@ class UntrainedWeights(Rule):
         for history in histories:
             weight, cut = history.weight, history.cut
             is_used = history.reaches_loss or history.leaves_torch
-            # A gradient of zeros lets weight decay move a weight. With none, only the program itself can have.
-            is_updated = history.has_moved and not (cut and cut.how is How.STEP_FUNCTION and self._has_grad(weight))
+            is_updated = history.has_moved and not history.has_been_stepped
             if not (history.stepped_by and is_used) or history.has_had_gradient or history.is_connected or is_updated:
                 continue
             if cut and (history.reaches_loss or cut.is_of_activation):
@@ -196,14 +199,24 @@ class UntrainedWeights(Rule):
             is_minority = sum(h.weight.elements for h in left_out) < sum(h.weight.elements for h in held)
             left_out = [h for h in left_out if h.weight.is_unregistered or (is_minority and h.upstream & trained)]
         if left_out:
-            assert held[0].stepped_by
-            message = f"{self._share(left_out)} of the weights in use get a gradient, but no optimizer holds them"
-            message += f", and they did not move in {count(self._steps, 'step')}"
-            message += f". They are used at {left_out[0].weight.used_at}"
+            first, stepped_by = left_out[0].weight, held[0].stepped_by
+            assert stepped_by and first.used_at
+            message = (
+                f"{self._share(left_out)} of the weights in use get a gradient at {first.used_at}, but no optimizer "
+                f"holds them, and they did not move in {count(self._steps, 'step')}"
+            )
             if orphans:
-                message += f", while the optimizer holds {count(len(orphans), 'tensor')} that the model does not use"
-            fix = f"make the optimizer after the model has its final layers, and give it all of them; {_FREEZE}"
-            yield self._finding(bool(orphans), "no-optimizer", held[0].stepped_by[1], left_out, message, fix)
+                message += f". The optimizer at {stepped_by[1]} holds {count(len(orphans), 'tensor')} that no model has"
+            fix = "make the optimizer once the model has its final layers"
+            fix = (
+                "register them, as with nn.ModuleList"
+                if first.is_unregistered
+                else fix
+                if orphans
+                else "add them to it"
+            )
+            line = first.made_at or first.used_at
+            yield self._finding(bool(orphans), "no-optimizer", line, left_out, message, f"{fix}; {_FREEZE}")
 
     def _never_moved(self, histories: list[_History]) -> Iterator[Finding]:
         by_optimizer: dict[tuple[int, Line] | None, list[_History]] = defaultdict(list)

@@ -123,7 +123,7 @@ class Schedule:
         if tracker.last_value:  # The program may have stopped because of this value, before any backward pass.
             tracker.take_as_loss(tracker.last_value)
         self.nan_monitor.finish()
-        self.context.rules.finish(may_wait=seconds > 0)
+        self.context.guarded(self.context.rules.finish)(seconds > 0)
         if self.checked and self.recorder.passes:
             self.checked_steps += 1
         self.recorder.unseen_nodes.list_unseen()
