@@ -114,7 +114,7 @@ class Watcher:
     def report_so_far(self, interrupted: bool = False) -> Report:
         report = Report(
             environment=describe(self.context.device),
-            results=self.context.rules.results() + self.queue.results(),
+            results=self.queue.results() + self.context.rules.results(),
             coverage=self.queue.coverage(self._schedule.checked_steps),
             partial=interrupted,
         )

@@ -101,6 +101,7 @@ def test_a_torchscript_module_is_judged_and_left_as_it_was(audit):
         model = torch.jit.script(nn.Sequential(nn.Linear(8, 8), nn.BatchNorm1d(8), nn.Dropout(), nn.Tanh()))
         optimizer = torch.optim.SGD(model.parameters(), 0.1)
         for _ in range(4):
+            optimizer.zero_grad()
             model(torch.randn(16, 8)).square().mean().backward()
             optimizer.step()
         ends.append([tensor.tolist() for tensor in model.state_dict().values()])
@@ -136,6 +137,7 @@ def test_compiled_code_stays_compiled_and_is_judged_whole(audit, factor):
         for _ in range(4):
             compiled(torch.randn(8, 8)).square().sum().backward()
             optimizer.step()
+            optimizer.zero_grad()
 
     report = audit(program)
     program()

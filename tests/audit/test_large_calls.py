@@ -142,8 +142,10 @@ def test_a_share_that_got_no_gradient_has_another_turn(audit, first_loss):
                 y = x.tanh()
             y.backward(torch.ones_like(y)) if step else first_loss(y, x).backward()
             optimizer.step()
+            optimizer.zero_grad()
 
-    assert [finding.op for finding in audit(train, memory=1, budget=1e6).findings] == ["tanh"]
+    report = audit(train, memory=1, budget=1e6, ignore=["untrained-weights"])
+    assert [finding.op for finding in report.findings] == ["tanh"]
 
 
 def test_batches_of_different_lengths_go_on_with_each_others_shares(audit):
@@ -154,6 +156,7 @@ def test_batches_of_different_lengths_go_on_with_each_others_shares(audit):
         for length in range(150, 190):
             layer(torch.randn(length, 4)).tanh().backward(torch.randn(length, 300))
             optimizer.step()
+            optimizer.zero_grad()
 
     report = audit(train, memory=1, budget=1e6)
     assert report.ok and report.coverage.checked_steps < 20

@@ -76,6 +76,7 @@ def test_a_wrong_step_that_a_warm_up_hides_is_found_after_it(audit, monkeypatch)
         optimizer = optim.AdamW([weight])
         for rate in [*ramp(1e-2), 1e-2]:
             optimizer.param_groups[0]["lr"] = rate
+            optimizer.zero_grad()
             weight.square().sum().backward()
             optimizer.step()
 

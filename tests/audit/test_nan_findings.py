@@ -68,6 +68,7 @@ def test_a_nan_loss_with_finite_gradients_is_noticed_between_checks(audit, scale
         weight = nn.Parameter(torch.ones(4))
         optimizer, scaler = torch.optim.SGD([weight], 0.01), torch.amp.GradScaler("cpu", enabled=scaled)
         for step in range(1, 20):
+            optimizer.zero_grad()
             scaler.scale(weight.sum() + torch.tensor(-1.0 if step == 15 else 1.0).log()).backward()
             scaler.step(optimizer)
             scaler.update()
@@ -135,7 +136,7 @@ def test_the_warning_does_not_hide_a_later_nan_in_a_gradient(audit, at):
 @pytest.mark.parametrize("optimize", [False, True])
 @pytest.mark.parametrize("at", [[], [12]])
 def test_a_nan_loss_fails_if_it_reaches_a_gradient_that_is_not_sampled(audit, at, optimize):
-    report = audit(empty_batches(on=[], poisoned=[12], optimize=optimize), at=at)
+    report = audit(empty_batches(on=[], poisoned=[12], optimize=optimize), at=at, ignore=["untrained-weights"])
     assert [finding.status for finding in report.findings] == ["fail"]
 
 

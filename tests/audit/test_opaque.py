@@ -204,6 +204,7 @@ def compiled_training(forward, factor=1.0, width=16):
         model = torch.compile(lambda x: last(forward(first(x))).square().mean(), backend=with_own_masks(factor))
         optimizer = torch.optim.SGD([*first.parameters(), *last.parameters()], 0.1)
         for _ in range(2):
+            optimizer.zero_grad()
             model(torch.randn(32, width)).backward()
             optimizer.step()
         train.weights.append(first.weight)

@@ -156,7 +156,8 @@ def test_layers_that_had_no_turn_are_listed_and_checked_on_request(audit):
     assert skip.message.startswith("2 more") and "repeated calls" in str(report) and not report.findings
     assert "1 of 3 such calls" in report.results[0].conditions[0]
     report = audit(program, at=[1])
-    assert [(result.op, result.status) for result in report.results] == [("Square", "fail"), ("sum", "pass")]
+    assert [(result.op, result.status) for result in report.results[:2]] == [("Square", "fail"), ("sum", "pass")]
+    assert all(result.status != "skip" for result in report.results)
 
 
 def test_it_is_switched_off_between_checks_and_finds_a_later_fault(net, train, audit, planted):

@@ -41,7 +41,7 @@ class RankExchange:
     def collect(self, may_wait: bool) -> dict[int, dict[str, Any]]:
         """Returns the measurements of each rank that has published any."""
         store, deadline = default_store(), time.monotonic() + (PATIENCE_SECONDS if may_wait else 0)
-        with suppress(RuntimeError):
+        with suppress(RuntimeError, ValueError):  # A fake process group's store gives no JSON back.
             keys = {rank: self._key(rank) for rank in range(world_size()) if store.check([self._key(rank)])}
             while time.monotonic() < deadline and not store.check([f"{key}/last" for key in keys.values()]):
                 time.sleep(_POLL_SECONDS)

@@ -29,7 +29,7 @@ class Weight:
         self.name = f"a weight of shape {tuple(tensor.shape)}"
         # The program initialised it on this line, if that was seen.
         self.made_at: Line | None = None
-        # The program first used it on this line, inside the call of a model on the second.
+        # The program used it on this line, and if that was inside a module, called the model on the second.
         self.used_at: Line | None = None
         self.model_called_at: Line | None = None
         # Its module was in training mode then.
@@ -101,8 +101,10 @@ class Weights:
     def note_use(self, tensor: Tensor, has_graph: bool) -> None:
         """Takes an input of an op. Outside a module and with no graph, an op only sets or inspects a weight."""
         weight = self.find(tensor)
-        if weight and not weight.used_at and ((modules := running_modules()) or has_graph):
-            weight.used_at, weight.model_called_at = own_line(), own_line(outside_modules=True)
+        if weight is None or weight.model_called_at:
+            return
+        if (modules := running_modules()) or (has_graph and not weight.used_at):
+            weight.used_at, weight.model_called_at = own_line(), own_line(outside_modules=True) if modules else None
             weight.name = variable_name(tensor) or weight.name
             self._place(tensor, weight, modules)
 
@@ -139,7 +141,7 @@ class Weights:
         owners, self._owners = self._owners, []
         for used, owner, attribute in owners:
             tensor, module = used(), owner()
-            current = None if module is None else tensor_slots(module)[0].get(attribute)
+            current = None if module is None else dict(tensor_slots(module)[0].items()).get(attribute)
             if tensor is not None and current is not tensor and hasattr(current, "placements"):
                 weight = self._by_tensor[current] = self._by_tensor[tensor]
                 weight.reference = weakref.ref(current)

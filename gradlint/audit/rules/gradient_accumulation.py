@@ -89,7 +89,7 @@ class GradientAccumulation(Rule):
         for weight, gradient in self._gradients.items():
             gradient.norm = step.norms.get(weight, 0.0) or gradient.norm
         self._catch_up(step.norms)
-        self.has_examined |= any(gradient.passes for gradient in gradients.values())
+        self.has_examined |= any(self._latest in gradient.passes for gradient in gradients.values())
         self._find_old_passes(step, gradients)
         self._find_lost_passes(step, gradients)
         for gradient in gradients.values():

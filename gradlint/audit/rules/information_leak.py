@@ -74,6 +74,8 @@ class InformationLeak(Rule):
 
     def after_backward(self, backward: BackwardPass) -> None:
         entries, self._tape = self._tape.entries_behind(backward.roots), Tape()
+        if not backward.after:
+            return  # There is no model.
         if not self._has_seen_pass:
             self._has_seen_pass, self._why_not = True, "it begins with the second backward pass, or with --at 1"
         if not entries or not backward.is_followed or backward.stack in self._examined:

@@ -100,14 +100,15 @@ class ReplicaDrift(Rule):
             self._digests = _latest(self._digests | {self.measured.step: [found.get(w) for w in self._groups]})
 
     def published(self) -> Any:
-        norms = torch.stack([norm for _, norm in self._sentinel_norms]).tolist() if self._sentinel_norms else []
+        by_step = dict(self._sentinel_norms)
+        norms = torch.stack(list(by_step.values())).tolist() if by_step else []
         return RankWeights(
             elements=[weight.elements for weight in self._groups],
             groups=list(self._groups.values()),
             first=[self._first.get(weight) for weight in self._groups],
             digests=self._digests,
             gradients=self._gradients,
-            sentinel=dict(zip((step for step, _ in self._sentinel_norms), norms, strict=True)),
+            sentinel=dict(zip(by_step, norms, strict=True)),
         ).model_dump()
 
     def compare_ranks(self, published: dict[int, Any]) -> None:

@@ -2,10 +2,9 @@
 
 from __future__ import annotations
 
-from weakref import WeakKeyDictionary
-
 from torch import Tensor
 from torch.optim import Optimizer
+from torch.utils.weak import WeakIdKeyDictionary
 
 from gradlint.audit.dataflow.events import BackwardPass
 from gradlint.audit.dataflow.measurements import Measurements
@@ -37,7 +36,7 @@ class SavedState(Rule):
     def __init__(self, measured: Measurements) -> None:
         super().__init__(measured)
         # Each optimizer has the number of its steps, and the place of its last among those of all optimizers.
-        self._steps: WeakKeyDictionary[Optimizer, tuple[int, int]] = WeakKeyDictionary()
+        self._steps = WeakIdKeyDictionary()
         self._turn = 0
 
     def after_backward(self, backward: BackwardPass) -> None:

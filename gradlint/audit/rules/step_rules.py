@@ -4,11 +4,11 @@ from __future__ import annotations
 
 from collections.abc import Callable
 from typing import Any
-from weakref import WeakKeyDictionary
 
 import torch.distributed as dist
 from torch import Tensor
 from torch.optim import Optimizer
+from torch.utils.weak import WeakIdKeyDictionary
 
 from gradlint.audit.coverage.call_site import IGNORED, internal_failure
 from gradlint.audit.dataflow.events import BackwardPass, Op, OptimizerStep
@@ -55,7 +55,7 @@ class StepRules:
             if rule.name in settings.ignore:
                 self._stop(rule, IGNORED)
         self._exchange = RankExchange()
-        self._optimizers: WeakKeyDictionary[Optimizer, int] = WeakKeyDictionary()
+        self._optimizers = WeakIdKeyDictionary()
         self._optimizer_count = self._passes = 0
         self._backward: BackwardPass | None = None
 

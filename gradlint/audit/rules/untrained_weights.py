@@ -6,6 +6,7 @@ until it gets a gradient or moves, and only those that are left at the end are f
 
 from __future__ import annotations
 
+import math
 from collections import defaultdict
 from collections.abc import Iterator
 from dataclasses import dataclass
@@ -61,6 +62,11 @@ class UntrainedWeights(Rule):
         self._passes = self._looked_on_step = 0
         # An optimizer has had gradients that no backward pass gave it, as one with master weights does.
         self._has_stand_ins = False
+        # A GradScaler may keep an optimizer from stepping.
+        self._has_scaler = False
+
+    def before_unscale(self, step: OptimizerStep) -> None:
+        self._has_scaler = True
 
     def _history(self, weight: Weight) -> _History:
         return self._histories.get(weight) or self._histories.setdefault(weight, _History(weight))
@@ -77,7 +83,8 @@ class UntrainedWeights(Rule):
         for weight in backward.reached():
             self._history(weight).has_had_gradient = True
         loss = joined(map(values.flow_of, backward.roots))
-        cuts = values.cuts_in(loss) + values.cuts_in(values.left_torch)
+        # Beside another cut, a pass under no_grad is most likely there to make a target.
+        cuts = sorted(values.cuts_in(loss), key=lambda cut: cut.how is How.NO_GRAD) + values.cuts_in(values.left_torch)
         for weight in self.measured.weights.among(loss.weights | values.left_torch.weights):
             history = self._history(weight)
             history.reaches_loss |= bool(weight.bit & loss.weights)
@@ -96,12 +103,13 @@ class UntrainedWeights(Rule):
 
     def before_step(self, step: OptimizerStep) -> None:
         is_first = not any(self._history(weight).stepped_by for weight in step.weights)
+        has_overflowed = math.inf in step.norms.values()
         for weight in step.weights:
             history = self._history(weight)
             history.is_held, history.stepped_by = True, (step.optimizer_number, step.line)
             self._has_stand_ins |= weight in step.norms and weight.used_at is None
             history.has_had_gradient |= weight in step.norms
-            history.has_been_stepped |= self._has_grad(weight)
+            history.has_been_stepped |= self._has_grad(weight) and not has_overflowed
         self._look()
         if is_first and step.optimizer_number == 0:
             self._find_idle_optimizers()
@@ -226,9 +234,13 @@ class UntrainedWeights(Rule):
         for stepped_by, found in by_optimizer.items():
             if any(history.has_moved for history in found):
                 continue
-            if stepped_by and self._steps >= _STEPS_TO_MOVE:
+            if stepped_by and found[0].has_been_stepped and self._steps >= _STEPS_TO_MOVE:
                 message = f"the optimizer had gradients, and moved none of its weights in {count(self._steps, 'step')}"
                 yield self._finding(False, "not-moved", stepped_by[1], found, message, "check its learning rate")
-            elif not stepped_by and max(self._passes, self._steps) >= _PASSES_TO_STEP and found[0].weight.used_at:
+            elif (
+                not (stepped_by or self._has_scaler)
+                and max(self._passes, self._steps) >= _PASSES_TO_STEP
+                and found[0].weight.used_at
+            ):
                 message = "weights that are used here get a gradient, but the optimizer that holds them never stepped"
                 yield self._finding(False, "no-step", found[0].weight.used_at, found, message, "call its step()")

@@ -27,6 +27,7 @@ def train(factor=1.0, steps=2, model=None):
     for _ in range(steps):
         Scale.apply(model(torch.randn(8, 4)), factor).square().mean().backward()
         optimizer.step()
+        optimizer.zero_grad()
     return model
 """
 
