@@ -140,7 +140,12 @@ class Invocation:
         return tensors
 
     def arguments(self, tensors: Named) -> tuple[tuple[Any, ...], dict[str, Any]]:
-        return filled(self.args, tensors), filled(self.kwargs, tensors)
+        def argument(value: Any) -> Any:
+            if isinstance(value, Slot):
+                return tensors[value.name]
+            return value if isinstance(value, _IMMUTABLE) else filled(value, tensors)
+
+        return tuple(map(argument, self.args)), {name: argument(value) for name, value in self.kwargs.items()}
 
     def of(self, fn: Callable[..., Any]) -> Invocation:
         """Returns a call of another function with the same arguments."""

@@ -12,6 +12,7 @@ from torch.utils.weak import WeakIdKeyDictionary
 from gradlint.audit.capture.invocation import Invocation
 from gradlint.audit.capture.tensors import node_of
 from gradlint.audit.dataflow.events import Op
+from gradlint.audit.dataflow.weights import readable
 from gradlint.call.source_location import Line, own_line
 from gradlint.op_rules.dataflow import REARRANGEMENTS
 from gradlint.torch_private import current_node, has_saved_tensor_hooks, in_function_forward, view_base
@@ -26,8 +27,6 @@ class Value:
     position: int = 0
     # It is a weight, or was made from one.
     has_weights: bool = False
-    # It had a graph, and yet no entry made it.
-    is_from_unseen_code: bool = False
 
     @property
     def origin(self) -> Value:
@@ -60,8 +59,7 @@ class Tape:
         # A Function that returns its input, as a module's backward hook does, gives a view of it.
         if value is None and (base := view_base(tensor)) is not None and base.is_set_to(tensor):
             value = self._values.get(base)
-        has_graph = node_of(tensor) is not None
-        return value or Value(tensor, None, 0, has_graph or isinstance(tensor, nn.Parameter), has_graph)
+        return value or Value(tensor, has_weights=isinstance(tensor, nn.Parameter) or node_of(tensor) is not None)
 
     def follow(self, op: Op) -> None:
         if op.call is None or current_node() is not None:
@@ -90,3 +88,14 @@ class Tape:
                 found.add(entry)
                 waiting += entry.inputs.values()
         return sorted(found, key=lambda entry: entry.number)
+
+
+def copy_data(entries: list[Entry]) -> None:
+    """Gives these entries their own copies of all but the weights, since the program may reuse its buffers."""
+    values = [value for entry in entries for value in entry.inputs.values() if value.outside is not None]
+    copies: dict[int, Tensor] = {}
+    for value, tensor in [(value, value.outside) for value in values]:
+        if tensor is not None and not isinstance(tensor, nn.Parameter) and readable(tensor) is not None:
+            if id(tensor) not in copies:
+                copies[id(tensor)] = tensor.detach().clone()
+            value.outside = copies[id(tensor)]

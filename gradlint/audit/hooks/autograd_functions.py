@@ -92,7 +92,7 @@ class FunctionHook:
     def _follow_into_backward(self, function: Any, result: Any, node: Any) -> None:
         """A reentrant checkpoint makes its calls again inside its backward, so the mode must be there too."""
         if _is_checkpoint(function) and not node.next_functions:
-            self.recorder.note_unrecorded("checkpoint", (result,), {}, result)
+            self.recorder.note_unrecorded(("checkpoint", (result,), {}), result)
         elif _is_checkpoint(function):
             # The engine gives each node its own copy of the thread's modes, and drops it afterwards.
             node.register_prehook(lambda _: self.mode.set_on_stack(self.mode.enabled))

@@ -85,7 +85,7 @@ class RecordingMode(TorchFunctionMode):
             result, name = fn(*args, **kwargs), public_name(fn)
             # Most of these only ask for a size or a dtype.
             if isinstance(result, Tensor) or name in TO_PYTHON or name in WITH_SIDE_EFFECTS:
-                self.recorder.note_unrecorded(name, args, kwargs, result)
+                self.recorder.note_unrecorded((name, args, kwargs), result)
             return result
         return self._record(fn, args, kwargs)
 
@@ -105,8 +105,7 @@ class RecordingMode(TorchFunctionMode):
         """A call that was given an `out` tensor is judged as the same call without one."""
         inputs = {name: value for name, value in kwargs.items() if name != "out"}
         describe = partial(Invocation, "torch", public_name(fn), fn, args, inputs)
-        unrecorded = partial(self.recorder.note_unrecorded, public_name(fn), args, kwargs)
-        return self.recorder.record(describe, partial(fn, *args, **kwargs), unrecorded)
+        return self.recorder.record(describe, partial(fn, *args, **kwargs), (public_name(fn), args, kwargs))
 
     def _backward(self, fn: Any, args: Any, kwargs: Any) -> Any:
         if self.in_backward:

@@ -1,13 +1,14 @@
 """An output depends only on its own sample, and a next-token logit only on earlier tokens.
 
-Once in each round the forward pass is run again, and the gradient of a few predictions is taken at the first
-activations. In a sound model it is zero elsewhere.
+On a step with no other checks, a taped forward pass is run again, and the gradient of a few predictions is taken at the
+first activations. In a sound model it is zero elsewhere.
 """
 
 from __future__ import annotations
 
 import math
 from collections.abc import Callable
+from typing import NamedTuple
 
 import torch
 from torch import Tensor
@@ -23,7 +24,7 @@ from gradlint.audit.dataflow.dependence import (
 from gradlint.audit.dataflow.events import BackwardPass, Op
 from gradlint.audit.dataflow.measurements import Measurements
 from gradlint.audit.dataflow.rerun import NOISE, Activation, Link, Rerun, footprint, run_again
-from gradlint.audit.dataflow.tape import Tape
+from gradlint.audit.dataflow.tape import Entry, Tape, copy_data
 from gradlint.audit.rules.rule import Finding, Rule, percent
 from gradlint.call.isolation import Refused
 from gradlint.call.source_location import Line
@@ -34,6 +35,12 @@ from gradlint.results import RuleName, Status
 # A round examines the losses of this many backward passes, each from another line.
 _PASSES_PER_ROUND = 2
 _NO_GRADIENT = "no gradient of its predictions reached its inputs, as when a layer starts at zero"
+
+
+class _TapedPass(NamedTuple):
+    entries: list[Entry]
+    weights: list[str]
+    step: int
 
 
 def _share(part: Tensor, whole: Tensor) -> float:
@@ -53,20 +60,19 @@ class InformationLeak(Rule):
 
     def __init__(self, measured: Measurements) -> None:
         super().__init__(measured)
-        self.forget()
-        self._has_seen_pass = False
+        self._waiting: list[_TapedPass] = []
         # This says why no pass has been examined so far.
         self._why_not = ""
-        self._names: list[str] = []
+        self.forget()
 
     @property
     def _is_due(self) -> bool:
-        """The very first pass is left out, since layers that start at zero hide what lies behind them."""
-        is_ready = self._has_seen_pass or self.measured.is_thorough
-        return self.measured.is_round and is_ready and len(self._examined) < _PASSES_PER_ROUND
+        """What a prediction depends on rarely changes, so later rounds only make up for one that showed nothing."""
+        is_wanted = self.measured.is_thorough or (self.measured.is_round and not self.has_examined)
+        return is_wanted and max(len(self._stacks), len(self._waiting)) < _PASSES_PER_ROUND
 
     def forget(self) -> None:
-        self._tape, self._examined = Tape(), set[int]()
+        self._tape, self._stacks = Tape(), set[int]()
 
     def after_op(self, op: Op) -> None:
         if self._is_due:
@@ -74,27 +80,37 @@ class InformationLeak(Rule):
 
     def after_backward(self, backward: BackwardPass) -> None:
         entries, self._tape = self._tape.entries_behind(backward.roots), Tape()
-        if not backward.after:
-            return  # There is no model.
-        if not self._has_seen_pass:
-            self._has_seen_pass, self._why_not = True, "it begins with the second backward pass, or with --at 1"
-        if not entries or not backward.is_followed or backward.stack in self._examined:
+        if entries and backward.after and backward.is_followed and backward.stack not in self._stacks:
+            self._stacks.add(backward.stack)
+            copy_data(entries)
+            self._waiting.append(_TapedPass(entries, [w.name for w in backward.reached()], self.measured.step))
+        elif backward.after and not (self._stacks or self._why_not):
+            self._why_not = "its forward pass was not seen"
+
+    def when_idle(self) -> None:
+        """The weights have moved on since the pass, which does no harm, and lifts layers that start at zero."""
+        if not self._waiting:
             return
-        self._examined.add(backward.stack)
-        self._names = [weight.name for weight in backward.reached()]
+        taped = self._waiting.pop(0)
+        self._names, self._step = taped.weights, taped.step
         try:
-            with run_again(entries, self.measured.memory) as rerun:
+            with run_again(taped.entries, self.measured.memory) as rerun:
                 loss = next_token_loss(rerun)
                 self._why_not = self._examine_tokens(rerun, loss) if loss else self._examine_samples(rerun)
-        except (Unsupported, Refused, RuntimeError) as error:
-            self._why_not = f"the forward pass could not be run again: {first_line(error)}"
+        except (Unsupported, Refused) as error:
+            self._why_not = f"the forward pass could not be run again: {error}"
+        except RuntimeError as error:
+            self._why_not = f"the forward pass could not be run again ({first_line(error)})"
         self.has_examined |= not self._why_not
 
-    def finish(self) -> None:
-        self.obstacle = self.obstacle or ("" if self.has_examined else self._why_not)
+    def finish(self, may_wait: bool) -> None:
+        while self._waiting and may_wait:
+            self.when_idle()
+        why_not = "the run was cut short before its turn" if self._waiting else self._why_not
+        self.obstacle = "" if self.has_examined else why_not
 
     def _report(self, status: Status, kind: str, line: Line, message: str, fix: str) -> None:
-        self.report(Finding(status, kind, line, self._names, message, fix, self.measured.step))
+        self.report(Finding(status, kind, line, self._names, message, fix, self._step))
 
     def _report_mixing(self, link: Link, share: float) -> None:
         if link.name in RESHAPES:

@@ -89,7 +89,7 @@ class ReplicaDrift(Rule):
         if step not in self._digests and (self.measured.is_round or step.bit_count() == 1):
             self._take_digests()
 
-    def finish(self) -> None:
+    def finish(self, may_wait: bool) -> None:
         self._take_digests()
 
     def _take_digests(self) -> None:

@@ -58,7 +58,7 @@ def percent(share: float) -> str:
 class Rule:
     """A rule that has had nothing to examine, as one about ranks in a lone process, gives no result.
 
-    Events come only on checked steps, except for `every_step` and `finish`.
+    Events come only on checked steps, except for `every_step`, `when_idle` and `finish`.
     """
 
     name: ClassVar[RuleName]
@@ -92,8 +92,11 @@ class Rule:
     def forget(self) -> None:
         """Drops what is known of the steps so far, because the next will not be checked."""
 
-    def finish(self) -> None:
-        """Comes when training is over, and before the last exchange with the other ranks."""
+    def when_idle(self) -> None:
+        """Comes at the end of a step that has had no other checks."""
+
+    def finish(self, may_wait: bool) -> None:
+        """Comes when training is over, before the last exchange with other ranks. After Ctrl-C it must not wait."""
 
     def published(self) -> Any:
         """Returns what rank 0 needs from this rank, in a form that JSON can hold."""

@@ -73,10 +73,13 @@ class StepRules:
     def _norms(self) -> Norms:
         return self.measured.weights.gradient_norms(self.measured.weights)
 
-    def begin_step(self, step: int, is_checked: bool, is_round: bool, is_thorough: bool) -> None:
+    def begin_step(self, step: int, is_checked: bool, is_round: bool, is_thorough: bool, is_idle: bool) -> None:
+        """`is_idle` says that the step which has just ended had no checks."""
         measured = self.measured
         if measured.is_round and step > 1:
             self._publish(is_last=False)
+        if is_idle:
+            self.tell("when_idle")
         measured.step, measured.is_round, measured.is_thorough, self._passes = step, is_round, is_thorough, 0
         if not is_checked and measured.has_followed:
             measured.forget()
@@ -121,7 +124,7 @@ class StepRules:
 
     def finish(self, may_wait: bool) -> None:
         """Ends the rules that compare ranks. It must come while there is a process group, and may come again."""
-        self.tell("finish")
+        self.tell("finish", may_wait)
         self._publish(is_last=True)
         if world_size() == 1 or dist.get_rank() or not self._optimizer_count:
             return

@@ -128,7 +128,7 @@ class UntrainedWeights(Rule):
                 self._history(weight).has_had_gradient = True
             self._look()
 
-    def finish(self) -> None:
+    def finish(self, may_wait: bool) -> None:
         self._look()
 
     def _look(self) -> None:

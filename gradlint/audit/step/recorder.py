@@ -19,6 +19,8 @@ from gradlint.torch_private import is_transforming, next_sequence_number, sequen
 T = TypeVar("T")
 # A call that is running has its record and its input tensors.
 Running = tuple[RecordedCall, Named]
+# This is the name of a function, with its positional and keyword arguments.
+Given = tuple[str, Any, Any]
 
 # This many bytes of activations are kept alive on their device until the backward pass, to explain a NaN.
 ACTIVATION_BYTES = 256 << 20
@@ -82,18 +84,21 @@ class Recorder:
         if running is None:
             return
         self._returned(running, result, function_node)
-        self.context.guarded(self._tell_rules)(running, result, [function_node], function_node)
+        self.context.guarded(self._tell_rules)(running, None, result, [function_node], function_node)
 
-    def _tell_rules(self, running: Running, result: Any, nodes: list[Any], function_node: Any = None) -> None:
+    def _tell_rules(
+        self, running: Running, given: Given | None, result: Any, nodes: list[Any], function_node: Any = None
+    ) -> None:
         call, tensors = running[0].call, running[1]
-        op = Op(call.name, *call.arguments(tensors), result)
+        name, args, kwargs = given or (call.name, tuple(tensors.values()), {})
+        op = Op(name, args, kwargs, result)
         op.call, op.tensors, op.nodes, op.function_node = call, tensors, nodes, function_node
         self.context.rules.after_op(op)
 
-    def note_unrecorded(self, name: str, args: Any, kwargs: Any, result: Any) -> None:
+    def note_unrecorded(self, given: Given, result: Any) -> None:
         """Tells the step rules of a call that has no gradient to judge, such as `detach`, `item` or one on integers."""
         if not (self.over_limit or is_transforming()):
-            self.context.guarded(lambda: self.context.rules.after_op(Op(name, args, kwargs, result)))()
+            self.context.guarded(lambda: self.context.rules.after_op(Op(*given, result)))()
 
     def _returned(self, running: Running, result: Any, function_node: Any = None) -> None:
         record, tensors = running
@@ -102,15 +107,13 @@ class Recorder:
             if record.capture:
                 self.with_copies.append(record)
 
-    def record(
-        self, describe: Callable[[], Invocation], run: Callable[[], T], otherwise: Callable[[T], None] | None = None
-    ) -> T:
-        """Returns `run()`, and records it as the call that `describe()` gives, or else passes it to `otherwise`."""
+    def record(self, describe: Callable[[], Invocation], run: Callable[[], T], given: Given | None = None) -> T:
+        """Returns `run()`, and records it as the call that `describe()` gives. `given` is for a torch function."""
         first_number, running = next_sequence_number(), self.before_call(describe)
         if running is None:
             result = run()
-            if otherwise:
-                otherwise(result)
+            if given:
+                self.note_unrecorded(given, result)
             return result
         inputs = running[1].values()
         input_nodes = self.context.guarded(grad_fns)(inputs) or set()
@@ -118,7 +121,7 @@ class Recorder:
         self._returned(running, result)
         # The inputs count as results, since a call may change them in place.
         nodes = self.context.guarded(_mark_nodes)([result, *inputs], input_nodes, first_number, running[0])
-        self.context.guarded(self._tell_rules)(running, result, nodes or [])
+        self.context.guarded(self._tell_rules)(running, given, result, nodes or [])
         return result
 
     def after_backward(self, whole_backward: bool) -> None:

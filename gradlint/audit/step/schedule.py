@@ -45,7 +45,7 @@ class Schedule:
         self._last_retry = self.queue.step + RETRY_STEPS
         return True
 
-    def begin_step(self) -> None:
+    def begin_step(self, after_idle_step: bool = False) -> None:
         queue, step, settings = self.queue, self.queue.step, self.context.settings
         queue.every_use = step in settings.at
         round_is_due = step % settings.every == 0 or queue.every_use
@@ -63,7 +63,7 @@ class Schedule:
         checked = is_planned or (step <= self._last_retry and queue.has_retries)
         self.set_checked(checked, keep_activations=queue.every_use)
         is_round = step <= FIRST_STEPS or round_is_due
-        self.context.guarded(self.context.rules.begin_step)(step, checked, is_round, queue.every_use)
+        self.context.guarded(self.context.rules.begin_step)(step, checked, is_round, queue.every_use, after_idle_step)
         self.await_forward()
         self._step_began, self.context.own_seconds = time.perf_counter(), 0.0
 
@@ -108,13 +108,14 @@ class Schedule:
         else:
             self._plain_seconds = time.perf_counter() - self._step_began
         self.context.nan_findings.settle_loss()
-        if self.checked or self.recorder.with_copies or queue.jobs:
+        has_checks = bool(self.checked or self.recorder.with_copies or queue.jobs)
+        if has_checks:
             self.context.guarded(self._run_checks)()
         queue.step += 1
         if last_step is not None and queue.step > last_step:
             self.checked = False
             raise Stop
-        self.begin_step()
+        self.begin_step(after_idle_step=not has_checks)
 
     def finish(self, seconds: float) -> None:
         """Settles what is still open once training is over, and gives the checks that wait this much time."""

@@ -1,0 +1,41 @@
+import math
+
+import pytest
+import torch
+
+RULE = "constant-loss-term"
+FAULTY = {
+    "item": ("fail", lambda main, extra: main + 0.3 * extra.item()),
+    "float": ("fail", lambda main, extra: (main - float(extra.detach())) / 2),
+    "stack": ("fail", lambda main, extra: torch.stack([main, extra.data]).mean()),
+    "detach": ("warn", lambda main, extra: main + extra.detach()),
+}
+SOUND = {
+    "logged": lambda main, extra: (extra.item(), main + extra + math.log(2))[1],
+    "logged beside a constant that changes": lambda main, extra: (extra.item(), None)[1] or main + torch.rand(()),
+    "weight from a detached loss": lambda main, extra: main / main.detach() + extra / extra.item(),
+    "straight-through": lambda main, extra: main + (extra - main).detach(),
+    "switched off": lambda main, extra: main + 0 * extra.item(),
+    "too small to matter": lambda main, extra: main + 1e-7 * extra.detach(),
+    "baseline": lambda main, extra: (main - extra.detach()).square(),
+}
+
+
+def training(loop, layers, combine):
+    def loss(x):
+        hidden = layers[0](x)
+        return combine(layers[1](hidden).square().mean(), hidden.abs().mean())
+
+    return loop(loss, *layers)
+
+
+@pytest.mark.parametrize("name", FAULTY)
+def test_a_term_without_a_gradient_is_found_where_it_leaves_the_graph(found, loop, layers, name):
+    expected, combine = FAULTY[name]
+    [(status, rule, line)] = found(training(loop, layers, combine))
+    assert (status, rule) == (expected, RULE) and line.startswith(f'"{name}"')
+
+
+@pytest.mark.parametrize("name", SOUND)
+def test_sound_uses_of_a_detached_value_are_silent(found, loop, layers, name):
+    assert not found(training(loop, layers, SOUND[name]))

@@ -1,0 +1,58 @@
+import pytest
+import torch
+import torch.nn.functional as F
+from torch import nn
+
+
+def per_token(logits, labels):
+    return -logits.log_softmax(-1).gather(-1, labels.clamp(min=0)[..., None])[..., 0] * (labels >= 0)
+
+
+MEANS = {
+    "ignore_index": lambda logits, labels: F.cross_entropy(logits.transpose(1, 2), labels),
+    "mask": lambda logits, labels: per_token(logits, labels).sum() / (labels >= 0).sum(),
+    "two sums": lambda logits, labels: per_token(logits, labels).sum(1).sum() / (labels >= 0).sum().item(),
+    "selection": lambda logits, labels: per_token(logits, labels)[labels >= 0].mean(),
+    "regression": lambda logits, labels: F.mse_loss(logits[labels >= 0], torch.ones_like(logits)[labels >= 0]),
+}
+SOUND = {
+    "one divisor": lambda logits, labels: per_token(logits, labels).sum() / 36,
+    "mean with the padding": lambda logits, labels: per_token(logits, labels).mean(),
+    "mean weighted by its count": lambda logits, labels: MEANS["ignore_index"](logits, labels) * (labels >= 0).sum(),
+    "sample weights": lambda logits, labels: (per_token(logits, labels).sum(1) * torch.rand(2)).sum(),
+}
+
+
+def training(loss, lengths):
+    def program():
+        model = nn.Linear(8, 5)
+        optimizer = torch.optim.SGD(model.parameters(), 0.01)
+        for _ in range(2):
+            for length in lengths:
+                labels = torch.randint(5, (2, 16)).masked_fill(torch.arange(16) >= length, -100)
+                (loss(model(torch.randn(2, 16, 8)), labels) / len(lengths)).backward()
+            optimizer.step()
+            optimizer.zero_grad()
+
+    return program
+
+
+@pytest.mark.parametrize("name", MEANS)
+def test_a_mean_of_means_fails_however_it_is_written(audit, name):
+    [finding] = audit(training(MEANS[name], (2, 16))).findings
+    assert (finding.status, finding.op) == ("fail", "token-weights") and "weigh 8 times" in finding.message
+
+
+@pytest.mark.parametrize(("lengths", "statuses"), [((10, 16), ["warn"]), ((14, 16), []), ((16, 16), [])])
+def test_the_status_follows_the_size_of_the_effect(found, lengths, statuses):
+    assert [status for status, _, _ in found(training(MEANS["mask"], lengths))] == statuses
+
+
+@pytest.mark.parametrize("name", SOUND)
+def test_even_and_explicit_weights_are_silent(found, name):
+    assert not found(training(SOUND[name], (2, 16)))
+
+
+def test_a_loss_in_compiled_code_is_listed_and_does_not_pass(audit):
+    report = audit(training(torch.compile(MEANS["ignore_index"], backend="eager"), (2, 16)))
+    assert [result.status for result in report.results if result.op == "token-weights"] == ["skip"]
