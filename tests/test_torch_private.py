@@ -367,3 +367,43 @@ def test_torchscript_shows_its_tensors_and_can_be_copied():
     assert isinstance(method, torch_private.SCRIPT_CALLABLES)
     assert torch_private.script_module_tensors(method.owner).keys() == module.state_dict().keys()
     assert torch.equal(torch_private.unoptimized_copy(method)(method.owner, x), module(x))
+
+
+def test_saved_tensors_are_named_and_are_none_once_autograd_would_refuse_them():
+    x = torch.ones(2, requires_grad=True).clone()
+    node = x.sin().grad_fn
+    assert {name: tensor.tolist() for name, tensor in torch_private.saved_tensors(node).items()} == {"self": [1, 1]}
+    x.add_(1)
+    assert torch_private.saved_tensors(node) == {}
+
+
+def test_hooks_on_saved_tensors_are_noticed_and_left_working():
+    packed = []
+    with torch.autograd.graph.saved_tensors_hooks(lambda tensor: packed.append(1) or tensor, lambda tensor: tensor):
+        assert torch_private.has_saved_tensor_hooks()
+        torch.ones(2, requires_grad=True).sin()
+    assert packed and not torch_private.has_saved_tensor_hooks()
+
+
+def test_a_checkpoint_shows_what_it_saves_both_times():
+    from torch.utils.checkpoint import checkpoint
+
+    seen = []
+
+    def observer(frame):
+        return lambda tensor: seen.append((id(frame), tensor.tolist()))
+
+    with torch_private.around_checkpoint_saves(observer, observer):
+        checkpoint(torch.sin, torch.ones(2, requires_grad=True), use_reentrant=False).sum().backward()
+    assert len(seen) == 2 and seen[0] == seen[1]
+
+
+def test_the_store_can_be_read_until_the_process_group_ends():
+    from torch import distributed as dist
+
+    dist.init_process_group("gloo", store=dist.HashStore(), rank=0, world_size=1)
+    torch_private.default_store().set("key", "value")
+    read = []
+    with torch_private.before_process_group_ends(lambda: read.append(torch_private.default_store().get("key"))):
+        dist.destroy_process_group()
+    assert read == [b"value"] and sum(hasattr(dist.ProcessGroup, name) for name in torch_private.GATHER_METHODS) >= 2

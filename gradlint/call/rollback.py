@@ -33,14 +33,15 @@ _REACHES_WEIGHTS = "it reaches trainable tensors other than through its argument
 class Rollback(EagerDispatchMode):
     """While it is `active`, each tensor from outside is saved before a Function first changes it.
 
-    `weights` has the ids of the trainable tensors among the Function's arguments, for which it is given copies.
+    `weights` has the ids of the trainable tensors among the Function's arguments, for which it is given copies. With
+    `in_all_code`, it saves what any op changes, and not only those of a Function or of a backward pass.
     """
 
     supports_higher_order_operators = True
 
-    def __init__(self, state: PythonState, weights: Collection[int]) -> None:
+    def __init__(self, state: PythonState, weights: Collection[int], in_all_code: bool = False) -> None:
         super().__init__()
-        self._state, self._weights = state, weights
+        self._state, self._weights, self._in_all_code = state, weights, in_all_code
         # These storages were allocated while it was active, and so are not the program's.
         self._own: WeakSet[Any] = WeakSet()
         self._saved: set[int] = set()
@@ -68,12 +69,14 @@ class Rollback(EagerDispatchMode):
             if not overlaps(memory):
                 self._undo.callback(memory.copy_, memory.clone())
 
-    def _before_op(self, op: Any, args: Any, kwargs: Any) -> None:
+    def _refuse_weights(self, args: Any, kwargs: Any) -> None:
         for tensor in tensors_among((args, kwargs)):
             # With autograd on, a backward pass inside the Function would add to the program's own gradients.
             is_trained = tensor.requires_grad and (torch.is_grad_enabled() or id(tensor) in self._weights)
             if is_trained and self._is_outside(tensor):
                 raise Refused(_REACHES_WEIGHTS)
+
+    def _save_written(self, op: Any, args: Any, kwargs: Any) -> None:
         if hasattr(op, "tags"):
             given = by_name(op, args, kwargs)
             for tensor in tensors_among([given.get(name) for name in (*written_arguments(op), *_WRITTEN_UNDECLARED)]):
@@ -81,8 +84,11 @@ class Rollback(EagerDispatchMode):
 
     def __torch_dispatch__(self, op: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
         kwargs = kwargs or {}
-        if in_function_forward() or in_backward():
-            self._before_op(op, args, kwargs)
+        is_in_function = in_function_forward() or in_backward()
+        if is_in_function:
+            self._refuse_weights(args, kwargs)
+        if is_in_function or self._in_all_code:
+            self._save_written(op, args, kwargs)
         result = op(*args, **kwargs)
         # `torch.tensor` makes its result out of sight, and then shows it to this op.
         given = () if op is torch.ops.aten.lift_fresh.default else tensors_among((args, kwargs))

@@ -15,7 +15,7 @@ from gradlint.probes.registry import installed
 from gradlint.report import known_issues as known
 from gradlint.report.cause_advice import CAUSES
 from gradlint.report.formats.layout import BLANK, Line, command, paragraph
-from gradlint.report.step_rules import DESCRIPTIONS
+from gradlint.report.rule_advice import DESCRIPTIONS
 from gradlint.results import STEP_RULES, RuleName
 from gradlint.scan.cases import configured
 from gradlint.scan.config import values

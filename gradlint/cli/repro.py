@@ -119,6 +119,8 @@ def repro(
             raise InputError(f"it was not judged, so there is nothing to reproduce: {result.message}")
         if result.fault:
             raise InputError("it is a simulated fault, so torch alone cannot show it")
+        if result.is_of_step_rule:
+            raise InputError(f"the fault is in the training script itself; see `gradlint explain {result.op}`")
         if result.call is None and result.kind is not Kind.CASE:
             raise InputError("only a probe's case, or a finding in one of torch's own ops, has a reproducer")
         known_values.check(result, environment)  # before shrinking, which runs the case

@@ -65,9 +65,11 @@ def _items(report: ReportRecord, parts: fleet.Split) -> list[Item]:
         items.append(Item("note", f"{len(differing) - MAX_SETS:,} more differences.", "gradlint report --json"))
     hosts = wording.count(len(summary.distinct(member.host for member in members)), "host")
     text = f"{wording.count(len(members), 'rank')} on {hosts}."
-    if not (odd or missing):
+    findings = [result for result in parts.common if result.is_finding]
+    # A step rule's finding is about the program, and may be that the ranks differ.
+    if not (odd or missing or any(result.is_of_step_rule for result in findings)):
         text += " No device has a finding that the others lack."
-    if any(result.is_finding for result in parts.common):
+    if findings and not any(result.is_of_step_rule for result in findings):
         text += " Every device has the findings that follow, which points to the software."
     return [*items, Item("fleet", text)]
 

@@ -87,6 +87,8 @@ def test_every_probe_is_explained(capfd):
 @pytest.mark.parametrize(
     ("name", "status", "text"),
     [
+        (["token-weights"], 0, "--ignore token-weights"),
+        (["step/saved-state/overwritten/fc.weight"], 0, "What it cannot see"),
         (["ROI-align"], 0, "pytorch/vision/pull/9510"),
         (["embedding/torch/float16/indices=96"], 0, 'gradlint.patch("embedding")'),
         (["low-precision", "sum"], 0, "float32"),

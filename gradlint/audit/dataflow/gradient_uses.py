@@ -17,8 +17,8 @@ class GradientUses:
 
     def forget(self) -> None:
         self._gradients = WeakIdKeyDictionary()
-        # A gradient's elements went into another tensor. Taking its norm is no such use.
-        self.were_read = False
+        # A gradient's elements went into another tensor, or else only into a single number, such as its norm.
+        self.were_read = self.were_inspected = False
         self.cleared_at: Line | None = None
         self.changed_at: Line | None = None
         # They were clipped on this line, to this threshold.
@@ -27,6 +27,7 @@ class GradientUses:
 
     def note_clipping(self, threshold: float) -> None:
         self.clipped_at, self.threshold = own_line(), float(threshold)
+        self.were_inspected = True
 
     def follow(self, op: Op) -> None:
         if op.name == "grad":
@@ -37,6 +38,7 @@ class GradientUses:
         elif self._gradients and any(memory_of(tensor) in self._gradients for tensor in op.inputs):
             made = [tensor for tensor in op.outputs if memory_of(tensor) not in self._gradients]
             self.were_read |= any(tensor.numel() > 1 for tensor in made) or op.name in ("numpy", "tolist", "set")
+            self.were_inspected |= bool(made)
             bound = op.kwargs.get("max", op.args[-1]) if op.name in ("clamp_", "clip_") else None
             if isinstance(bound, int | float):
                 self.note_clipping(abs(bound))

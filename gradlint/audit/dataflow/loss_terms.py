@@ -29,6 +29,8 @@ class Term:
     operands: list[Term] = field(default_factory=list)
     # A sum has its line.
     line: Line | None = None
+    # It was computed from a tensor of several elements.
+    is_reduction: bool = False
     # A gradient has passed through it, from some loss.
     is_trained: bool = False
 
@@ -95,5 +97,6 @@ class LossTerms:
         takes_numbers = op.name in ADDITIONS | MULTIPLICATIONS | DIVISIONS and not is_stack
         given = op.args[:2] if takes_numbers else op.inputs[:1] if op.name in _PASSED_ON else op.inputs
         operands = [term for term in map(self.of, given) if term]
+        is_reduction = any(tensor.numel() > 1 for tensor in op.inputs)
         line = own_line() if op.name in ADDITIONS else None
-        self._terms[output] = Term(number.clone(), self._values.flow_of(output), op.name, operands, line)
+        self._terms[output] = Term(number.clone(), self._values.flow_of(output), op.name, operands, line, is_reduction)

@@ -26,6 +26,8 @@ class Measurements:
         # `--at` names it.
         self.is_thorough = False
         self.has_followed = False
+        # The program has asked a GradScaler for its scale.
+        self.program_knows_scale = False
         self.weights = Weights()
         self.values = ValueFlow(self.weights)
         self.terms = LossTerms(self.values)

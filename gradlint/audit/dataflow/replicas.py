@@ -68,10 +68,14 @@ class RankWeights(Record):
     # This is the norm of one small weight, on every recent step.
     sentinel: dict[int, float]
 
-    def has_gradient_of(self, other: RankWeights, index: int, when: str) -> bool:
-        """Returns whether a weight had a gradient, and the same one on both ranks. `when` names a list of norms."""
+    def has_gradient_of(self, other: RankWeights, index: int, at_step: bool) -> bool:
+        """Returns whether a weight had a gradient, and the same on both ranks: at the step, or else after backward."""
+
+        def norm(norms: GradientNorms) -> list[float]:
+            return (norms.at_step if at_step else norms.after_backward)[index : index + 1]
+
         steps = self.gradients.keys() & other.gradients.keys()
-        norms = [[getattr(rank.gradients[step], when)[index : index + 1] for rank in (self, other)] for step in steps]
+        norms = [(norm(self.gradients[step]), norm(other.gradients[step])) for step in steps]
         pairs = [(ours, theirs) for ours, theirs in norms if ours and theirs]
         return any(any(ours) for ours, _ in pairs) and not any(differ(*pair) for pair in pairs)
 

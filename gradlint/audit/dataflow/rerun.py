@@ -21,11 +21,14 @@ from gradlint.audit.capture.tensors import has_memory, is_plain
 from gradlint.audit.dataflow.tape import Entry, Value
 from gradlint.audit.opaque.judge import guarded
 from gradlint.call.isolation import isolated
+from gradlint.call.python_state import PythonState
+from gradlint.call.rollback import Rollback
 from gradlint.call.source_location import Line
 from gradlint.call.tensors import device_of, tensors_among
 from gradlint.errors import Unsupported
 from gradlint.op_rules.dataflow import is_loss
 from gradlint.op_rules.names import public_name
+from gradlint.torch_private import eagerly
 
 # A gradient under this share of the largest in its tensor is rounding, such as a convolution by FFT leaves.
 NOISE = 1e-4
@@ -148,7 +151,7 @@ class Rerun(TorchFunctionMode):
         if not ((is_plain(tensor) or tensor.is_complex()) and has_memory(tensor)):
             raise Unsupported("its weights are sharded or freed, or it takes a sparse or subclassed tensor")
         is_weight = isinstance(tensor, nn.Parameter)
-        copied = tensor.detach() if is_weight and not is_at_risk else tensor.detach().clone()
+        copied = tensor.data if is_weight and not is_at_risk else tensor.detach().clone()
         if is_weight:
             self._weights.add(id(copied))
         if is_data:
@@ -163,7 +166,8 @@ class Rerun(TorchFunctionMode):
         copies: dict[tuple[int, bool], Tensor] = {}
         for entry in entries:
             call, self._line, tensors = entry.call, entry.line, {}
-            is_at_risk = call.kind != "compiled" and (call.may_change_inputs or bool(call.given.get("max_norm")))
+            # No op shows what native code writes.
+            is_at_risk = call.kind not in ("torch", "compiled")
             for name, value in entry.inputs.items():
                 if value.entry:
                     tensors[name] = results[value.entry][value.position]
@@ -223,6 +227,7 @@ def run_again(entries: list[Entry], memory: int) -> Iterator[Rerun]:
         for call in opaque.values():
             stack.enter_context(guarded(call))
         rerun = Rerun()
-        with torch.enable_grad():
+        # The weights are not copied, and a forward pass may write to one, as to a codebook that follows an average.
+        with torch.enable_grad(), eagerly(), Rollback(PythonState([], []), (), in_all_code=True).active():
             rerun.run(entries)
         yield rerun

@@ -7,7 +7,6 @@ from dataclasses import dataclass, field
 from functools import partial
 from typing import Any, NamedTuple
 
-import torch
 from torch import Tensor
 from torch.utils.weak import WeakIdKeyDictionary
 
@@ -68,8 +67,11 @@ class SavedTensors:
         self.compared = 0
         # This has the storages of the saved tensors, each with the line that last wrote to it or handed it to NumPy.
         self._written = WeakIdKeyDictionary()
+        # These storages hold results of ops that need no gradient, such as noise.
+        self._results = WeakIdKeyDictionary()
 
     def follow(self, op: Op) -> None:
+        self._results.update({memory_of(tensor): None for tensor in op.outputs if not tensor.requires_grad})
         written = op.outputs if op.is_in_place else op.inputs[:1] if op.name == "set" or leaves_torch(op) else ()
         for memory in map(memory_of, written):
             if memory in self._written or op.name == "set":
@@ -91,14 +93,16 @@ class SavedTensors:
             if size := _difference(samples.get(name), _sample(tensor)):
                 self.changes.append(Change(size, False, line, self._written.get(memory_of(tensor)), weights))
 
-    def first_computed(self, checkpoint: Checkpoint, tensors: Sequence[Tensor]) -> None:
+    def first_computed(self, checkpoint: Checkpoint, tensors: Sequence[Tensor], is_result: bool = False) -> None:
+        """Takes what a checkpoint saves, or with `is_result` what its block returns."""
         for tensor in tensors:
             checkpoint.weights |= self._values.flow_of(tensor).weights
             checkpoint.memories[memory_of(tensor)] = None
-            # Integers are seeds, workspaces that were never written, or indices that follow from other values.
-            checkpoint.samples.append(
-                _sample(tensor) if tensor.is_floating_point() or tensor.dtype == torch.bool else None
-            )
+            values = _sample(tensor)
+            is_mask = values is not None and len(values.unique()) == 2 and not values.all()
+            # Whatever else a kernel saves may be a seed, or a workspace of which it wrote only a part.
+            is_known = is_result or tensor.requires_grad or memory_of(tensor) in self._results or is_mask
+            checkpoint.samples.append(values if is_known else None)
 
     def recomputed(self, checkpoint: Checkpoint, position: int, tensors: Sequence[Tensor]) -> None:
         for before, tensor in zip(checkpoint.samples[position:], tensors, strict=False):

@@ -39,6 +39,10 @@ class How(Enum):
         "autocast reuses a cast of the weights that it made while gradients were off",
         "make the no_grad pass in an autocast block of its own, or pass cache_enabled=False",
     )
+    UNKNOWN = (
+        "autograd has no way back to weights that are used here",
+        "check that backward() is not given other `inputs`, and that no autocast block also holds a no_grad pass",
+    )
     COMPILED = "the compiled code cuts the graph", "run it once without torch.compile, to learn the line"
 
     def __init__(self, phrase: str, fix: str) -> None:

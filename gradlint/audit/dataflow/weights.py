@@ -5,7 +5,7 @@ from __future__ import annotations
 import gc
 import math
 import weakref
-from collections import defaultdict
+from collections import Counter, defaultdict
 from collections.abc import Iterable, Iterator
 from typing import Any, TypeVar
 
@@ -76,6 +76,8 @@ class Weights:
         self._count = 0
         # This gives a parameter its module, and its name in that module.
         self._places = WeakIdKeyDictionary()
+        # An outermost module goes by its variable or its class, with a number if another has that name.
+        self._prefixes, self._name_uses = WeakIdKeyDictionary(), Counter[str]()
         # These are the parameters that were first used since the last backward pass, with their modules.
         self._owners: list[tuple[Any, Any, str]] = []
 
@@ -125,7 +127,11 @@ class Weights:
 
     def _name_parameters(self, root: nn.Module) -> None:
         inner = uncompiled(root)
-        prefix = variable_name(root) or variable_name(inner) or type(inner).__name__
+        if inner not in self._prefixes:
+            name = variable_name(root) or variable_name(inner) or type(inner).__name__
+            self._name_uses[name] += 1
+            self._prefixes[inner] = name if self._name_uses[name] == 1 else f"{name}({self._name_uses[name]})"
+        prefix = self._prefixes[inner]
         for path, module in inner.named_modules(prefix=prefix):
             for attribute, param in tensor_slots(module)[0].items():
                 if param is not None and param not in self._places:

@@ -16,7 +16,7 @@ from torch.autograd.function import Function, FunctionCtx
 
 from gradlint.audit.capture.invocation import Invocation
 from gradlint.audit.coverage.unseen_nodes import mark_recorded
-from gradlint.audit.hooks.step_rules import comparing_outputs
+from gradlint.audit.hooks.for_rules import comparing_outputs
 from gradlint.audit.hooks.torch_functions import RecordingMode
 from gradlint.call.isolation import COLLECTIVE
 from gradlint.op_rules.watched import is_plumbing

@@ -14,12 +14,11 @@ from torch import nn
 
 from gradlint.audit.hooks.autograd_functions import FunctionHook
 from gradlint.audit.hooks.clipping import CLIPPING_FUNCTIONS, recording_clipping
+from gradlint.audit.hooks.for_rules import comparing_checkpoints, noting_gathers, noting_scaler
 from gradlint.audit.hooks.optional import install_optional
-from gradlint.audit.hooks.step_rules import comparing_checkpoints, noting_gathers, noting_unscale
 from gradlint.audit.hooks.torch_functions import RecordingMode
 from gradlint.audit.hooks.torchscript import recording_scripts
 from gradlint.audit.step.recorder import Recorder
-from gradlint.call.tensors import tensors_among
 from gradlint.torch_private import around_compiled_calls
 
 # In inference these modules use fused kernels, which give other bits, unless they find a function mode.
@@ -60,8 +59,7 @@ class CallHooks:
                 install("calls of compiled functions", partial(around_compiled_calls, self._enter_compiled))
                 install("custom Functions", FunctionHook(self.mode).installed)
                 install("TorchScript", partial(recording_scripts, self.mode))
-                install("GradScaler.scale", self._noting_scaler)
-                install("GradScaler.unscale_", partial(noting_unscale, self.context))
+                install("GradScaler", partial(noting_scaler, self.context))
                 install("gathers across ranks", partial(noting_gathers, self.context))
                 install("what checkpoints recompute", partial(comparing_checkpoints, self.context))
                 for name in CLIPPING_FUNCTIONS:
@@ -88,23 +86,6 @@ class CallHooks:
 
         change_depth(1)
         return partial(change_depth, -1)
-
-    def _noting_scaler(self) -> AbstractContextManager[Any]:
-        scale = torch.amp.GradScaler.scale
-
-        def tell_rules(scaler: Any, scaled: Any) -> None:
-            self.context.rules.tell("after_scale", tensors_among(scaled), scaler.get_scale())
-
-        @wraps(scale)
-        def hooked_scale(scaler: Any, outputs: Any) -> Any:
-            if not scaler.is_enabled():
-                return scale(scaler, outputs)
-            self.context.nan_findings.note_scaler()
-            scaled = scale(scaler, outputs)
-            self.context.guarded(tell_rules)(scaler, scaled)
-            return scaled
-
-        return patch.object(torch.amp.GradScaler, "scale", hooked_scale)
 
     def _keeping_fast_path(self, name: str) -> AbstractContextManager[Any]:
         kind = getattr(nn, name)

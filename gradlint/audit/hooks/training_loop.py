@@ -185,20 +185,20 @@ class TrainingLoopHooks:
     def _gradients_ready(self, optimizer: Optimizer) -> None:
         self._note_device(optimizer.param_groups[0]["params"] if optimizer.param_groups else [])
         self._drop_running_step()
-        self._tell_rules("before_step", optimizer)
+        self._tell_rules(self.context.rules.before_step, optimizer)
         self._running_step = self.context.guarded(self._begin_step)(optimizer)
         self._watch_step()
 
     def _resume_step(self, optimizer: Optimizer) -> None:
         self.context.guarded(self.schedule.nan_monitor.before_step)(optimizer)
-        self._tell_rules("before_step", optimizer)
+        self._tell_rules(self.context.rules.before_step, optimizer)
         if self._running_step:
             self.context.guarded(self._running_step.follow_new_gradients)()
         self._watch_step()
 
-    def _tell_rules(self, event: str, optimizer: Optimizer) -> None:
+    def _tell_rules(self, event: Callable[[Optimizer], None], optimizer: Optimizer) -> None:
         if self.schedule.checked:
-            self.context.guarded(self.context.rules.at_optimizer)(event, optimizer)
+            self.context.guarded(event)(optimizer)
 
     def _watch_step(self) -> None:
         """The ops inside a step are watched only if the step is checked by following them."""
@@ -208,7 +208,7 @@ class TrainingLoopHooks:
     def _begin_step(self, optimizer: Optimizer) -> RecordedStep | None:
         history, schedule, name = self._history(optimizer), self.schedule, step_name(optimizer)
         schedule.nan_monitor.before_step(optimizer)
-        self.context.rules.tell("every_step", optimizer)
+        self.context.rules.tell(lambda rule: rule.every_step(optimizer))
         self.recorder.unseen_nodes.note_code((name, hash(history.weight_ids)), schedule.checked)
         warmed_up = history.lost_updates.rate.follow(optimizer, may_synchronize=schedule.checked)
         is_new = history.steps < FIRST_STEPS and self.queue.step > FIRST_STEPS
@@ -241,7 +241,7 @@ class TrainingLoopHooks:
             self._taking_turns.append(history)
             self.call_hooks.set_recording(self.schedule.checked)
         # This is about the gradients that the next step starts from, so it is that step which must be checked.
-        self._tell_rules("after_step", optimizer)
+        self._tell_rules(self.context.rules.after_step, optimizer)
 
     def _scale_updated(self, scaler: Any) -> None:
         if not (self.call_hooks.on_watched_thread and scaler.is_enabled()):

@@ -84,13 +84,15 @@ class ConstantLossTerm(Rule):
                 continue
             if cuts := self.measured.values.cuts_in(part.flow):
                 self._constants.append(_Constant(cuts[-1].how, cuts[-1].line, term.line, part.flow.weights, share))
-            elif line := self._export_behind(part.number, term.line, position):
+            elif line := self._export_behind(part, term.line, position):
                 weights = joined(export.flow for export in self._exports[line]).weights
                 self._constants.append(_Constant(How.PYTHON, line, term.line, weights, share))
 
-    def _export_behind(self, number: float, added_at: Line, position: int) -> Line | None:
+    def _export_behind(self, constant: Term, added_at: Line, position: int) -> Line | None:
         """Returns the line on which the value that this number was made from left torch, if there is one."""
-        found = None
+        found, number = None, constant.number
+        # It may be any function of an export, unless torch was seen to compute it from whole tensors.
+        is_from_outside = not any(term.is_reduction for term in constant.ancestry())
         for line, exports in self._exports.items():
             terms = [export.term for export in exports if export.term]
             if any(each.is_trained for term in terms for each in (term, *term.operands[: term.op == "detach"])):
@@ -99,7 +101,8 @@ class ConstantLossTerm(Rule):
             before, exported_before = self._earlier.get((added_at, position, line), (number, exported))
             self._earlier[added_at, position, line] = number, exported
             is_proportional = bool(exported) and math.isclose(number * exported_before, before * exported, rel_tol=1e-4)
-            if number != before and (is_proportional or line == added_at or len(terms) < len(exports)):
+            may_be_source = is_from_outside and (line == added_at or len(terms) < len(exports))
+            if number != before and (is_proportional or may_be_source):
                 found = line if is_proportional or not found else found
         return found
 

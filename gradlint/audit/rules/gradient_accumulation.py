@@ -26,6 +26,8 @@ class _Pass:
     # The program read its gradients, or had good reason to drop them. These optimizers have stepped on it.
     is_used: bool
     optimizers: set[int] = field(default_factory=set)
+    # The program took the norm of its gradients, and may have found them too large.
+    is_inspected: bool = False
     cleared_at: Line | None = None
 
 
@@ -58,6 +60,7 @@ class GradientAccumulation(Rule):
             norm = norms.get(weight, 0.0)
             for each in gradient.passes:
                 each.is_used |= uses.were_read
+                each.is_inspected |= uses.were_inspected
             if not norm:
                 for each in gradient.passes:
                     each.cleared_at = each.cleared_at or uses.cleared_at
@@ -108,29 +111,26 @@ class GradientAccumulation(Rule):
             gradient.passes = dict.fromkeys(gradient.passes, gradient.norm) if gradient.norm else {}
 
     def _find_old_passes(self, step: OptimizerStep, gradients: dict[Weight, _Gradient]) -> None:
-        own: Norms = {}
-        others: Norms = {}
+        # By the line of a backward pass, these have the norm of the old part of each gradient.
+        own: dict[Line, Norms] = defaultdict(dict)
+        others: dict[Line, Norms] = defaultdict(dict)
         whole: Norms = {}
         for weight, gradient in gradients.items():
-            if not gradient.passes:
+            passes = list(gradient.passes)
+            if not passes or passes[-1].optimizers:
                 continue
-            *earlier, last = gradient.passes
-            if last.optimizers:
-                continue
-            whole[weight], newest = gradient.passes[last], last
-            for each in earlier:
+            whole[weight] = gradient.passes[passes[-1]]
+            for each in passes[:-1]:
                 if step.optimizer_number in each.optimizers:
-                    own[weight] = gradient.passes[each]
-                elif each.optimizers and each.stack != last.stack:
-                    others[weight], foreign = gradient.passes[each], each
-        if own:
-            message = f"the gradients are not cleared before the backward pass at {newest.line}, so this step reads "
-            message += "those of the last step again"
-            self._report_old("fail", "stale", step, own, whole, message)
-        elif others:
-            message = f"this step also reads what the backward pass at {foreign.line} left, which was for another "
-            message += "optimizer"
-            self._report_old("warn", "foreign", step, others, whole, message)
+                    own[passes[-1].line][weight] = gradient.passes[each]
+                elif each.optimizers and each.stack != passes[-1].stack:
+                    others[each.line][weight] = gradient.passes[each]
+        for line, old in own.items():
+            message = f"the gradients are not cleared before the backward pass at {line}, so this step reads those of "
+            self._report_old("fail", "stale", step, old, whole, f"{message}the last step again")
+        for line, old in () if own else others.items():
+            message = f"this step also reads what the backward pass at {line} left, which was for another optimizer"
+            self._report_old("warn", "foreign", step, old, whole, message)
 
     def _report_old(self, status: Status, kind: str, step: OptimizerStep, old: Norms, whole: Norms, what: str) -> None:
         share = total_norm(old, old) / total_norm(whole, old)
@@ -147,7 +147,8 @@ class GradientAccumulation(Rule):
         lost: dict[_Pass, list[Weight]] = defaultdict(list)
         for weight, gradient in gradients.items():
             for each in gradient.cleared:
-                if not (each.is_used or each.optimizers or each in kept) and (each.stack in stacks or not kept):
+                is_like_the_kept = each.stack in stacks and not each.is_inspected
+                if not (each.is_used or each.optimizers or each in kept) and (is_like_the_kept or not kept):
                     lost[each].append(weight)
         if not lost or (not kept and total_norm(step.norms, step.weights)):
             return

@@ -33,7 +33,7 @@ from gradlint.op_rules.dataflow import RESHAPES, SEQUENCE_LAYERS, SOFTMAXES
 from gradlint.results import RuleName, Status
 
 # A round examines the losses of this many backward passes, each from another line.
-_PASSES_PER_ROUND = 2
+_PASSES_PER_ROUND = 4
 _NO_GRADIENT = "no gradient of its predictions reached its inputs, as when a layer starts at zero"
 
 
@@ -41,6 +41,7 @@ class _TapedPass(NamedTuple):
     entries: list[Entry]
     weights: list[str]
     step: int
+    stack: int
 
 
 def _share(part: Tensor, whole: Tensor) -> float:
@@ -60,15 +61,17 @@ class InformationLeak(Rule):
 
     def __init__(self, measured: Measurements) -> None:
         super().__init__(measured)
+        self._has_model = False
         self._waiting: list[_TapedPass] = []
-        # This says why no pass has been examined so far.
-        self._why_not = ""
+        # For the passes from each line, this says why they were not examined, and is empty if one was.
+        self._why_not: dict[int, str] = {}
         self.forget()
 
     @property
     def _is_due(self) -> bool:
         """What a prediction depends on rarely changes, so later rounds only make up for one that showed nothing."""
-        is_wanted = self.measured.is_thorough or (self.measured.is_round and not self.has_examined)
+        is_settled = bool(self._why_not) and _NO_GRADIENT not in self._why_not.values()
+        is_wanted = self.measured.is_thorough or (self.measured.is_round and not is_settled)
         return is_wanted and max(len(self._stacks), len(self._waiting)) < _PASSES_PER_ROUND
 
     def forget(self) -> None:
@@ -83,9 +86,9 @@ class InformationLeak(Rule):
         if entries and backward.after and backward.is_followed and backward.stack not in self._stacks:
             self._stacks.add(backward.stack)
             copy_data(entries)
-            self._waiting.append(_TapedPass(entries, [w.name for w in backward.reached()], self.measured.step))
-        elif backward.after and not (self._stacks or self._why_not):
-            self._why_not = "its forward pass was not seen"
+            names = [weight.name for weight in backward.reached()]
+            self._waiting.append(_TapedPass(entries, names, self.measured.step, backward.stack))
+        self._has_model |= bool(backward.after)
 
     def when_idle(self) -> None:
         """The weights have moved on since the pass, which does no harm, and lifts layers that start at zero."""
@@ -96,18 +99,19 @@ class InformationLeak(Rule):
         try:
             with run_again(taped.entries, self.measured.memory) as rerun:
                 loss = next_token_loss(rerun)
-                self._why_not = self._examine_tokens(rerun, loss) if loss else self._examine_samples(rerun)
+                why_not = self._examine_tokens(rerun, loss) if loss else self._examine_samples(rerun)
         except (Unsupported, Refused) as error:
-            self._why_not = f"the forward pass could not be run again: {error}"
+            why_not = f"the forward pass could not be run again: {error}"
         except RuntimeError as error:
-            self._why_not = f"the forward pass could not be run again ({first_line(error)})"
-        self.has_examined |= not self._why_not
+            why_not = f"the forward pass could not be run again ({first_line(error)})"
+        self._why_not[taped.stack] = self._why_not.get(taped.stack, why_not) and why_not
 
     def finish(self, may_wait: bool) -> None:
         while self._waiting and may_wait:
             self.when_idle()
-        why_not = "the run was cut short before its turn" if self._waiting else self._why_not
-        self.obstacle = "" if self.has_examined else why_not
+        self.has_examined, self.obstacle = bool(self._why_not), next(filter(None, self._why_not.values()), "")
+        if self._has_model and not self._why_not:
+            self.obstacle = "the run was cut short before its turn" if self._waiting else "no forward pass was seen"
 
     def _report(self, status: Status, kind: str, line: Line, message: str, fix: str) -> None:
         self.report(Finding(status, kind, line, self._names, message, fix, self._step))

@@ -25,7 +25,7 @@ from gradlint.results import RuleName, Status
 SMALLEST_SHARE = 0.01
 # One small weight is measured on every step, to see whether the ranks come together again, as in local SGD.
 _RECENT_STEPS = 2048
-_KEPT_DIGESTS = 3
+_KEPT_DIGESTS, _FIRST_STEPS = 3, 4
 
 
 def _latest(by_step: dict[int, Any]) -> dict[int, Any]:
@@ -84,18 +84,23 @@ class ReplicaDrift(Rule):
         step = self.measured.step
         if not self._sentinel or (self._sentinel_norms and self._sentinel_norms[-1][0] == step):
             return
-        if (values := readable(self._sentinel.tensor)) is not None:
-            self._sentinel_norms.append((step, torch.linalg.vector_norm(values.float())))
-        if step not in self._digests and (self.measured.is_round or step.bit_count() == 1):
+        self._measure_sentinel()
+        if step not in self._digests and (self.measured.is_round or step <= _FIRST_STEPS or step.bit_count() == 1):
             self._take_digests()
 
     def finish(self, may_wait: bool) -> None:
-        self._take_digests()
+        """A program may end by averaging, or by loading other weights on one rank, so this takes no digests."""
+        self._measure_sentinel()
+
+    def _measure_sentinel(self) -> None:
+        if self._sentinel and (values := readable(self._sentinel.tensor)) is not None:
+            self._sentinel_norms.append((self.measured.step, torch.linalg.vector_norm(values.float())))
 
     def _take_digests(self) -> None:
         values = {weight: readable(weight.tensor) for weight in self._groups}
         if sums := {weight: digest(tensor) for weight, tensor in values.items() if tensor is not None}:
-            found = {weight: each.tolist() for weight, each in sums.items()}
+            device = next(iter(sums.values())).device
+            found = dict(zip(sums, torch.stack([each.to(device) for each in sums.values()]).tolist(), strict=True))
             self._first = found | self._first
             self._digests = _latest(self._digests | {self.measured.step: [found.get(w) for w in self._groups]})
 
@@ -118,9 +123,12 @@ class ReplicaDrift(Rule):
             leader = min((group[0] for group in theirs.groups if group), default=0)
             ours = ranks.get(leader)
             is_same_model = ours and ours.elements == theirs.elements and len(ours.elements) == len(self._groups)
-            if ours and is_same_model and rank != leader and not ours.comes_back_to(theirs):
+            if not (ours and is_same_model) or rank == leader:
+                continue
+            if ours.comes_back_to(theirs):
+                self.has_examined, self.note = True, "the ranks part and come together again, as in local SGD"
+            else:
                 self._compare(ours, theirs, f"ranks {leader} and {rank}", len(ranks))
-            self.has_examined |= bool(is_same_model and rank != leader and any(theirs.groups))
         if not self.has_examined and any(self._groups.values()):
             self.obstacle = "no other rank's weights arrived to compare with; every rank must be audited"
 
@@ -133,7 +141,7 @@ class ReplicaDrift(Rule):
         for index, (our_first, their_first, our_last, their_last) in enumerate(rows):
             if not (our_first and their_first and our_last and their_last):
                 continue
-            is_replica = bool(ours.groups[index]) or ours.has_gradient_of(theirs, index, "at_step")
+            is_replica = bool(ours.groups[index]) or ours.has_gradient_of(theirs, index, at_step=True)
             self.has_examined |= is_replica
             undeclared_start_equal &= is_replica or not differ(our_first, their_first)
             apart = math.dist(our_last, their_last)
@@ -155,10 +163,10 @@ class ReplicaDrift(Rule):
     def _diagnosis(self, ours: RankWeights, theirs: RankWeights, index: int) -> tuple[Line, str, str]:
         """Returns the line, the reason and the fix, by where this weight's gradients first differ."""
         both = [*ours.gradients.values(), *theirs.gradients.values()]
-        if ours.has_gradient_of(theirs, index, "at_step"):
+        if ours.has_gradient_of(theirs, index, at_step=True):
             why = "their gradients were equal on the checked steps, so their first weights or their steps differ"
             return both[0].step_line, why, "give every rank the same first weights, steps and learning rate"
-        if ours.has_gradient_of(theirs, index, "after_backward"):
+        if ours.has_gradient_of(theirs, index, at_step=False):
             line = next((each.changed_at for each in both if each.changed_at), both[0].step_line)
             why = "their gradients are equal after the backward pass, but not at the step"
             return line, why, "clip and change gradients in the same way on every rank"

@@ -2,7 +2,8 @@
 
 from __future__ import annotations
 
-from collections.abc import Iterable, Sequence
+from collections import Counter
+from collections.abc import Sequence
 from dataclasses import dataclass
 from typing import Any, ClassVar
 
@@ -15,7 +16,7 @@ from gradlint.call.source_location import Line
 from gradlint.report.wording import count, listed
 from gradlint.results import STEP_RULES, Result, RuleName, Status
 
-MOST_NAMED, MOST_FINDINGS = 32, 8
+MOST_NAMED = 32
 
 
 @dataclass(frozen=True)
@@ -68,7 +69,9 @@ class Rule:
         self.has_examined = False
         # This says why something that the rule is about could not be examined.
         self.obstacle = ""
-        self._found: dict[tuple[str, Line], Finding] = {}
+        # This gives a limit on what a pass has examined.
+        self.note = ""
+        self.found: dict[tuple[str, Line], Finding] = {}
 
     def after_op(self, op: Op) -> None: ...
 
@@ -106,24 +109,26 @@ class Rule:
 
     def report(self, finding: Finding) -> None:
         """Keeps the first finding of each kind on a line, unless a later one is worse."""
-        earlier = self._found.get((finding.kind, finding.line))
+        earlier = self.found.get((finding.kind, finding.line))
         if earlier is None or (earlier.status, finding.status) == ("warn", "fail"):
-            self._found[finding.kind, finding.line] = finding
-
-    def findings(self) -> Iterable[Finding]:
-        return self._found.values()
+            self.found[finding.kind, finding.line] = finding
 
     def results(self) -> list[Result]:
-        findings = sorted(self.findings(), key=lambda finding: finding.status != "fail")[:MOST_FINDINGS]
-        results = [finding.result(str(self.name)) for finding in findings]
+        results, uses = [], Counter[str]()
+        for finding in self.found.values():
+            result = finding.result(str(self.name))
+            uses[result.id] += 1
+            numbered = result.model_copy(update={"id": f"{result.id}/{uses[result.id]}"})
+            results.append(result if uses[result.id] == 1 else numbered)
         if self.obstacle or (self.has_examined and not results):
-            status: Status = "skip" if self.obstacle else "pass"
-            fields = {
-                "probe": STEP_RULES,
-                "op": str(self.name),
-                "dtype": "",
-                "status": status,
-                "message": self.obstacle,
-            }
-            results.append(Result.model_validate({"id": f"{STEP_RULES}/{self.name}", **fields}))
+            summary = Result(
+                id=f"{STEP_RULES}/{self.name}",
+                probe=STEP_RULES,
+                op=str(self.name),
+                dtype="",
+                status="skip" if self.obstacle else "pass",
+                message=self.obstacle,
+                note=self.note,
+            )
+            results.append(summary)
         return results

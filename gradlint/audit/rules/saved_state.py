@@ -82,5 +82,5 @@ class SavedState(Rule):
                 )
                 fix = "give load_state_dict() a copy.deepcopy() of the other optimizer's state_dict()"
                 names = [self.measured.weights.of(param).name for param in shared]
-                if not any(finding.kind == "shared" for finding in self.findings()):
+                if not any(finding.kind == "shared" for finding in self.found.values()):
                     self.report(Finding("fail", "shared", own_line(), names, message, fix, self.measured.step))

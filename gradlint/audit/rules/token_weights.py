@@ -119,6 +119,9 @@ class TokenWeights(Rule):
         reached, self._reached = self._reached or [], None
         self._uses.clear()
         self._passes += backward.is_followed
+        if self._passes and not backward.is_followed:
+            self.note = f"of a step's backward passes, only the first {self._passes} were compared"
+            self._judge_micro_batches([weight.name for weight in backward.after])
         found = []
         for reduction, given in reached:
             gradient = readable(given)
@@ -133,15 +136,18 @@ class TokenWeights(Rule):
                 self._batches[reduction.key].append(_Batch(int(reduction.tokens), size / int(reduction.divisor)))
 
     def before_step(self, step: OptimizerStep) -> None:
-        self._names = [weight.name for weight in step.weights if weight in step.norms]
+        self._judge_micro_batches([weight.name for weight in step.weights if weight in step.norms])
         if self._passes and not self._batches and (self._passes > 1 or world_size() > 1):
             self.obstacle = "the loss is reduced inside compiled or custom code, where its tokens cannot be counted"
-        for key, batches in self._batches.items():
-            self._judge(key, batches, "micro-batch", self.measured.step, ranks=1)
         if self.measured.is_round:
             self._rounds.setdefault(self.measured.step, {}).update(self._batches)
             self._rounds = dict(list(self._rounds.items())[-_KEPT_STEPS:])
         self.forget()
+
+    def _judge_micro_batches(self, weights: list[str]) -> None:
+        self._names = weights
+        for key, batches in self._batches.items():
+            self._judge(key, batches, "micro-batch", self.measured.step, ranks=1)
 
     def _judge(self, key: str, batches: list[_Batch], unit: str, step: int, ranks: int) -> None:
         self.has_examined |= len(batches) > 1

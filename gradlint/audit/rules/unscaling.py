@@ -13,7 +13,7 @@ from gradlint.audit.dataflow.weights import Norms, Weight, total_norm
 from gradlint.audit.rules.rule import Finding, Rule
 from gradlint.call.source_location import Line
 from gradlint.results import RuleName
-from gradlint.torch_private import scaler_state
+from gradlint.torch_private import leaf_of, scaler_state
 
 _SCALED = "gradlint scaled"
 # A scale under this changes too little to tell from what else a program does to its gradients.
@@ -29,6 +29,8 @@ class Unscaling(Rule):
 
     def forget(self) -> None:
         self._scale = 1.0
+        # A scaled pass has stopped at an activation, from whose gradient later passes of the step may go on.
+        self._is_split = False
         # These weights hold a scaled gradient, which had this norm after the last pass.
         self._scaled: Norms = {}
         # These hold the gradient of a loss that was not scaled, from this line.
@@ -44,7 +46,10 @@ class Unscaling(Rule):
                 node.metadata[_SCALED] = True
 
     def after_backward(self, backward: BackwardPass) -> None:
-        is_scaled = self._scale > 1 and any(_SCALED in node.metadata for node in backward.nodes)
+        is_scaled = self._scale > 1 and (self._is_split or any(_SCALED in node.metadata for node in backward.nodes))
+        if is_scaled:
+            leaves = (leaf for leaf in map(leaf_of, backward.nodes) if leaf is not None)
+            self._is_split |= not all(map(self.measured.weights.find, leaves))
         for weight in backward.reached():
             if weight not in backward.before:
                 self._drop(weight)
@@ -80,22 +85,20 @@ class Unscaling(Rule):
         if kept is None or scale < SMALLEST_SCALE:
             return
         self.has_examined = True
-        # A threshold that was multiplied by the scale is of the scale's size. One that was not is near 1.
+        fix = "call scaler.unscale_(optimizer) before anything reads or changes the gradients"
+        effect = f"The optimizer gets {kept:.2g} times the gradient"
+        knows_scale = self.measured.program_knows_scale
         size = total_norm(step.norms, weights) if uses.threshold is None else uses.threshold
         has_shrunk = kept < (0.01 if uses.threshold is None else 0.9)
-        if has_shrunk and size < min(math.sqrt(scale), scale / 100):
-            if math.isclose(kept * scale, 1, rel_tol=1e-2):
-                message, kind = (
-                    f"the gradients are divided by the scale of {scale:g} here, and by the scaler again",
-                    "twice",
-                )
-            else:
-                message, kind = f"the gradients are clipped while they are still scaled by {scale:g}", "clipped"
-                message += f", so the real threshold is {size / scale:.2g} and not {size:.3g}"
-            message += f". The optimizer gets {kept:.2g} times the gradient"
-            fix = "call scaler.unscale_(optimizer) before anything reads or changes the gradients"
-            line = (uses.changed_at or uses.clipped_at) if kind == "twice" else (uses.clipped_at or uses.changed_at)
-            self._report(kind, line or step.line, weights, message, fix)
+        # A threshold that was multiplied by the scale is of the scale's size. One that was not is near 1.
+        largest = min(math.sqrt(scale), scale / 500) if knows_scale or uses.threshold is None else scale / 20
+        if knows_scale and uses.changed_at and kept * scale < 1.01:
+            message = f"the gradients are divided by the scale of {scale:g} here, and by the scaler again. {effect}"
+            self._report("twice", uses.changed_at, weights, message, fix)
+        elif has_shrunk and size < largest:
+            message = f"the gradients are clipped while they are still scaled by {scale:g}, so the real threshold is "
+            message += f"{size / scale:.2g} and not {size:.3g}. {effect}"
+            self._report("clipped", uses.clipped_at or uses.changed_at or step.line, weights, message, fix)
 
     def before_step(self, step: OptimizerStep) -> None:
         if scaler_state(step.optimizer)[1] is not None:  # A fused optimizer unscales by itself.
@@ -117,3 +120,4 @@ class Unscaling(Rule):
             self._report("too-early", self._too_late[late[0]], late, message, fix)
         for weight in step.weights:
             self._drop(weight)
+        self._is_split = False

@@ -14,7 +14,7 @@ from gradlint.audit.coverage.queue import CheckQueue
 from gradlint.audit.coverage.unseen_nodes import UnseenNodes
 from gradlint.audit.nan.findings import NanFindings
 from gradlint.audit.nan.propagation import NanTracker
-from gradlint.audit.rules.step_rules import StepRules
+from gradlint.audit.rules.dispatch import StepRules
 from gradlint.audit.settings import Settings
 from gradlint.call.source_location import Locator
 from gradlint.device.runtime import is_capturing

@@ -79,7 +79,11 @@ def _settings(report: ReportRecord) -> dict[str, Any]:
 def _grouped(kind: ChangeKind, changed: Sequence[Regression], other: Index) -> Iterator[Change]:
     tensors_of = {id(result): tensors for result, tensors in changed}
     for group in summary.groups([result for result, _ in changed]):
-        counterpart = min(other.judged.get(group.simplest.id, ()), key=summary.severity, default=None)
+        counterpart = min(
+            other.judged.get(group.simplest.id) or other.passes_of_rule(group.simplest),
+            key=summary.severity,
+            default=None,
+        )
         tensor = min(tensors_of[id(group.simplest)], key=lambda tensor: tensor.severity, default=None)
         yield Change(kind, group, counterpart, tensor.name if tensor else None)
 
@@ -93,7 +97,8 @@ def _improvement(finding: Result, new: Index) -> Regression | None:
 
 
 def _only_in(ours: Index, theirs: Index) -> list[Result]:
-    return [results[0] for case, results in ours.judged.items() if case not in theirs.judged]
+    only = [results[0] for case, results in ours.judged.items() if case not in theirs.judged]
+    return [result for result in only if not (result.is_of_step_rule and theirs.comparable(result))]
 
 
 def _new_gaps(old: ReportRecord, new: ReportRecord, before: Index) -> list[Result]:

@@ -104,7 +104,12 @@ class Index:
 
     def comparable(self, finding: Result) -> list[Result]:
         """Returns the results that could have shown `finding`. A crash can hide any finding but another crash."""
+        if finding.is_of_step_rule:  # Each of a rule's findings has an id of its own, and so has its pass.
+            return [r for results in self.judged.values() for r in results if r.is_of_step_rule and r.op == finding.op]
         return [r for r in self.judged.get(finding.id, ()) if r.status != "error" or finding.status == "error"]
+
+    def passes_of_rule(self, finding: Result) -> list[Result]:
+        return [result for result in self.comparable(finding) if result.is_of_step_rule and result.status == "pass"]
 
     def ran_alike(self, result: Result) -> bool:
         """Whether this report measured the case of `result` on the same seed and thread count."""

@@ -25,6 +25,8 @@ def _case(result: Result, name: str, accepted: bool, newly_skipped: bool) -> Ele
     classname = f"gradlint.{printable(summary.subject(result))}"
     case = Element("testcase", classname=classname, name=printable(name), time=f"{result.seconds:.3f}")
     message = printable(result.message or result.cause or result.status)
+    if result.is_of_step_rule and result.source:
+        message = f"{printable(result.source)}: {message}"
     if newly_skipped:
         SubElement(case, "error", message=f"Judged in the baseline, and now skipped: {message}", type="unjudged")
     elif result.status == "skip":

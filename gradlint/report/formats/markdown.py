@@ -53,7 +53,8 @@ def render(report: ReportRecord) -> str:
     blocks.append(bullets([item(*each) for each in ranks]))
     if groups := summary.groups(report.results):
         header = ("status", "probe/target", "dtype", "cause", "tensor", *wording.FIGURES)
-        blocks.append(table(header, map(_row, groups[:MAX_ITEMS])))
+        rows = [_row(group) for group in groups[:MAX_ITEMS] if not group.simplest.is_of_step_rule]
+        blocks.append(table(header, rows) if rows else "")
         blocks.append(bullets([item(g.status, messages.sentence(g), messages.command(g.simplest)) for g in groups]))
     rest = [item("pass", passed)] if (passed := wording.passed(report.results)) else []
     for lead, reasons in ("skip", summary.skips(report.results)), ("note", summary.notes(report.results)):

@@ -12,7 +12,7 @@ FAULTY = {
 }
 SOUND = {
     "logged": lambda main, extra: (extra.item(), main + extra + math.log(2))[1],
-    "logged beside a constant that changes": lambda main, extra: (extra.item(), None)[1] or main + torch.rand(()),
+    "logged beside a constant that changes": lambda main, extra: (extra.item(), main + torch.rand(3).sum())[1],
     "weight from a detached loss": lambda main, extra: main / main.detach() + extra / extra.item(),
     "straight-through": lambda main, extra: main + (extra - main).detach(),
     "switched off": lambda main, extra: main + 0 * extra.item(),

@@ -34,7 +34,9 @@ def test_old_and_lost_passes_fail(audit, layers, actions, words):
     assert finding.status == "fail" and words in finding.message
 
 
-@pytest.mark.parametrize("actions", ["zbs", "bsz", "bbbcsk", "bsd", "bsm", "brzbsz", "bssz", "z" + "b" * 70 + "s"])
+@pytest.mark.parametrize(
+    "actions", ["zbs", "bsz", "bbbcsk", "bsd", "bsm", "brzbsz", "bczbsz", "bssz", "z" + "b" * 70 + "s"]
+)
 def test_sound_orders_are_silent(found, layers, actions):
     assert not found(training(layers[0], actions))
 

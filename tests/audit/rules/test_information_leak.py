@@ -115,3 +115,19 @@ def test_a_rerun_that_would_outgrow_the_memory_limit_is_listed(audit, loop, laye
 
     result = result_of(audit(loop(loss, *layers, shape=(40_000, 8), steps=1), memory=1))
     assert result.status == "skip" and "--memory" in result.message
+
+
+@pytest.mark.parametrize("wrapper", ["eager", "compiled"])
+def test_the_rerun_leaves_a_weight_that_the_forward_pass_writes_as_it_was(audit, loop, wrapper):
+    class Centred(nn.Linear):
+        def forward(self, x):
+            return super().forward(x) - self.centre[0].mul_(0.9)
+
+    def trained(run):
+        model = Centred(8, 8)
+        model.centre = nn.Parameter(torch.ones(2, 8), requires_grad=False)
+        forward = WRAPPERS[wrapper](model)
+        return run(loop(lambda x: F.mse_loss(forward(x), x), model)), model.centre.tolist()
+
+    report, centre = trained(audit)
+    assert result_of(report).status == "pass" and centre == trained(lambda program: program())[1]

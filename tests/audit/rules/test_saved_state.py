@@ -92,3 +92,10 @@ def test_optimizers_may_hand_state_over_but_not_share_it(found, layers, take_tur
                 step(old)
 
     assert [finding[:2] for finding in found(program)] == [("fail", "saved-state")] * take_turns
+
+
+def test_a_workspace_that_a_kernel_saves_is_not_compared(found, loop, layers):
+    def ctc(hidden):
+        return F.ctc_loss(hidden.log_softmax(2), torch.randint(1, 8, (4, 5)), [12, 9, 7, 12], [5, 1, 2, 3]).sin()
+
+    assert not found(loop(lambda x: checkpoint(ctc, layers[0](x), use_reentrant=False), layers[0], shape=(12, 4, 8)))

@@ -32,7 +32,7 @@ def test_a_finding_names_the_weights_and_is_ignored_by_the_rules_name(audit, loo
     model = Model(nn.Linear(8, 8), nn.Linear(8, 8))
     program = loop(lambda x: model(x).square().mean(), model)
     [finding] = audit(program).findings
-    assert finding.weights == ("Model.0.weight", "Model.0.bias") and "50% of the weights" in finding.message
+    assert finding.weights == ("Model.0.weight", "Model.0.bias") and "50% of the trainable weights" in finding.message
     ignored = audit(program, ignore=[RULE])
     assert ignored.ok and [result.status for result in ignored.results if result.op == RULE] == ["skip"]
 

@@ -41,7 +41,9 @@ RULES: tuple[type[Rule], ...] = (
     InformationLeak,
 )
 # The gradients are measured after this many backward passes of a step, and then only by its optimizer's step.
-MOST_PASSES = 64
+MOST_MEASURED_PASSES = 64
+# Where every step is checked, what is known of earlier values is dropped after this many.
+_LONGEST_MEMORY = 64
 
 
 class StepRules:
@@ -63,10 +65,10 @@ class StepRules:
         rule.obstacle = reason
         self._listening = [other for other in self._listening if other is not rule]
 
-    def tell(self, event: str, *arguments: Any) -> None:
+    def tell(self, event: Callable[[Rule], object]) -> None:
         for rule in self._listening:
             try:
-                getattr(rule, event)(*arguments)
+                event(rule)
             except Exception as error:
                 self._stop(rule, internal_failure(error))
 
@@ -79,11 +81,11 @@ class StepRules:
         if measured.is_round and step > 1:
             self._publish(is_last=False)
         if is_idle:
-            self.tell("when_idle")
+            self.tell(lambda rule: rule.when_idle())
         measured.step, measured.is_round, measured.is_thorough, self._passes = step, is_round, is_thorough, 0
-        if not is_checked and measured.has_followed:
+        if measured.has_followed and not (is_checked and step % _LONGEST_MEMORY):
             measured.forget()
-            self.tell("forget")
+            self.tell(lambda rule: rule.forget())
 
     def after_op(self, op: Op) -> None:
         try:
@@ -91,32 +93,43 @@ class StepRules:
         except Exception as error:
             for rule in self._listening:
                 self._stop(rule, internal_failure(error))
-        self.tell("after_op", op)
+        self.tell(lambda rule: rule.after_op(op))
 
     def before_backward(self, roots: list[Tensor], is_followed: bool) -> None:
         self._passes += 1
         self.measured.saved_tensors.changes.clear()
-        if self._passes <= MOST_PASSES:
-            self._backward = BackwardPass(roots, own_line(), stack_digest(), is_followed, self._norms())
-            self.tell("before_backward", self._backward)
-        elif self._passes == MOST_PASSES + 1:
-            self.tell("forget")
+        if self._passes <= MOST_MEASURED_PASSES:
+            backward = self._backward = BackwardPass(roots, own_line(), stack_digest(), is_followed, self._norms())
+            self.tell(lambda rule: rule.before_backward(backward))
+        elif self._passes == MOST_MEASURED_PASSES + 1:
+            self.tell(lambda rule: rule.forget())
 
     def after_backward(self) -> None:
         backward, self._backward = self._backward, None
         if backward:
             self.measured.weights.follow_shards()
             backward.after = self._norms()
-            self.tell("after_backward", backward)
+            self.tell(lambda rule: rule.after_backward(backward))
         self.measured.gradient_uses.forget()
 
-    def at_optimizer(self, event: str, optimizer: Optimizer) -> None:
-        """Tells of `before_unscale`, `before_step` or `after_step`."""
+    def _step_of(self, optimizer: Optimizer) -> OptimizerStep:
         if optimizer not in self._optimizers:
             self._optimizers[optimizer] = self._optimizer_count
             self._optimizer_count += 1
         weights = self.measured.weights.held_by(optimizer)
-        self.tell(event, OptimizerStep(optimizer, self._optimizers[optimizer], weights, own_line(), self._norms()))
+        return OptimizerStep(optimizer, self._optimizers[optimizer], weights, own_line(), self._norms())
+
+    def before_unscale(self, optimizer: Optimizer) -> None:
+        step = self._step_of(optimizer)
+        self.tell(lambda rule: rule.before_unscale(step))
+
+    def before_step(self, optimizer: Optimizer) -> None:
+        step = self._step_of(optimizer)
+        self.tell(lambda rule: rule.before_step(step))
+
+    def after_step(self, optimizer: Optimizer) -> None:
+        step = self._step_of(optimizer)
+        self.tell(lambda rule: rule.after_step(step))
 
     def _publish(self, is_last: bool) -> None:
         if world_size() > 1 and self._optimizer_count:
@@ -124,16 +137,16 @@ class StepRules:
 
     def finish(self, may_wait: bool) -> None:
         """Ends the rules that compare ranks. It must come while there is a process group, and may come again."""
-        self.tell("finish", may_wait)
+        self.tell(lambda rule: rule.finish(may_wait))
         self._publish(is_last=True)
         if world_size() == 1 or dist.get_rank() or not self._optimizer_count:
             return
         published = self._exchange.collect(may_wait)
-        for rule in self._listening:
-            try:
-                rule.compare_ranks({rank: all_[rule.name] for rank, all_ in published.items() if rule.name in all_})
-            except Exception as error:
-                self._stop(rule, internal_failure(error))
+        self.tell(
+            lambda rule: rule.compare_ranks(
+                {rank: own[rule.name] for rank, own in published.items() if rule.name in own}
+            )
+        )
 
     def results(self) -> tuple[Result, ...]:
         return tuple(result for rule in self._rules for result in rule.results())

@@ -1,7 +1,8 @@
-"""The hooks that only the step rules need, on checked steps: on gathers, checkpoints and a GradScaler's unscaling."""
+"""The hooks that the step rules need on checked steps: on gathers, checkpoints and a GradScaler."""
 
 from __future__ import annotations
 
+import threading
 from collections.abc import Callable, Iterator
 from contextlib import AbstractContextManager, ExitStack, contextmanager
 from functools import partial, wraps
@@ -23,13 +24,17 @@ from gradlint.torch_private import GATHER_METHODS, around_checkpoint_saves, curr
 @contextmanager
 def noting_gathers(context: AuditContext) -> Iterator[None]:
     """Every form of `all_gather` ends in a method of the process group, however it was imported."""
+    thread = threading.get_ident()
+
+    def tell_rules(group: Any, outputs: Any, inputs: Any) -> None:
+        given, gathered = tensors_among(inputs)[0], tensors_among(outputs)
+        context.rules.tell(lambda rule: rule.after_gather(given, gathered, group))
 
     def hooked(method: Any) -> Any:
-        def gather(group: Any, outputs: Any, inputs: Any, *args: Any, **kwargs: Any) -> Any:
-            if current_node() is None:
-                given, gathered = tensors_among(inputs)[0], tensors_among(outputs)
-                context.guarded(context.rules.tell)("after_gather", given, gathered, group)
-            return method(group, outputs, inputs, *args, **kwargs)
+        def gather(*args: Any, **kwargs: Any) -> Any:
+            if len(args) >= 3 and threading.get_ident() == thread and current_node() is None:
+                context.guarded(tell_rules)(*args[:3])
+            return method(*args, **kwargs)
 
         return gather
 
@@ -40,16 +45,34 @@ def noting_gathers(context: AuditContext) -> Iterator[None]:
         yield
 
 
-def noting_unscale(context: AuditContext) -> AbstractContextManager[Any]:
-    unscale = torch.amp.GradScaler.unscale_
+@contextmanager
+def noting_scaler(context: AuditContext) -> Iterator[None]:
+    scale, unscale, get_scale = (getattr(torch.amp.GradScaler, name) for name in ("scale", "unscale_", "get_scale"))
+
+    def tell_rules(scaler: Any, scaled: Any) -> None:
+        context.rules.tell(lambda rule: rule.after_scale(tensors_among(scaled), get_scale(scaler)))
+
+    @wraps(scale)
+    def hooked_scale(scaler: Any, outputs: Any) -> Any:
+        scaled = scale(scaler, outputs)
+        if scaler.is_enabled():
+            context.nan_findings.note_scaler()
+            context.guarded(tell_rules)(scaler, scaled)
+        return scaled
 
     @wraps(unscale)
     def hooked_unscale(scaler: Any, optimizer: Any) -> Any:
         if scaler.is_enabled():
-            context.guarded(context.rules.at_optimizer)("before_unscale", optimizer)
+            context.guarded(context.rules.before_unscale)(optimizer)
         return unscale(scaler, optimizer)
 
-    return patch.object(torch.amp.GradScaler, "unscale_", hooked_unscale)
+    @wraps(get_scale)
+    def hooked_get_scale(scaler: Any) -> Any:
+        context.rules.measured.program_knows_scale |= not context.in_own_code
+        return get_scale(scaler)
+
+    with patch.multiple(torch.amp.GradScaler, scale=hooked_scale, unscale_=hooked_unscale, get_scale=hooked_get_scale):
+        yield
 
 
 def comparing_checkpoints(context: AuditContext) -> AbstractContextManager[Any]:
@@ -77,7 +100,7 @@ def comparing_outputs(context: AuditContext, block: Callable[..., Any]) -> Calla
         if checkpoint.samples:
             context.guarded(saved.recomputed)(checkpoint, 0, tensors_among(result))
         else:
-            context.guarded(saved.first_computed)(checkpoint, tensors_among(result))
+            context.guarded(saved.first_computed)(checkpoint, tensors_among(result), True)
         return result
 
     return run_block
