@@ -80,7 +80,8 @@ def _author(filename: str) -> Literal["user", "library"] | None:
     if not _shown(filename):
         return None
     if f"site-packages{os.sep}" in filename:
-        return "library"
+        # Its decorator wraps torch's deprecated functions.
+        return None if filename.endswith("typing_extensions.py") else "library"
     return None if filename.startswith(_STANDARD_LIBRARY) else "user"
 
 

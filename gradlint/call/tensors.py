@@ -60,6 +60,14 @@ def storage_of(tensor: Tensor) -> torch.UntypedStorage | None:
         return None
 
 
+def node_of(tensor: Tensor) -> Any:
+    """Returns a tensor's `grad_fn`. Reading that raises for a view from a no_grad block whose base has changed."""
+    try:
+        return tensor.grad_fn
+    except RuntimeError:
+        return None
+
+
 def bit_sum(tensor: Tensor) -> Tensor:
     """Returns a checksum of a tensor's elements, on its device. They must be of 1, 2, 4 or 8 bytes."""
     integers = {1: torch.uint8, 2: torch.int16, 4: torch.int32, 8: torch.int64}[tensor.element_size()]

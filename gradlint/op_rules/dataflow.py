@@ -11,13 +11,15 @@ def _names(text: str) -> frozenset[str]:
 
 # These hand a tensor's values to Python or NumPy. `float(x)` goes by the name of `x.float()`, but gives no tensor.
 TO_PYTHON = _names("item tolist numpy array float")
-# These return nothing, and yet change a tensor or the gradient mode. `set` is an assignment to `data` or `grad`.
+# These return nothing, and yet change a tensor or the gradient mode.
 GRAD_MODE_SWITCH = "_set_grad_enabled"
-WITH_SIDE_EFFECTS = _names("setitem set _foreach_zero_ _foreach_mul_ _foreach_div_") | {GRAD_MODE_SWITCH}
+WITH_SIDE_EFFECTS = _names("setitem data= grad= _foreach_zero_ _foreach_mul_ _foreach_div_") | {GRAD_MODE_SWITCH}
+# This stands for `torch.autograd.grad`, as an op from its outputs to the gradients.
+AUTOGRAD_GRAD = "autograd.grad"
 # These read only the shape, dtype or device of their tensors, or for `grad` give another tensor altogether.
 READ_NO_VALUES = _names(
     """zeros_like ones_like full_like empty_like rand_like randn_like randint_like new new_zeros new_ones new_full
-    new_empty new_empty_strided zero_ _foreach_zero_ set grad"""
+    new_empty new_empty_strided zero_ _foreach_zero_ data= grad= grad"""
 )
 # These read the values of their first tensor only.
 READ_FIRST_TENSOR = _names("to type_as expand_as view_as reshape_as")
@@ -35,6 +37,9 @@ ADDITIONS = _names("add add_ radd sub sub_ rsub subtract cat stack")
 MULTIPLICATIONS = _names("mul mul_ rmul multiply")
 DIVISIONS = _names("div div_ truediv truediv_ divide true_divide")
 SUMS, MEANS = _names("sum nansum"), _names("mean nanmean")
+# This is a sum whose own node may also weigh its elements. So may the autograd nodes whose names start with these.
+DOT = "dot"
+WEIGHING_NODES = ("Mul", "Div", "Neg", "Where", "MaskedFill", "View", "ToCopy", "Dot")
 
 # Each element of the target of these is a class, unless it has the value of `ignore_index`.
 CLASS_LOSSES = _names("cross_entropy nll_loss")

@@ -12,10 +12,15 @@ _OPERATORS = {"add", "sub", "mul", "div", "truediv", "floordiv", "mod", "pow", "
 
 @lru_cache(maxsize=4096)
 def public_name(fn: Any) -> str:
-    """Returns `add_` for `Tensor.__iadd__`, `T` for that property, and `nms` for `torch.ops.torchvision.nms`."""
+    """Returns `add_` for `Tensor.__iadd__`, `T` for that property, and `nms` for `torch.ops.torchvision.nms`.
+
+    An assignment to `data` is `data=`.
+    """
     name = str(getattr(fn, "__name__", type(fn).__name__))
     if name == "__get__":
         return str(getattr(fn.__self__, "__name__", name))
+    if name == "__set__":
+        return f"{getattr(fn.__self__, '__name__', name)}="
     core = name.strip("_") if name.endswith("__") else name.partition(".")[0]
     return f"{core[1:]}_" if core[:1] == "i" and core[1:] in _OPERATORS else core
 

@@ -9,7 +9,7 @@ from gradlint.op_rules.names import public_name
 
 # These compute nothing from the values of their inputs, or change something other than values.
 _UNWATCHED = frozenset(
-    """size dim numel stride item tolist numpy len bool set repr format hash array deepcopy reduce_ex setstate detach
+    """size dim numel stride item tolist numpy len bool repr format hash array deepcopy reduce_ex setstate detach
     detach_ requires_grad_ retain_grad share_memory_ pin_memory record_stream set_ resize_ resize_as_ apply_ map_
     as_strided as_strided_ squeeze_ unsqueeze_ t_ transpose_ swapaxes_ swapdims_ zero_ fill_ zeros_like ones_like
     full_like new new_zeros new_ones new_full new_tensor rand_like randn_like randint_like uniform_ normal_ bernoulli_
@@ -53,7 +53,7 @@ def _is_defined_in(fn: Any, packages: tuple[str, ...]) -> bool:
 @lru_cache(maxsize=4096)
 def is_watched(fn: Any) -> bool:
     """Returns whether the audit records calls of this torch function."""
-    if getattr(fn, "__name__", "") == "__get__":
+    if getattr(fn, "__name__", "") in ("__get__", "__set__"):
         return public_name(fn) in _WATCHED_PROPERTIES
     return public_name(fn) not in _UNWATCHED and not _is_defined_in(fn, _UNWATCHED_PACKAGES)
 

@@ -4,7 +4,6 @@ from __future__ import annotations
 
 import math
 from enum import IntEnum
-from typing import Any
 
 import torch
 from torch import Tensor
@@ -53,14 +52,6 @@ def plain(tensor: Tensor) -> Tensor:
         tensor = tensor.trigger_wait() if hasattr(tensor, "trigger_wait") else tensor
     is_complex = tensor.is_complex() and tensor.layout == torch.strided
     return torch.view_as_real(tensor.detach().resolve_conj()) if is_complex else tensor
-
-
-def node_of(tensor: Tensor) -> Any:
-    """Returns a tensor's `grad_fn`. Reading that raises for a view from a no_grad block whose base has changed."""
-    try:
-        return tensor.grad_fn
-    except RuntimeError:
-        return None
 
 
 def has_memory(tensor: Tensor) -> bool:

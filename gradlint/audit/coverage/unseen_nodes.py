@@ -17,6 +17,7 @@ from gradlint.audit.coverage.call_site import IGNORED
 from gradlint.audit.coverage.queue import CheckQueue
 from gradlint.audit.coverage.weights import PLACE
 from gradlint.call.replay import MOST_NODES, graph_nodes
+from gradlint.call.tensors import node_of
 from gradlint.torch_private import (
     is_bookkeeping_node,
     is_cast_node,
@@ -60,7 +61,7 @@ def _links(node: Any) -> Iterable[Link]:
 def grad_fns(values: Iterable[Any]) -> set[Any]:
     """Returns the autograd nodes of the tensors among these values, and of their bases."""
     tensors = [value for value in values if isinstance(value, Tensor) and value.requires_grad]
-    return {t.grad_fn for tensor in tensors for t in (tensor, view_base(tensor)) if t is not None} - {None}
+    return {node_of(t) for tensor in tensors for t in (tensor, view_base(tensor)) if t is not None} - {None}
 
 
 def mark_recorded(

@@ -72,9 +72,9 @@ class SavedTensors:
 
     def follow(self, op: Op) -> None:
         self._results.update({memory_of(tensor): None for tensor in op.outputs if not tensor.requires_grad})
-        written = op.outputs if op.is_in_place else op.inputs[:1] if op.name == "set" or leaves_torch(op) else ()
+        written = op.outputs if op.is_in_place else op.inputs[:1] if op.name == "data=" or leaves_torch(op) else ()
         for memory in map(memory_of, written):
-            if memory in self._written or op.name == "set":
+            if memory in self._written or op.name == "data=":
                 self._written[memory] = own_line()
         # Under a checkpoint or an offload, reading a saved tensor would run the program's own code.
         if not op.nodes or (op.call and op.call.kind not in ("torch", "function")) or has_saved_tensor_hooks():

@@ -10,10 +10,10 @@ from torch import Tensor, nn
 from torch.utils.weak import WeakIdKeyDictionary
 
 from gradlint.audit.capture.invocation import Invocation
-from gradlint.audit.capture.tensors import node_of
 from gradlint.audit.dataflow.events import Op
 from gradlint.audit.dataflow.weights import readable
 from gradlint.call.source_location import Line, own_line
+from gradlint.call.tensors import node_of
 from gradlint.op_rules.dataflow import REARRANGEMENTS
 from gradlint.torch_private import current_node, has_saved_tensor_hooks, in_function_forward, view_base
 

@@ -12,13 +12,12 @@ from torch import Tensor
 from torch.utils.weak import WeakIdKeyDictionary
 
 from gradlint.audit.capture.graphs import TracedGraph
-from gradlint.audit.capture.tensors import node_of
 from gradlint.audit.dataflow.events import Op
 from gradlint.audit.dataflow.weights import Weights
-from gradlint.call.source_location import Line, own_line
-from gradlint.call.tensors import storage_of
+from gradlint.call.source_location import Line, calling_code, own_line
+from gradlint.call.tensors import node_of, storage_of
 from gradlint.op_rules.conventions import ROUNDINGS
-from gradlint.op_rules.dataflow import GRAD_MODE_SWITCH, READ_FIRST_TENSOR, READ_NO_VALUES, TO_PYTHON
+from gradlint.op_rules.dataflow import AUTOGRAD_GRAD, GRAD_MODE_SWITCH, READ_FIRST_TENSOR, READ_NO_VALUES, TO_PYTHON
 from gradlint.torch_private import in_function_forward
 
 
@@ -39,6 +38,9 @@ class How(Enum):
         "autocast reuses a cast of the weights that it made while gradients were off",
         "make the no_grad pass in an autocast block of its own, or pass cache_enabled=False",
     )
+    SAMPLE = "a distribution's sample() has no gradient", "use rsample()"
+    STATE_DICT = "state_dict() gives the weights without their graph", "use parameters()"
+    GRADIENT = "torch.autograd.grad gives a gradient that has no graph of its own", "pass create_graph=True"
     UNKNOWN = (
         "autograd has no way back to weights that are used here",
         "check that backward() is not given other `inputs`, and that no autocast block also holds a no_grad pass",
@@ -50,6 +52,8 @@ class How(Enum):
 
 
 _BY_NAME = {"detach": How.DETACH, "detach_": How.DETACH, "data": How.DATA, "checkpoint": How.CHECKPOINT}
+# torch's own functions make some cuts on the program's behalf.
+_BY_CALLER = {"sample": How.SAMPLE, "state_dict": How.STATE_DICT}
 
 
 class Flow(NamedTuple):
@@ -130,6 +134,7 @@ class ValueFlow:
 
     def _cut(self, how: How, flow: Flow, op: Op) -> Flow:
         line = (how is How.NO_GRAD and not torch.is_inference_mode_enabled() and self._turned_off_at) or own_line()
+        how = next((_BY_CALLER[name] for name in calling_code().torch_functions if name in _BY_CALLER), how)
         is_of_activation = not any(tensor.requires_grad and node_of(tensor) is None for tensor in op.inputs)
         new = Cut(how, line, is_of_activation, 1 << len(self._cuts))
         cut = self._cuts.setdefault((how, line, is_of_activation), new)
@@ -148,6 +153,8 @@ class ValueFlow:
         # Inside a reentrant checkpoint nothing has a graph yet.
         if node_of(output) is not None or in_function_forward() or any(output is given for given in op.inputs):
             return None
+        if op.name == AUTOGRAD_GRAD:
+            return How.GRADIENT
         if not torch.is_grad_enabled():
             return How.NO_GRAD
         return How.AUTOCAST if op.call and op.call.autocast and not op.is_opaque else How.NEW_TENSOR

@@ -11,11 +11,11 @@ from torch import Tensor
 from torch.optim import Optimizer
 
 from gradlint.audit.capture.sampling import sample
-from gradlint.audit.capture.tensors import node_of
 from gradlint.audit.dataflow.events import BackwardPass, Op, OptimizerStep
 from gradlint.audit.dataflow.values import Cut, How, ValueFlow, joined
-from gradlint.audit.dataflow.weights import Weight, Weights, live_instances, parameters_of, readable
+from gradlint.audit.dataflow.weights import Weight, Weights, live_instances, readable
 from gradlint.call.source_location import Line
+from gradlint.call.tensors import node_of
 
 _SAMPLE = 64
 
@@ -39,8 +39,8 @@ class History:
     # An optimizer holds it. If that one has stepped, this has its number and its line.
     is_held: bool = False
     stepped_by: tuple[int, Line] | None = None
-    # Its optimizer was given to a GradScaler, which may keep that from stepping.
-    has_scaler: bool = False
+    # Its optimizer has stepped, on a checked step or not, or was given to a GradScaler, which may keep it from that.
+    is_optimizer_used: bool = False
 
 
 def _has_grad(weight: Weight) -> bool:
@@ -91,8 +91,8 @@ class Histories:
         """Searches memory for optimizers that have not stepped yet, if a weight with a gradient seems to have none."""
         if any(history.has_had_gradient and not history.is_held for history in self):
             for optimizer in live_instances(Optimizer):
-                for param in parameters_of(optimizer) if hasattr(optimizer, "param_groups") else ():
-                    self.of(self._weights.of(param)).is_held |= param.requires_grad
+                for weight in self._weights.held_by(optimizer) if hasattr(optimizer, "param_groups") else ():
+                    self.of(weight).is_held = True
 
     def look(self, steps: int) -> None:
         """Notes which weights have moved, and which that were cut off have a gradient now. It skips all others."""

@@ -11,11 +11,13 @@ from typing import Any, TypeVar
 
 import torch
 from torch import Tensor, nn
+from torch.nn.parameter import is_lazy
 from torch.optim import Optimizer
 from torch.utils.weak import WeakIdKeyDictionary
 
-from gradlint.audit.capture.tensors import has_memory, is_plain, local_shard, node_of, plain
+from gradlint.audit.capture.tensors import has_memory, is_plain, local_shard, plain
 from gradlint.call.source_location import Line, own_line, running_modules, variable_name
+from gradlint.call.tensors import node_of
 from gradlint.torch_private import tensor_slots, uncompiled
 
 T = TypeVar("T")
@@ -96,7 +98,7 @@ class Weights:
 
     def find(self, tensor: Tensor) -> Weight | None:
         """Returns None unless this is a trainable Parameter, or another leaf that an optimizer holds."""
-        if not tensor.requires_grad or node_of(tensor) is not None:
+        if not tensor.requires_grad or is_lazy(tensor) or node_of(tensor) is not None:
             return None
         return self.of(tensor) if isinstance(tensor, nn.Parameter) else self._by_tensor.get(tensor)
 
@@ -134,13 +136,14 @@ class Weights:
         prefix = self._prefixes[inner]
         for path, module in inner.named_modules(prefix=prefix):
             for attribute, param in tensor_slots(module)[0].items():
-                if param is not None and param not in self._places:
+                if param is not None and not is_lazy(param) and param not in self._places:
                     self._places[param] = weakref.ref(module), attribute
                     if weight := self.find(param):
                         weight.name, weight.is_in_model = f"{path}.{attribute}", True
 
     def held_by(self, optimizer: Optimizer) -> list[Weight]:
-        return [self.of(param) for param in parameters_of(optimizer) if param.requires_grad or param.grad is not None]
+        trainable = (param for param in parameters_of(optimizer) if param.requires_grad or param.grad is not None)
+        return [self.of(param) for param in trainable if not is_lazy(param)]
 
     def follow_shards(self) -> None:
         """FSDP2 lends a module whole parameters for its ops, and then puts back the shards that the optimizer holds."""

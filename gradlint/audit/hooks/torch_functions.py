@@ -17,7 +17,7 @@ from torch.overrides import TorchFunctionMode
 from gradlint.audit.capture.invocation import Invocation
 from gradlint.audit.optimizer.trace import StepTrace, tensor_leaves
 from gradlint.audit.step.recorder import Recorder
-from gradlint.op_rules.dataflow import TO_PYTHON, WITH_SIDE_EFFECTS
+from gradlint.op_rules.dataflow import AUTOGRAD_GRAD, TO_PYTHON, WITH_SIDE_EFFECTS
 from gradlint.op_rules.names import public_name
 from gradlint.op_rules.watched import is_watched
 from gradlint.torch_private import function_modes, is_default_device_mode, optimizer_step_depth, set_function_modes
@@ -114,6 +114,8 @@ class RecordingMode(TorchFunctionMode):
         self.in_backward = True
         try:
             result = fn(*args, **kwargs)
+            if fn is torch.autograd.grad:
+                recorder.note_unrecorded((AUTOGRAD_GRAD, args[:1], {}), result)
             whole_backward = fn is not torch.autograd.grad and not kwargs.get("inputs")
             recorder.context.guarded(recorder.after_backward)(whole_backward)
             if recorder.over_limit:  # The program accumulates many gradients, or has no optimizer.

@@ -6,19 +6,19 @@ import math
 from collections import defaultdict
 from typing import NamedTuple
 
-from gradlint.audit.capture.tensors import node_of
 from gradlint.audit.dataflow.events import BackwardPass, Op, OptimizerStep
 from gradlint.audit.dataflow.loss_terms import Term
 from gradlint.audit.dataflow.measurements import Measurements
 from gradlint.audit.dataflow.values import Flow, How, joined, leaves_torch
 from gradlint.audit.rules.rule import Finding, Rule, percent
 from gradlint.call.source_location import Line, own_line
+from gradlint.call.tensors import node_of
 from gradlint.results import RuleName, Status
 
 # A term under this share of the loss is too small to matter.
 SMALLEST_SHARE = 1e-4
 # These say in so many words that no gradient is wanted, or that there can be none.
-_MAY_BE_MEANT = (How.DETACH, How.NO_GRAD, How.STEP_FUNCTION)
+_MAY_BE_MEANT = (How.DETACH, How.NO_GRAD, How.STEP_FUNCTION, How.SAMPLE)
 
 
 class _Export(NamedTuple):

@@ -10,7 +10,6 @@ import torch.distributed as dist
 from torch import Tensor
 from torch.utils.weak import WeakIdKeyDictionary
 
-from gradlint.audit.capture.tensors import node_of
 from gradlint.audit.dataflow.events import BackwardPass, Op, OptimizerStep
 from gradlint.audit.dataflow.measurements import Measurements
 from gradlint.audit.dataflow.replicas import ddp_groups
@@ -18,7 +17,7 @@ from gradlint.audit.dataflow.values import memory_of
 from gradlint.audit.dataflow.weights import Norms, Weight, total_norm
 from gradlint.audit.rules.rule import Finding, Rule, percent
 from gradlint.call.source_location import Line, own_line
-from gradlint.call.tensors import tensors_among
+from gradlint.call.tensors import node_of, tensors_among
 from gradlint.op_rules.dataflow import COPIES, MULTIPLICATIONS, READ_NO_VALUES
 from gradlint.results import RuleName
 from gradlint.torch_private import in_function_forward

@@ -58,8 +58,10 @@ class GradientAccumulation(Rule):
         uses = self.measured.gradient_uses
         for weight, gradient in self._gradients.items():
             norm = norms.get(weight, 0.0)
-            for each in gradient.passes:
+            # The program may have kept a gradient that it has cleared, as PCGrad does.
+            for each in (*gradient.passes, *gradient.cleared):
                 each.is_used |= uses.were_read
+            for each in gradient.passes:
                 each.is_inspected |= uses.were_inspected
             if not norm:
                 for each in gradient.passes:
@@ -155,7 +157,7 @@ class GradientAccumulation(Rule):
         first, weights = next(iter(lost.items()))
         line = first.cleared_at or first.line
         self._losses[line] += 1
-        if self._losses[line] >= _HABIT:
+        if self._losses[line] >= _HABIT or not (kept or first.is_inspected):
             message = (
                 f"gradients are cleared before the optimizer has read them, so the step at {step.line} sees "
                 f"{len(kept)} of its {len(kept) + len(lost)} backward passes"

@@ -48,11 +48,14 @@ def _share(part: Tensor, whole: Tensor) -> float:
     return float(part.float().norm() / whole.float().norm())
 
 
-def _is_accident(link: Link) -> bool:
+def _is_accident(link: Link, rerun: Rerun) -> bool:
     """Samples meet by design in statistics, products and graphs. These ops mix them when an axis is mistaken."""
     shape = link.inputs[0].shape
     if link.name in SEQUENCE_LAYERS:
-        return len(shape) == 3 and min(shape[:2]) > 1
+        # An axial model runs along both axes in turn.
+        others = (other.inputs[0].shape[:2] for other in rerun.links if other.name in SEQUENCE_LAYERS)
+        is_axial = shape[0] != shape[1] and shape[1::-1] in others
+        return len(shape) == 3 and min(shape[:2]) > 1 and not is_axial
     return link.name in RESHAPES or (link.name in SOFTMAXES and len(shape) > 1)
 
 
@@ -183,7 +186,7 @@ class InformationLeak(Rule):
             samples = made.shape[axis]
             if len(source) != samples and first[0].isdisjoint(last[0]):
                 return ""  # Each sample has several rows of the input, as a video has frames.
-            if not (_is_accident(link) and samples in source.shape[:2]):
+            if not (_is_accident(link, rerun) and samples in source.shape[:2]):
                 continue
             # To split rows into samples is sound, unless nothing else has linked them and they still come out mixed.
             splits_rows = link.inputs[0].shape[0] % math.prod(made.shape[: axis + 1]) == 0
@@ -221,22 +224,23 @@ class InformationLeak(Rule):
         if max(elsewhere, later) <= NOISE:
             return ""
         rerun.gradient(loss.prediction.tensor, grad_output, source, trace_as=0)
-        if later > NOISE:
-            is_confined = _confined({length, loss.labels.shape[axis]}, lambda found: max(found) <= end)
-            links = first_leaks(rerun, is_confined)
-            # A summary of the whole sequence, which has no axis of tokens, may be an autoencoder's code.
-            is_summary = bool(links) and all(is_confined(each) is None for link in links for each in link.outputs)
-            where = f" in {links[0].name}" if links else ""
-            message = f"the model sees the tokens that it is to predict{where}: {percent(later)} of the gradient of "
-            message += f"the logits up to position {end} lies in later tokens"
-            fix = "make every mask, convolution and pooling over the sequence causal"
-            line = links[0].line if links else loss.prediction.line
-            self._report("warn" if is_summary else "fail", "later-tokens", line, message, fix)
         if elsewhere > NOISE:
             links = first_leaks(rerun, _confined({len(gradient)}, lambda found: found == {row}))
-            if not (accidents := list(filter(_is_accident, links))):
-                return "" if later > NOISE else "the rows of a batch meet in a way that is taken to be by design"
-            self._report_mixing(accidents[0], elsewhere)
+            if accidents := [link for link in links if _is_accident(link, rerun)]:
+                self._report_mixing(accidents[0], elsewhere)
+                return ""
+        if later <= NOISE:
+            return "the rows of a batch meet in a way that is taken to be by design"
+        is_confined = _confined({length, loss.labels.shape[axis]}, lambda found: max(found) <= end)
+        links = first_leaks(rerun, is_confined)
+        # A summary of the whole sequence, which has no axis of tokens, may be an autoencoder's code.
+        is_summary = bool(links) and all(is_confined(each) is None for link in links for each in link.outputs)
+        where = f" in {links[0].name}" if links else ""
+        message = f"the model sees the tokens that it is to predict{where}: {percent(later)} of the gradient of "
+        message += f"the logits up to position {end} lies in later tokens"
+        fix = "make every mask, convolution and pooling over the sequence causal"
+        line = links[0].line if links else loss.prediction.line
+        self._report("warn" if is_summary else "fail", "later-tokens", line, message, fix)
         return ""
 
 

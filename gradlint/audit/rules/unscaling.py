@@ -6,12 +6,12 @@ import math
 
 from torch import Tensor
 
-from gradlint.audit.capture.tensors import node_of
 from gradlint.audit.dataflow.events import BackwardPass, OptimizerStep
 from gradlint.audit.dataflow.measurements import Measurements
 from gradlint.audit.dataflow.weights import Norms, Weight, total_norm
 from gradlint.audit.rules.rule import Finding, Rule
 from gradlint.call.source_location import Line
+from gradlint.call.tensors import node_of
 from gradlint.results import RuleName
 from gradlint.torch_private import leaf_of, scaler_state
 
@@ -89,13 +89,14 @@ class Unscaling(Rule):
         effect = f"The optimizer gets {kept:.2g} times the gradient"
         knows_scale = self.measured.program_knows_scale
         size = total_norm(step.norms, weights) if uses.threshold is None else uses.threshold
-        has_shrunk = kept < (0.01 if uses.threshold is None else 0.9)
+        was_clipped = uses.were_inspected and kept < (0.01 if uses.threshold is None else 0.9)
         # A threshold that was multiplied by the scale is of the scale's size. One that was not is near 1.
         largest = min(math.sqrt(scale), scale / 500) if knows_scale or uses.threshold is None else scale / 20
-        if knows_scale and uses.changed_at and kept * scale < 1.01:
+        # After unscaling by hand, a clipping function may have shrunk them further.
+        if knows_scale and uses.changed_at and (0.99 if uses.threshold is None else 0) < kept * scale < 1.01:
             message = f"the gradients are divided by the scale of {scale:g} here, and by the scaler again. {effect}"
             self._report("twice", uses.changed_at, weights, message, fix)
-        elif has_shrunk and size < largest:
+        elif was_clipped and size < largest:
             message = f"the gradients are clipped while they are still scaled by {scale:g}, so the real threshold is "
             message += f"{size / scale:.2g} and not {size:.3g}. {effect}"
             self._report("clipped", uses.clipped_at or uses.changed_at or step.line, weights, message, fix)

@@ -9,6 +9,7 @@ from __future__ import annotations
 from collections import defaultdict
 
 from torch.optim import Optimizer
+from torch.utils.weak import WeakIdKeyDictionary
 
 from gradlint.audit.dataflow.events import BackwardPass, Op, OptimizerStep
 from gradlint.audit.dataflow.measurements import Measurements
@@ -20,7 +21,7 @@ from gradlint.report.wording import count
 from gradlint.results import RuleName, Status
 
 # An optimizer has had its chance to step after this many backward passes, and to move a weight after this many steps.
-_PASSES_TO_STEP, _STEPS_TO_MOVE = 8, 3
+_PASSES_TO_STEP, _STEPS_TO_MOVE = 5, 3
 _FREEZE = "if they are meant to stay as they are, call requires_grad_(False) on them"
 
 
@@ -35,6 +36,7 @@ class UntrainedWeights(Rule):
         super().__init__(measured)
         self._histories = Histories(measured.weights, measured.values)
         self._passes, self._has_stepped = 0, False
+        self._optimizers = WeakIdKeyDictionary()
 
     def after_op(self, op: Op) -> None:
         self._histories.note_op(op)
@@ -49,7 +51,7 @@ class UntrainedWeights(Rule):
 
     def before_unscale(self, step: OptimizerStep) -> None:
         for history in map(self._histories.of, step.weights):
-            history.has_scaler = True
+            history.is_optimizer_used = True
 
     def before_step(self, step: OptimizerStep) -> None:
         self._histories.note_step(step)
@@ -60,6 +62,10 @@ class UntrainedWeights(Rule):
 
     def every_step(self, optimizer: Optimizer) -> None:
         """The model may be gone when the run ends, so the suspects are looked at on steps 4, 8, 16 and so on."""
+        if optimizer not in self._optimizers:
+            self._optimizers[optimizer] = None
+            for history in map(self._histories.of, self.measured.weights.held_by(optimizer)):
+                history.is_held = history.is_optimizer_used = True
         if self.measured.step.bit_count() == 1:
             self._histories.look(self.measured.step - 1)
 
@@ -90,7 +96,9 @@ class UntrainedWeights(Rule):
             is_updated = history.has_moved and not history.has_been_stepped
             if not history.stepped_by or history.has_had_gradient or history.is_connected or is_updated:
                 continue
-            if cut and (history.reaches_loss or (history.leaves_torch and cut.is_of_activation)):
+            # A weight that leaves torch as it is, is being saved or logged, unless it is a single number.
+            is_used_outside = history.leaves_torch and cut and (cut.is_of_activation or weight.elements == 1)
+            if cut and (history.reaches_loss or is_used_outside):
                 groups[cut.how, cut.line].append(history)
             elif history.reaches_loss and weight.used_at and not weight.bit & self.measured.values.unseen:
                 groups[How.UNKNOWN, weight.used_at].append(history)
@@ -147,7 +155,7 @@ class UntrainedWeights(Rule):
             if stepped_by and first.has_been_stepped and steps >= _STEPS_TO_MOVE:
                 message = f"the optimizer had gradients, and moved none of its weights {self._first_steps}"
                 self._report("warn", "not-moved", stepped_by[1], found, message, "check its learning rate")
-            is_overdue = not (stepped_by or first.has_scaler) and max(self._passes, steps) >= _PASSES_TO_STEP
+            is_overdue = not (stepped_by or first.is_optimizer_used) and max(self._passes, steps) >= _PASSES_TO_STEP
             if is_overdue and first.weight.used_at:
                 message = "weights that are used here get a gradient, but the optimizer that holds them never stepped"
                 self._report("warn", "no-step", first.weight.used_at, found, message, "call its step()")

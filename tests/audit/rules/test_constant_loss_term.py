@@ -39,3 +39,16 @@ def test_a_term_without_a_gradient_is_found_where_it_leaves_the_graph(found, loo
 @pytest.mark.parametrize("name", SOUND)
 def test_sound_uses_of_a_detached_value_are_silent(found, loop, layers, name):
     assert not found(training(loop, layers, SOUND[name]))
+
+
+@pytest.mark.parametrize("create_graph", [False, True])
+def test_a_gradient_penalty_needs_its_graph(audit, loop, layers, create_graph):
+    def loss(x):
+        score = layers[0](x.requires_grad_()).tanh().sum()
+        (gradient,) = torch.autograd.grad(score, x, create_graph=create_graph, retain_graph=True)
+        return score + gradient.square().mean()
+
+    findings = audit(loop(loss, layers[0])).findings
+    assert [("create_graph=True" in finding.message, finding.status) for finding in findings] == [(True, "fail")] * (
+        not create_graph
+    )

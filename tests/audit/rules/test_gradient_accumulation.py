@@ -26,6 +26,7 @@ def training(layer, actions, steps=4):
         ("bs", "not cleared"),
         ("bbcs", "not cleared"),
         ("zbzbzbs", "sees 1 of its 3 backward passes"),
+        ("zsb", "sees 0 of its 1 backward passes"),
         ("bks", "sees 0 of its 1 backward passes"),
     ],
 )

@@ -12,6 +12,8 @@ MEANS = {
     "ignore_index": lambda logits, labels: F.cross_entropy(logits.transpose(1, 2), labels),
     "mask": lambda logits, labels: per_token(logits, labels).sum() / (labels >= 0).sum(),
     "two sums": lambda logits, labels: per_token(logits, labels).sum(1).sum() / (labels >= 0).sum().item(),
+    "weights made first": lambda logits, labels: (per_token(logits, labels) / (labels >= 0).sum()).sum(),
+    "dot": lambda logits, labels: logits[..., 0].square().flatten().dot((labels >= 0).flatten() / (labels >= 0).sum()),
     "selection": lambda logits, labels: per_token(logits, labels)[labels >= 0].mean(),
     "regression": lambda logits, labels: F.mse_loss(logits[labels >= 0], torch.ones_like(logits)[labels >= 0]),
 }
@@ -38,9 +40,10 @@ def training(loss, lengths):
 
 
 @pytest.mark.parametrize("name", MEANS)
-def test_a_mean_of_means_fails_however_it_is_written(audit, name):
+def test_a_mean_of_means_is_found_however_it_is_written(audit, name):
     [finding] = audit(training(MEANS[name], (2, 16))).findings
-    assert (finding.status, finding.op) == ("fail", "token-weights") and "weigh 8 times" in finding.message
+    status = "warn" if name in ("selection", "regression") else "fail"
+    assert (finding.status, finding.op) == (status, "token-weights") and "weigh 8 times" in finding.message
 
 
 @pytest.mark.parametrize(("lengths", "statuses"), [((10, 16), ["warn"]), ((14, 16), []), ((16, 16), [])])

@@ -116,3 +116,12 @@ def test_an_optimizer_that_moves_nothing_is_a_warning(audit, layers, rate, steps
 
     [finding] = audit(program).findings
     assert finding.status == "warn" and words in finding.message
+
+
+def test_lazy_layers_and_an_orthogonal_initialisation_are_followed(audit, loop):
+    def program():
+        lazy, last = nn.LazyLinear(8), nn.Linear(8, 3)
+        nn.init.orthogonal_(last.weight)
+        loop(lambda x: last(lazy(x).detach()).square().mean(), lazy, last)()
+
+    assert [(finding.op, len(finding.weights)) for finding in audit(program).findings] == [(RULE, 2)]
