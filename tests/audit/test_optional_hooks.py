@@ -18,7 +18,7 @@ def unsupported(report):
         (eval_frame, "OptimizeContext", "calls of compiled functions"),
         (output_graph.OutputGraph, "call_user_compiler", "compiled graphs"),
         (torch.amp.GradScaler, "update", "GradScaler.update"),
-        (torch.amp.GradScaler, "scale", "GradScaler.scale"),
+        (torch.amp.GradScaler, "scale", "GradScaler"),
         (torch.nn, "TransformerEncoder", "TransformerEncoder"),
     ],
 )

@@ -63,3 +63,14 @@ def test_a_pass_of_the_forward_alone_does_not_cover_a_backward():
     add(queue, [], "op", has_backward=True)
     queue.run_jobs(math.inf)
     assert [result.status for result in queue.results()] == ["skip"] and queue.coverage(1).checked == 0
+
+
+def test_a_line_that_was_checked_under_no_grad_still_gets_a_turn_for_its_backward():
+    def is_admitted(differentiable):
+        queue, first = CheckQueue(), CallSite("linear", "float32", "4x8")
+        queue.admit(first, differentiable=False)
+        first.record({"status": "pass"}, first.location, 1)
+        queue.backward_passes, queue.only_retries = 1, True
+        return queue.admit(CallSite("linear", "float32", "6x8"), differentiable)
+
+    assert (is_admitted(False), is_admitted(True)) == (False, True)

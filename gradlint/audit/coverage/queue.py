@@ -77,11 +77,13 @@ class CheckQueue:
         site.give_up(reason)
         return site
 
-    def admit(self, site: CallSite) -> bool:
+    def admit(self, site: CallSite, differentiable: bool) -> bool:
         """Takes a new site, and returns whether to check it now. It goes on with the shares of any that it follows."""
         site.first_pass = self.backward_passes
         earlier = [other for other in self._by_place[site.place] if other.first_pass < site.first_pass]
         self._by_place[site.place] = [*self._by_place[site.place][-_MOST_SIBLINGS:], site]
+        # The same line under no_grad, as for a target, shows nothing of its backward.
+        earlier = [other for other in earlier if other.has_backward or not differentiable]
         if unfinished := [other for other in earlier if other.shares.count > 1 and not other.shares.have_all_passed]:
             site.shares = unfinished[-1].shares
         elif self.only_retries and any(other.covered or other.queued_uses for other in earlier):

@@ -10,9 +10,11 @@ import torch
 from torch import Tensor
 
 from gradlint.audit.dataflow.rerun import Activation, Footprint, Link, Prediction, Rerun, Source
+from gradlint.op_rules.dataflow import ADDITIONS, CASTS, DIVISIONS, MULTIPLICATIONS
 
 # Fewer labels than this might equal the next tokens by chance.
 _LEAST_LABELS = 6
+_ARITHMETIC = ADDITIONS | MULTIPLICATIONS | DIVISIONS | CASTS
 
 
 class NextToken(NamedTuple):
@@ -87,4 +89,5 @@ def first_leaks(rerun: Rerun, is_confined: Callable[[Activation], bool | None]) 
     made_at = {output: position for position, link in enumerate(rerun.links) for output in link.outputs}
     spread = [given for link in tight for given in link.inputs if is_confined(given) is False]
     latest = max(spread, key=lambda activation: made_at.get(activation, -1), default=None)
-    return [link for link in tight if latest in link.inputs]
+    # A residual connection takes the same activation, and mixes nothing.
+    return sorted((link for link in tight if latest in link.inputs), key=lambda link: link.name in _ARITHMETIC)

@@ -41,7 +41,12 @@ class GradientUses:
             self.cleared_at = self.cleared_at or own_line()
         elif self._gradients and any(memory_of(tensor) in self._gradients for tensor in op.inputs):
             made = [tensor for tensor in op.outputs if memory_of(tensor) not in self._gradients]
-            self.were_read |= any(tensor.numel() > 1 for tensor in made) or op.name in ("numpy", "tolist", "grad=", "data=")
+            self.were_read |= any(tensor.numel() > 1 for tensor in made) or op.name in (
+                "numpy",
+                "tolist",
+                "grad=",
+                "data=",
+            )
             self.were_inspected |= bool(made)
             bound = op.kwargs.get("max", op.args[-1]) if op.name in ("clamp_", "clip_") else None
             if isinstance(bound, int | float):

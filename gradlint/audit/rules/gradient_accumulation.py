@@ -23,6 +23,8 @@ _HABIT = 2
 class _Pass:
     line: Line
     stack: int
+    # This is the norm of all gradients after it.
+    size: float
     # The program read its gradients, or had good reason to drop them. These optimizers have stepped on it.
     is_used: bool
     optimizers: set[int] = field(default_factory=set)
@@ -77,7 +79,9 @@ class GradientAccumulation(Rule):
 
     def after_backward(self, backward: BackwardPass) -> None:
         may_be_dropped = not backward.is_followed or math.inf in backward.after.values()
-        self._latest = _Pass(backward.line, backward.stack, is_used=may_be_dropped)
+        self._latest = _Pass(
+            backward.line, backward.stack, total_norm(backward.after, backward.after), is_used=may_be_dropped
+        )
         for weight in backward.reached():
             gradient = self._gradients[weight]
             gradient.passes[self._latest] = gradient.norm = backward.after[weight]
@@ -109,7 +113,7 @@ class GradientAccumulation(Rule):
             gradient.norm = step.norms.get(weight, 0.0)
             if gradient.norm and not gradient.passes and self._latest is None:
                 # The step that has just ended was not checked.
-                gradient.passes = {_Pass(step.line, 0, True, {step.optimizer_number}): gradient.norm}
+                gradient.passes = {_Pass(step.line, 0, 0.0, True, {step.optimizer_number}): gradient.norm}
             gradient.passes = dict.fromkeys(gradient.passes, gradient.norm) if gradient.norm else {}
 
     def _find_old_passes(self, step: OptimizerStep, gradients: dict[Weight, _Gradient]) -> None:
@@ -149,11 +153,12 @@ class GradientAccumulation(Rule):
         lost: dict[_Pass, list[Weight]] = defaultdict(list)
         for weight, gradient in gradients.items():
             for each in gradient.cleared:
-                is_like_the_kept = each.stack in stacks and not each.is_inspected
-                if not (each.is_used or each.optimizers or each in kept) and (is_like_the_kept or not kept):
+                if not (each.is_used or each.optimizers or each in kept) and (each.stack in stacks or not kept):
                     lost[each].append(weight)
         if not lost or (not kept and total_norm(step.norms, step.weights)):
             return
+        if kept and all(each.is_inspected and each.size > min(other.size for other in kept) for each in lost):
+            return  # The program skips spikes.
         first, weights = next(iter(lost.items()))
         line = first.cleared_at or first.line
         self._losses[line] += 1

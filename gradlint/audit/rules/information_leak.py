@@ -85,7 +85,7 @@ class InformationLeak(Rule):
             self._tape.follow(op)
 
     def after_backward(self, backward: BackwardPass) -> None:
-        entries, self._tape = self._tape.entries_behind(backward.roots), Tape()
+        entries = self._tape.entries_behind(backward.roots) if self._is_due else []
         if entries and backward.after and backward.is_followed and backward.stack not in self._stacks:
             self._stacks.add(backward.stack)
             copy_data(entries)

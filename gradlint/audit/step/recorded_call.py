@@ -115,7 +115,7 @@ class RecordedCall:
         if current_node() is not None:
             for weight in (t for t in tensors.values() if isinstance(t, torch.nn.Parameter) and t.requires_grad):
                 context.queue.weight_paths.note_hidden(weight)
-        if is_new and not context.queue.admit(self.site):
+        if is_new and not context.queue.admit(self.site, differentiable):
             self._wanted, self.capture = False, None
         self._propagation.site, self._propagation.location = self.site, self.location
         if not all(map(is_plain, (*made_values, *values.values()))):

@@ -1,3 +1,5 @@
+from functools import partial
+
 import pytest
 import torch
 
@@ -5,10 +7,15 @@ RULE = "gradient-accumulation"
 
 
 def training(layer, actions, steps=4):
-    """Each letter is a backward pass, a step, or a way to clear or read the gradients."""
+    """Each letter is a backward pass, one with a spike, a step, or a way to clear or read the gradients."""
     optimizer = torch.optim.SGD(layer.parameters(), 0.01)
+
+    def backward(size):
+        layer(size * torch.randn(6, 8)).square().mean().backward()
+
     do = {
-        "b": lambda: layer(torch.randn(6, 8)).square().mean().backward(),
+        "b": partial(backward, 1),
+        "B": partial(backward, 100),
         "s": optimizer.step,
         "z": optimizer.zero_grad,
         "k": lambda: optimizer.zero_grad(set_to_none=False),
@@ -26,6 +33,7 @@ def training(layer, actions, steps=4):
         ("bs", "not cleared"),
         ("bbcs", "not cleared"),
         ("zbzbzbs", "sees 1 of its 3 backward passes"),
+        ("zbczbczbczBs", "sees 1 of its 4 backward passes"),
         ("zsb", "sees 0 of its 1 backward passes"),
         ("bks", "sees 0 of its 1 backward passes"),
     ],
@@ -36,7 +44,7 @@ def test_old_and_lost_passes_fail(audit, layers, actions, words):
 
 
 @pytest.mark.parametrize(
-    "actions", ["zbs", "bsz", "bbbcsk", "bsd", "bsm", "brzbsz", "bczbsz", "bssz", "z" + "b" * 70 + "s"]
+    "actions", ["zbs", "bsz", "bbbcsk", "bsd", "bsm", "brzbsz", "Bczbsz", "bssz", "z" + "b" * 70 + "s"]
 )
 def test_sound_orders_are_silent(found, layers, actions):
     assert not found(training(layers[0], actions))

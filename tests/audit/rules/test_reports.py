@@ -27,7 +27,7 @@ def report_with(audit, loop, layers):
 def test_every_format_gives_each_findings_line(report_with, render):
     report = report_with(2)
     lines = {finding.source.rpartition("/")[2] for finding in report.findings}
-    text = render(report).replace("\\_", "_").replace("\n      ", " ")
+    text = render(report).replace("\\", "")
     assert len(lines) == 2 and all(line in text for line in lines) and "gradlint explain constant-loss-term" in text
 
 
