@@ -17,6 +17,7 @@ from torch.optim.optimizer import register_optimizer_step_post_hook, register_op
 from torch.utils.weak import WeakIdKeyDictionary
 
 from gradlint.audit.capture.tensors import is_plain
+from gradlint.audit.dataflow.events import BackwardPass
 from gradlint.audit.hooks.call_hooks import CallHooks
 from gradlint.audit.hooks.optional import install_optional
 from gradlint.audit.optimizer.lost_updates import LostUpdates
@@ -71,9 +72,9 @@ class TrainingLoopHooks:
         before_backward, after_backward = _eager(self._before_backward), _eager(self._after_backward)
 
         def hooked_backward(roots: Any, *args: Any, **kwargs: Any) -> Any:
-            before_backward(roots, kwargs.get("accumulate_grad"))
+            measured = before_backward(roots, kwargs.get("accumulate_grad"))
             gradients = backward(roots, *args, **kwargs)
-            after_backward(roots, kwargs.get("accumulate_grad"))
+            after_backward(roots, kwargs.get("accumulate_grad"), measured)
             return gradients
 
         return patch.object(*BACKWARD_ENTRY, _eager(hooked_backward, recursive=False))
@@ -123,10 +124,17 @@ class TrainingLoopHooks:
             if tensors and is_plain(tensors[0]):
                 self.context.note_device(tensors[0].device)
 
-    def _before_backward(self, roots: Any, accumulates: bool) -> None:
-        if self._in_training_loop and not is_transforming():
-            self._note_device(_tensors(roots))
-            self.context.guarded(self._read_roots)(_tensors(roots), accumulates)
+    def _before_backward(self, roots: Any, accumulates: bool) -> BackwardPass | None:
+        """Returns the pass, if the step rules measure it."""
+        if not self._in_training_loop or is_transforming():
+            return None
+        tensors = _tensors(roots)
+        self._note_device(tensors)
+        self.context.guarded(self._read_roots)(tensors, accumulates)
+        if not (accumulates and self.schedule.checked):
+            return None
+        is_followed = self.call_hooks.mode.enabled and not self.recorder.over_limit
+        return self.context.guarded(self.context.rules.before_backward)(tensors, is_followed)
 
     def _read_roots(self, roots: list[Tensor], accumulates: bool) -> None:
         mode = self.call_hooks.mode
@@ -137,16 +145,14 @@ class TrainingLoopHooks:
         self.recorder.unseen_nodes.read_graph(roots, recording, self.context.own_nodes, accumulates)
         if accumulates:
             self.schedule.nan_monitor.before_backward(roots)
-            if self.schedule.checked:
-                self.context.rules.before_backward(roots, recording)
 
-    def _after_backward(self, roots: Any, accumulates: bool) -> None:
+    def _after_backward(self, roots: Any, accumulates: bool, measured: BackwardPass | None) -> None:
         if not (accumulates and self._in_training_loop) or is_transforming():
             return
         if self.context.nan_findings.loss:
             self.context.guarded(self.schedule.nan_monitor.after_backward)(_tensors(roots))
-        if self.schedule.checked:
-            self.context.guarded(self.context.rules.after_backward)()
+        if measured:
+            self.context.guarded(self.context.rules.after_backward)(measured)
         self.schedule.await_forward()
 
     def _is_outermost_step(self) -> bool:

@@ -59,7 +59,6 @@ class StepRules:
         self._exchange = RankExchange()
         self._optimizers = WeakIdKeyDictionary()
         self._optimizer_count = self._passes = 0
-        self._backward: BackwardPass | None = None
 
     def _stop(self, rule: Rule, reason: str) -> None:
         rule.obstacle = reason
@@ -95,22 +94,26 @@ class StepRules:
                 self._stop(rule, internal_failure(error))
         self.tell(lambda rule: rule.after_op(op))
 
-    def before_backward(self, roots: list[Tensor], is_followed: bool) -> None:
+    def before_backward(self, roots: list[Tensor], is_followed: bool) -> BackwardPass | None:
+        """Returns the pass, for `after_backward`, unless the step has had too many."""
         self._passes += 1
-        self.measured.saved_tensors.changes.clear()
-        if self._passes <= MOST_MEASURED_PASSES:
-            backward = self._backward = BackwardPass(roots, own_line(), stack_digest(), is_followed, self._norms())
-            self.tell(lambda rule: rule.before_backward(backward))
-        elif self._passes == MOST_MEASURED_PASSES + 1:
+        if self._passes == MOST_MEASURED_PASSES + 1:
             self.tell(lambda rule: rule.forget())
+        if self._passes > MOST_MEASURED_PASSES:
+            return None
+        backward = BackwardPass(roots, own_line(), stack_digest(), is_followed, self._norms())
+        self.tell(lambda rule: rule.before_backward(backward))
+        return backward
 
-    def after_backward(self) -> None:
-        backward, self._backward = self._backward, None
-        if backward:
-            self.measured.weights.follow_shards()
-            backward.after = self._norms()
-            self.tell(lambda rule: rule.after_backward(backward))
+    def after_backward(self, backward: BackwardPass) -> None:
+        self.measured.weights.follow_shards()
+        backward.after = self._norms()
+        self.tell(lambda rule: rule.after_backward(backward))
         self.measured.gradient_uses.forget()
+
+    def after_any_pass(self) -> None:
+        self.tell(lambda rule: rule.after_any_pass())
+        self.measured.saved_tensors.changes.clear()
 
     def _step_of(self, optimizer: Optimizer) -> OptimizerStep:
         if optimizer not in self._optimizers:

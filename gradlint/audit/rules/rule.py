@@ -85,6 +85,9 @@ class Rule:
 
     def after_backward(self, backward: BackwardPass) -> None: ...
 
+    def after_any_pass(self) -> None:
+        """Comes after a pass of `torch.autograd.grad` too, and before `saved_tensors.changes` is cleared."""
+
     def before_step(self, step: OptimizerStep) -> None: ...
 
     def after_step(self, step: OptimizerStep) -> None: ...

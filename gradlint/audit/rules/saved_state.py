@@ -6,7 +6,6 @@ from torch import Tensor
 from torch.optim import Optimizer
 from torch.utils.weak import WeakIdKeyDictionary
 
-from gradlint.audit.dataflow.events import BackwardPass
 from gradlint.audit.dataflow.measurements import Measurements
 from gradlint.audit.dataflow.saved_tensors import Change
 from gradlint.audit.dataflow.weights import readable
@@ -39,14 +38,14 @@ class SavedState(Rule):
         self._steps = WeakIdKeyDictionary()
         self._turn = 0
 
-    def after_backward(self, backward: BackwardPass) -> None:
+    def after_any_pass(self) -> None:
         saved = self.measured.saved_tensors
         self.has_examined |= saved.compared > 0
         for change in sorted(saved.changes, reverse=True, key=lambda change: change.size):
             if change.size >= SMALLEST_CHANGE:
-                self._report_change(change, backward)
+                self._report_change(change)
 
-    def _report_change(self, change: Change, backward: BackwardPass) -> None:
+    def _report_change(self, change: Change) -> None:
         names = [weight.name for weight in self.measured.weights.among(change.weights)]
         if change.is_recomputed:
             kind, line = "recomputed", change.line
@@ -60,8 +59,8 @@ class SavedState(Rule):
             how = "is overwritten here" if change.written_at else "was overwritten by a kernel or through shared memory"
             where = f"at {change.line}" if change.written_at else "here"
             message = (
-                f"a tensor that was saved {where} {how}, without autograd being told. The backward pass at "
-                f"{backward.line} reads values that differ by {percent(change.size)} of their size"
+                f"a tensor that was saved {where} {how}, without autograd being told. The backward pass "
+                f"reads values that differ by {percent(change.size)} of their size"
             )
             fix = "write to a copy, or write after the backward pass"
         self.report(Finding("fail", kind, line, names, message, fix, self.measured.step))

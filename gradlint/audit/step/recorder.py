@@ -133,8 +133,7 @@ class Recorder:
         for record in [record for record in self._records if record.has_gradients]:
             record.end_pass(whole_backward)
         self.with_copies = [record for record in self.with_copies if record.capture]
-        self.queue.end_pass()
-        self.context.nan_tracker.end_pass()
+        self._end_pass()
 
     def end_step(self, last: bool = False) -> None:
         """Closes the records. One with copies that still awaits its backward pass stays open for one more step.
@@ -147,5 +146,9 @@ class Recorder:
             if record not in self._carried_over:
                 record.close(whole_backward=False)
         self.with_copies = waiting
+        self._end_pass()
+
+    def _end_pass(self) -> None:
+        self.context.rules.after_any_pass()
         self.queue.end_pass()
         self.context.nan_tracker.end_pass()

@@ -1,3 +1,5 @@
+import gc
+
 import pytest
 import torch
 import torch.nn.functional as F
@@ -131,3 +133,16 @@ def test_the_rerun_leaves_a_weight_that_the_forward_pass_writes_as_it_was(audit,
 
     report, centre = trained(audit)
     assert result_of(report).status == "pass" and centre == trained(lambda program: program())[1]
+
+
+def test_the_rerun_leaves_no_activation_behind(audit, loop, layers):
+    def count():
+        gc.collect()
+        return sum(type(each) is torch.Tensor and each.shape[:1] == (37,) for each in gc.get_objects())
+
+    def program():
+        loop(lambda x: layers[1](layers[0](x).tanh()).square().mean(), *layers, steps=20, shape=(37, 8))()
+        left.append(count())
+
+    left = []
+    assert result_of(audit(program, budget=1e6)).status == "pass" and left == [0]

@@ -99,3 +99,13 @@ def test_a_workspace_that_a_kernel_saves_is_not_compared(found, loop, layers):
         return F.ctc_loss(hidden.log_softmax(2), torch.randint(1, 8, (4, 5)), [12, 9, 7, 12], [5, 1, 2, 3]).sin()
 
     assert not found(loop(lambda x: checkpoint(ctc, layers[0](x), use_reentrant=False), layers[0], shape=(12, 4, 8)))
+
+
+def test_an_overwrite_is_found_in_a_loop_that_uses_autograd_grad(found, layers):
+    def program():
+        hidden = layers[0](torch.randn(6, 8))
+        loss = hidden.sin().sum()
+        hidden.data.mul_(3)
+        torch.autograd.grad(loss, layers[0].weight)
+
+    assert found(program) == [("fail", "saved-state", "hidden.data.mul_(3)")]

@@ -18,7 +18,7 @@ from torch import Tensor, nn
 from torch.overrides import TorchFunctionMode
 
 from gradlint.audit.capture.tensors import has_memory, is_plain
-from gradlint.audit.dataflow.tape import Entry, Value
+from gradlint.audit.dataflow.dependence.tape import Entry, Value
 from gradlint.audit.opaque.judge import guarded
 from gradlint.call.isolation import isolated
 from gradlint.call.python_state import PythonState
@@ -68,7 +68,6 @@ class Source(NamedTuple):
 
 class Prediction(NamedTuple):
     tensor: Tensor
-    line: Line
     labels: Tensor | None = None
     ignored_label: int = -100
 
@@ -102,6 +101,10 @@ class Rerun(TorchFunctionMode):
         (found,) = torch.autograd.grad(prediction, source, grad_output, retain_graph=True, allow_unused=True)
         return torch.zeros_like(source) if found is None else found
 
+    def release(self) -> None:
+        """Lets go of the graph. Its hooks hold this object, in a cycle that Python's collector cannot see."""
+        self.sources, self.predictions, self.gathers, self.last_layer, self._activations = [], [], [], None, {}
+
     def _activation(self, tensor: Tensor) -> Activation:
         key = (tensor.grad_fn, tensor.output_nr) if tensor.grad_fn else (None, id(tensor))
         if key not in self._activations:
@@ -130,20 +133,17 @@ class Rerun(TorchFunctionMode):
             embedded = F.embedding(args[0], args[1]).requires_grad_()
             self.sources.append(Source(embedded, args[0]))
             return self._linked(name, embedded.clone, [embedded])
-        if (
-            fn is F.batch_norm and kwargs["training"]
-        ):  # Samples meet here by design, and what follows is still examined.
+        # Samples meet here by design, and what follows is still examined.
+        if fn is F.batch_norm and kwargs["training"]:
             fn = _batch_norm_with_constant_statistics
         if given[0].requires_grad and given[0].numel() > 1 and (is_loss(name) or name == "gather"):
             labels = next((tensor for tensor in given[1:2] if tensor.dtype == torch.int64), None)
             ignored = kwargs.get("ignore_index", -100)
-            (self.gathers if name == "gather" else self.predictions).append(
-                Prediction(given[0], self._line, labels, ignored)
-            )
+            (self.gathers if name == "gather" else self.predictions).append(Prediction(given[0], labels, ignored))
         result = self._linked(name, partial(fn, *args, **kwargs), given)
         outputs = [tensor for tensor in tensors_among(result) if tensor.requires_grad]
         if outputs and outputs[0].numel() > 1 and any(id(tensor) in self._weights for tensor in given):
-            self.last_layer = Prediction(outputs[0], self._line)
+            self.last_layer = Prediction(outputs[0])
         # A statistic of a whole tensor, such as the scale of a quantiser, links all its elements by design.
         return result.detach() if isinstance(result, Tensor) and result.requires_grad and not result.dim() else result
 
@@ -216,9 +216,7 @@ def run_again(entries: list[Entry], memory: int) -> Iterator[Rerun]:
             why = entry.call.obstacle or "it takes a DTensor"
             raise Unsupported(f"{entry.call.name} at {entry.line} cannot be run again, since {why}")
     if sum(entry.added_bytes for entry in entries) > memory:
-        raise Unsupported(
-            "without its checkpoints or frozen layers' savings, it does not fit the memory limit (--memory)"
-        )
+        raise Unsupported("it would keep activations that training does not, past the memory limit (--memory)")
     outside = [value.outside for entry in entries for value in entry.inputs.values() if value.outside is not None]
     # One guard for each Function puts back whatever that changes, however often it is called.
     opaque = {entry.call.owner: entry.call for entry in entries if entry.call.kind not in ("torch", "compiled")}
@@ -227,6 +225,7 @@ def run_again(entries: list[Entry], memory: int) -> Iterator[Rerun]:
         for call in opaque.values():
             stack.enter_context(guarded(call))
         rerun = Rerun()
+        stack.callback(rerun.release)
         # The weights are not copied, and a forward pass may write to one, as to a codebook that follows an average.
         with torch.enable_grad(), eagerly(), Rollback(PythonState([], []), (), in_all_code=True).active():
             rerun.run(entries)
