@@ -30,7 +30,7 @@ from benchmarks.audit_models import MODELS, build, stepper
 from benchmarks.audit_wide import WIDE
 
 # A round has this many steps in which to finish.
-EVERY = 14
+EVERY = 40
 SCRIPT = """
 import contextlib, sys, time, torch
 from benchmarks.audit_models import stepper
@@ -63,8 +63,8 @@ def one_audit(name: str, every: int) -> tuple[float, ...]:
         step()
     with gradlint.watch(every=every, save=False) as watcher:
         times, busy = [], []
-        while len(times) < every or watcher.queue.jobs:
-            waiting = bool(watcher.queue.jobs) or watcher.call_hooks.mode.enabled
+        while (has_work := bool(watcher.queue.jobs) or watcher.context.rules.has_work) or len(times) < every:
+            waiting = has_work or watcher.call_hooks.mode.enabled
             times.append(timed(step))
             busy.append(waiting)
     plain = median([seconds for seconds, working in zip(times, busy, strict=True) if not working] or [timed(step)])

@@ -42,7 +42,7 @@ DESCRIPTIONS = {
     RuleName.TOKEN_WEIGHTS: Description(
         "Each token weighs the same, over the micro-batches of a step and over ranks.",
         "A mean of means, where micro-batches or ranks have uneven numbers of tokens or samples.",
-        "A loss that is reduced inside compiled or custom code, uneven weights within one backward pass, and steps "
+        "A loss that is reduced inside compiled or custom code, most uneven weights within one pass, and steps "
         "that are not checked.",
     ),
     RuleName.REPLICA_DRIFT: Description(

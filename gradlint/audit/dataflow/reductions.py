@@ -37,8 +37,12 @@ class Batch(NamedTuple):
 
 @dataclass(eq=False)
 class Reduction:
-    # Reductions have the same key if the same lines of the program make them, from the same weights.
-    key: str
+    # Reductions have the same site if the same lines of the program make them, from the same weights.
+    site: str
+    # The site has made this many before it, in the same pass.
+    use: int
+    # Its tokens are class labels.
+    has_classes: bool
     line: Line
     tokens: Tensor | int
     elements: int
@@ -89,7 +93,7 @@ class Reductions:
 
     def __init__(self, values: ValueFlow, in_backward: Callable[[Callable[..., Any]], Callable[..., Any]]) -> None:
         self._values, self._on_gradients = values, in_backward(self._note_gradients)
-        self._uses: Counter[int] = Counter()
+        self._uses: Counter[str] = Counter()
         # During a pass, this has the reductions that a gradient has reached.
         self._reached: dict[Reduction, None] | None = None
 
@@ -102,12 +106,13 @@ class Reductions:
         # A loss has a value for each token at most, and so is no image or hidden state.
         if result.dim() > 2 or not (counts := _tokens_and_divisor(op)):
             return
-        stack, weights = stack_digest(), self._values.flow_of(op.outputs[0]).connected
-        self._uses[stack] += 1
-        key = f"{op.name} {stack} {self._uses[stack]} {hash(weights)}"
+        site = f"{op.name} {stack_digest()} {hash(self._values.flow_of(op.outputs[0]).connected)}"
         has_classes = op.name in CLASS_LOSSES and not op.inputs[1].is_floating_point()
         elements = op.inputs[1 if has_classes else 0].numel()
-        reduction = Reduction(key, own_line(), counts[0], elements, counts[1], result.clone())
+        reduction = Reduction(
+            site, self._uses[site], has_classes, own_line(), counts[0], elements, counts[1], result.clone()
+        )
+        self._uses[site] += 1
         node.register_prehook(partial(self._on_gradients, reduction, 0))
         for depth, earlier in enumerate(() if is_loss(op.name) else _weighing_nodes(node), 1):
             earlier.register_hook(partial(self._on_gradients, reduction, depth))

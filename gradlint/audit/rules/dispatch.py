@@ -71,6 +71,10 @@ class StepRules:
             except Exception as error:
                 self._stop(rule, internal_failure(error))
 
+    @property
+    def has_work(self) -> bool:
+        return any(rule.has_work for rule in self._listening)
+
     def _norms(self) -> Norms:
         return self.measured.weights.gradient_norms(self.measured.weights)
 
@@ -79,8 +83,8 @@ class StepRules:
         measured = self.measured
         if measured.is_round and step > 1:
             self._publish(is_last=False)
-        if is_idle:
-            self.tell(lambda rule: rule.when_idle())
+        if is_idle and self.has_work:
+            self.tell(lambda rule: rule.when_idle() if rule.has_work else None)
         measured.step, measured.is_round, measured.is_thorough, self._passes = step, is_round, is_thorough, 0
         if measured.has_followed and not (is_checked and step % _LONGEST_MEMORY):
             measured.forget()

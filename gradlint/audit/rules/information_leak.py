@@ -92,10 +92,12 @@ class InformationLeak(Rule):
             self._waiting.append(_TapedPass(entries, names, self.measured.step, backward.stack))
         self._has_model |= bool(backward.after)
 
+    @property
+    def has_work(self) -> bool:
+        return bool(self._waiting)
+
     def when_idle(self) -> None:
         """The weights have moved on since the pass, which does no harm, and lifts layers that start at zero."""
-        if not self._waiting:
-            return
         taped, why_not = self._waiting.pop(0), ""
         try:
             with run_again(taped.entries, self.measured.memory) as rerun:

@@ -98,8 +98,13 @@ class Rule:
     def forget(self) -> None:
         """Drops what is known of the steps so far, because the next will not be checked."""
 
+    @property
+    def has_work(self) -> bool:
+        """Whether it waits for `when_idle`."""
+        return False
+
     def when_idle(self) -> None:
-        """Comes at the end of a step that has had no other checks."""
+        """Comes at the end of a step that has had no other checks, if the rule has work."""
 
     def finish(self, may_wait: bool) -> None:
         """Comes when training is over, before the last exchange with other ranks. After Ctrl-C it must not wait."""

@@ -22,6 +22,7 @@ SMALLEST_RATIO, SMALLEST_SHARE = 1.5, 0.05
 # From this factor on, it is no mere noise in the counts.
 FAILING_RATIO = 2.0
 _KEPT_STEPS = 6
+_CHUNK = "chunk"
 
 
 def _averaged_over(batches: list[Batch]) -> list[int] | None:
@@ -68,13 +69,21 @@ class TokenWeights(Rule):
             self.forget()
 
     def after_backward(self, backward: BackwardPass) -> None:
+        chunks: dict[str, list[Batch]] = defaultdict(list)
         for reduction in self._reductions.end_pass():
-            self._lines[reduction.key] = reduction.line
-            self._batches[reduction.key].append(reduction.batch())
+            key = f"{reduction.site} {reduction.use}"
+            self._lines[key] = self._lines[reduction.site] = reduction.line
+            self._batches[key].append(reduction.batch())
+            # Other losses in a loop are mostly of scales or layers, which are meant to weigh the same.
+            if reduction.has_classes:
+                chunks[reduction.site].append(reduction.batch())
+        self._names = [weight.name for weight in backward.after]
+        for site, batches in chunks.items():
+            self._judge(site, batches, _CHUNK, self.measured.step, ranks=1)
         self._passes += backward.is_followed
         if self._passes and not backward.is_followed:
             self.note = f"of a step's backward passes, only the first {self._passes} were compared"
-            self._judge_micro_batches([weight.name for weight in backward.after])
+            self._judge_micro_batches(self._names)
 
     def before_step(self, step: OptimizerStep) -> None:
         self._judge_micro_batches([weight.name for weight in step.weights if weight in step.norms])
@@ -106,9 +115,9 @@ class TokenWeights(Rule):
         )
         fix = "sum the loss over tokens, and divide by the number of tokens in the whole step"
         fix += ", on all ranks" if ranks > 1 else ""
-        # Batches of different sizes may be meant to weigh the same. Padding is not meant to set any weight.
+        # Chunks of one pass, or batches of different sizes, may be meant to weigh the same. Padding is not.
         is_padded = any(batch.tokens < batch.elements for batch in batches)
-        status: Status = "fail" if is_padded and ratio >= FAILING_RATIO else "warn"
+        status: Status = "fail" if is_padded and unit != _CHUNK and ratio >= FAILING_RATIO else "warn"
         self.report(Finding(status, "mean-of-means", self._lines[key], self._names, message, fix, step, ranks))
 
     def published(self) -> Any:

@@ -11,10 +11,8 @@ from gradlint.report import store
 
 SCRIPTS = sorted([*PROGRAMS.glob("sound/*.py"), *PROGRAMS.glob("faulty/*.py")])
 NEED_LIBRARIES = ("lightning_", "accelerate_")
-# Its mean of means is inside one backward pass, which the manual lists as out of the rule's sight.
-OUT_OF_SIGHT = "tokens_stacked_buckets"
 ON_RANKS = [script for script in SCRIPTS if script.name.startswith("ranks_")]
-ALONE = [s for s in SCRIPTS if s not in ON_RANKS and not s.name.startswith((*NEED_LIBRARIES, OUT_OF_SIGHT))]
+ALONE = [s for s in SCRIPTS if s not in ON_RANKS and not s.name.startswith(NEED_LIBRARIES)]
 
 RANK = """
 import runpy, sys
