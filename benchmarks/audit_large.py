@@ -93,7 +93,9 @@ def audited(step: Step, faults: dict[str, Fault], budget: float) -> tuple[Report
     """Trains until the first round is over. Returns the report, and the processor time of each step."""
     times: list[float] = []
     with gradlint.watch(save=False, budget=budget) as watcher:
-        while len(times) < MOST_STEPS and (not times or watcher.queue.has_retries or watcher.queue.jobs):
+        while len(times) < MOST_STEPS and (
+            not times or watcher.queue.has_retries or watcher.queue.jobs or watcher.context.rules.has_work
+        ):
             started = time.process_time()
             step(faults)
             times.append(time.process_time() - started)
