@@ -18,6 +18,7 @@ from gradlint.audit.dataflow.weights import readable
 from gradlint.call.source_location import Line, own_line, stack_digest
 from gradlint.call.tensors import node_of, tensors_among
 from gradlint.op_rules.dataflow import CLASS_LOSSES, DOT, MEANS, SUMS, WEIGHING_NODES, is_loss
+from gradlint.torch_private import view_base
 
 # Half precision rounds a gradient by up to this share.
 ROUNDING = 0.02
@@ -51,6 +52,8 @@ class Reduction:
     result: Tensor
     # For the result, and for each op before it, this has the number of elements with a gradient and their one size.
     even_gradients: dict[int, tuple[int, float]] = field(default_factory=dict)
+    # Its labels are of sequences, though they may have been flattened.
+    has_sequences: bool = False
 
     def batch(self) -> Batch:
         """The earliest op whose gradient is even has all the factors in it."""
@@ -112,6 +115,9 @@ class Reductions:
         reduction = Reduction(
             site, self._uses[site], has_classes, own_line(), counts[0], elements, counts[1], result.clone()
         )
+        if has_classes:
+            labels = op.inputs[1]
+            reduction.has_sequences = any(each is not None and each.dim() > 1 for each in (labels, view_base(labels)))
         self._uses[site] += 1
         node.register_prehook(partial(self._on_gradients, reduction, 0))
         for depth, earlier in enumerate(() if is_loss(op.name) else _weighing_nodes(node), 1):

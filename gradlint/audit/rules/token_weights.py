@@ -47,7 +47,8 @@ class TokenWeights(Rule):
     def __init__(self, measured: Measurements) -> None:
         super().__init__(measured)
         self._reductions = Reductions(measured.values, measured.in_backward)
-        self._lines: dict[str, Line] = {}
+        # For each key, this has the line of the reduction and whether its tokens are those of sequences.
+        self._places: dict[str, tuple[Line, bool]] = {}
         self._names: list[str] = []
         # For rank 0, this has the batches of the latest rounds by step and reduction.
         self._rounds: dict[int, dict[str, list[Batch]]] = {}
@@ -72,7 +73,7 @@ class TokenWeights(Rule):
         chunks: dict[str, list[Batch]] = defaultdict(list)
         for reduction in self._reductions.end_pass():
             key = f"{reduction.site} {reduction.use}"
-            self._lines[key] = self._lines[reduction.site] = reduction.line
+            self._places[key] = self._places[reduction.site] = reduction.line, reduction.has_sequences
             self._batches[key].append(reduction.batch())
             # Other losses in a loop are mostly of scales or layers, which are meant to weigh the same.
             if reduction.has_classes:
@@ -115,10 +116,11 @@ class TokenWeights(Rule):
         )
         fix = "sum the loss over tokens, and divide by the number of tokens in the whole step"
         fix += ", on all ranks" if ranks > 1 else ""
-        # Chunks of one pass, or batches of different sizes, may be meant to weigh the same. Padding is not.
-        is_padded = any(batch.tokens < batch.elements for batch in batches)
-        status: Status = "fail" if is_padded and unit != _CHUNK and ratio >= FAILING_RATIO else "warn"
-        self.report(Finding(status, "mean-of-means", self._lines[key], self._names, message, fix, step, ranks))
+        # Chunks of one pass, or batches of different sizes, may be meant to weigh the same. Lengths are an accident.
+        line, has_sequences = self._places[key]
+        is_by_length = has_sequences or any(batch.tokens < batch.elements for batch in batches)
+        status: Status = "fail" if is_by_length and unit != _CHUNK and ratio >= FAILING_RATIO else "warn"
+        self.report(Finding(status, "mean-of-means", line, self._names, message, fix, step, ranks))
 
     def published(self) -> Any:
         return {"rounds": list(self._rounds.items()), "factors": self._factors}

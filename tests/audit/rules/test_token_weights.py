@@ -59,3 +59,11 @@ def test_even_and_explicit_weights_are_silent(found, name):
 def test_a_loss_in_compiled_code_is_listed_and_does_not_pass(audit):
     report = audit(training(torch.compile(MEANS["ignore_index"], backend="eager"), (2, 16)))
     assert [result.status for result in report.results if result.op == "token-weights"] == ["skip"]
+
+
+def test_sequences_of_different_lengths_need_no_padding_to_fail(found):
+    def unpadded(logits, labels):
+        length = int((labels[0] >= 0).sum())
+        return F.cross_entropy(logits[:, :length].flatten(0, 1), labels[:, :length].contiguous().view(-1))
+
+    assert [status for status, _, _ in found(training(unpadded, (2, 16)))] == ["fail"]
