@@ -63,7 +63,8 @@ def test_an_op_that_falls_back_to_the_cpu_never_passes_for_the_device():
 
         with gradlint.watch() as audit:
             adaptive_avg_pool3d(x.sin(), 2).backward(torch.ones(1, 2, 2, 2, 2, device="standin"))
-        assert {r.op: r.status for r in audit.report.results} == {"sin": "pass", "adaptive_avg_pool3d": "skip"}
+        statuses = {r.op: r.status for r in audit.report.results if not r.is_of_step_rule}
+        assert statuses == {"sin": "pass", "adaptive_avg_pool3d": "skip"}
 
         def falling_back(*arguments, **options):
             adaptive_avg_pool3d(x.detach(), 2)

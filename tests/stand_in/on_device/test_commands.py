@@ -28,6 +28,7 @@ for step in range(2):
     tokens = torch.zeros(4096, dtype=torch.int64, device="standin")
     torch.nn.functional.dropout(head(table(tokens).float()), 0.1).square().mean().backward()
     optimizer.step()
+    optimizer.zero_grad()
 """
 
 
