@@ -7,6 +7,7 @@ from enum import IntEnum
 
 import torch
 from torch import Tensor
+from torch.optim import Optimizer
 
 
 class NonFinite(IntEnum):
@@ -52,6 +53,10 @@ def plain(tensor: Tensor) -> Tensor:
         tensor = tensor.trigger_wait() if hasattr(tensor, "trigger_wait") else tensor
     is_complex = tensor.is_complex() and tensor.layout == torch.strided
     return torch.view_as_real(tensor.detach().resolve_conj()) if is_complex else tensor
+
+
+def parameters_of(optimizer: Optimizer) -> list[Tensor]:
+    return [param for group in optimizer.param_groups for param in group["params"]]
 
 
 def has_memory(tensor: Tensor) -> bool:

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import time
 from collections import Counter, defaultdict
-from collections.abc import Callable, Hashable
+from collections.abc import Callable, Hashable, Iterable
 
 from gradlint.audit.coverage.call_site import CallSite, Job
 from gradlint.audit.coverage.weights import WeightPaths
@@ -20,6 +20,16 @@ _MOST_SIBLINGS = 16
 def _label(site: CallSite) -> str:
     where = site.location.module or site.location.source
     return site.op + (f" in {where}" if where else "") + (" (ignored)" if site.is_ignored else "")
+
+
+def with_distinct_ids(results: Iterable[Result]) -> list[Result]:
+    """Numbers each result whose id an earlier one has."""
+    counts, distinct = Counter[str](), []
+    for result in results:
+        counts[result.id] += 1
+        numbered = f"{result.id}/{counts[result.id]}"
+        distinct.append(result if counts[result.id] == 1 else result.model_copy(update={"id": numbered}))
+    return distinct
 
 
 class CheckQueue:
@@ -154,13 +164,8 @@ class CheckQueue:
 
     def results(self) -> tuple[Result, ...]:
         """Returns each site's result. Sites that differ only in what an id omits, such as strides, are numbered."""
-        counts, results = Counter[str](), []
         gaps = {site for site in self._unjudged_sites() if not site.is_ignored}
-        for site in self.sites.values():
-            result = site.result(unjudged=site in gaps)
-            counts[result.id] += 1
-            numbered = f"{result.id}/{counts[result.id]}"
-            results.append(result if counts[result.id] == 1 else result.model_copy(update={"id": numbered}))
+        results = with_distinct_ids(site.result(unjudged=site in gaps) for site in self.sites.values())
         if unjudged := sum(site.unjudged_uses for site in self.sites.values()):
             reason = f"{unjudged:,} more, as in identical layers, are like a call that was checked, but were not judged"
             reason += " on their own values; --at STEP judges all that a step makes"

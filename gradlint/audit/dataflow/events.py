@@ -25,7 +25,7 @@ class Op:
     function_node: Any = None
 
     def __init__(self, name: str, args: Any, kwargs: Any, result: Any) -> None:
-        self.name, self.args, self.kwargs, self.result = name, args, kwargs, result
+        self.name, self.args, self.kwargs = name, args, kwargs
         self.inputs = tensors_among(args) + tensors_among(kwargs)
         self.is_in_place = name.endswith("_") or name == "setitem" or kwargs.get("inplace") is True
         self.outputs = tensors_among(args[0] if self.is_in_place and args else result)
@@ -74,7 +74,3 @@ class OptimizerStep:
     line: Line
     # These are the norms of the gradients of all weights, and not only of the optimizer's.
     norms: Norms
-
-    @cached_property
-    def mask(self) -> int:
-        return sum({weight.bit for weight in self.weights})

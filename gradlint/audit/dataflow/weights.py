@@ -15,7 +15,7 @@ from torch.nn.parameter import is_lazy
 from torch.optim import Optimizer
 from torch.utils.weak import WeakIdKeyDictionary
 
-from gradlint.audit.capture.tensors import has_memory, is_plain, local_shard, plain
+from gradlint.audit.capture.tensors import has_memory, is_plain, local_shard, parameters_of, plain
 from gradlint.call.source_location import Line, own_line, running_modules, variable_name
 from gradlint.call.tensors import node_of
 from gradlint.torch_private import tensor_slots, uncompiled
@@ -58,10 +58,6 @@ def readable(tensor: Tensor | None) -> Tensor | None:
     """Returns the values that this rank holds of a tensor, or None if it holds none that can be read."""
     values = None if tensor is None else plain(tensor)
     return values.detach() if values is not None and is_plain(values) and has_memory(values) else None
-
-
-def parameters_of(optimizer: Optimizer) -> list[Tensor]:
-    return [param for group in optimizer.param_groups for param in group["params"]]
 
 
 def live_instances(kind: type[T]) -> list[T]:

@@ -16,7 +16,7 @@ from torch.optim import Optimizer
 from torch.optim.optimizer import register_optimizer_step_post_hook, register_optimizer_step_pre_hook
 from torch.utils.weak import WeakIdKeyDictionary
 
-from gradlint.audit.capture.tensors import is_plain
+from gradlint.audit.capture.tensors import is_plain, parameters_of
 from gradlint.audit.dataflow.events import BackwardPass
 from gradlint.audit.hooks.call_hooks import CallHooks
 from gradlint.audit.hooks.optional import install_optional
@@ -38,7 +38,7 @@ _eager: Callable[..., Any] = torch.compiler.disable
 class _OptimizerHistory:
     def __init__(self, optimizer: Optimizer) -> None:
         self.steps = 0
-        self.weight_ids = frozenset(id(param) for group in optimizer.param_groups for param in group["params"])
+        self.weight_ids = frozenset(map(id, parameters_of(optimizer)))
         self.lost_updates = LostUpdates(optimizer)
 
 

@@ -12,7 +12,7 @@ from torch import Tensor
 from torch.optim import Optimizer
 from torch.utils.weak import WeakIdKeyDictionary
 
-from gradlint.audit.capture.tensors import is_plain, local_shard
+from gradlint.audit.capture.tensors import is_plain, local_shard, parameters_of
 from gradlint.audit.coverage.call_site import CallSite, Job
 from gradlint.audit.nan.findings import NanFindings, NonFiniteLoss
 from gradlint.audit.nan.origin import Origin
@@ -31,12 +31,10 @@ SUSPICIOUS_OVERFLOWS = 2
 COLLAPSED_SCALE = 1.0
 
 
-def _params(optimizer: Optimizer) -> list[Tensor]:
-    return [param for group in optimizer.param_groups for param in group["params"]]
-
-
 def _sampled_params(optimizer: Optimizer) -> list[Tensor]:
-    trained = [param for param in _params(optimizer) if param.grad is not None and is_plain(local_shard(param.grad))]
+    trained = [
+        param for param in parameters_of(optimizer) if param.grad is not None and is_plain(local_shard(param.grad))
+    ]
     small = [param for param in trained if param.numel() <= SAMPLED_ELEMENTS] or trained[:1]
     return small[:: len(small) // SAMPLED_PARAMS + 1]
 
@@ -97,7 +95,7 @@ class NanMonitor:
             values = [local_shard(gradient).sum(dtype=torch.float32) for gradient in sampled]
         self._add_readings(values, is_loss=False)
         if self.findings.loss:
-            gradients = (param.grad for param in _params(optimizer))
+            gradients = (param.grad for param in parameters_of(optimizer))
             self._measure(gradients, "every gradient of the optimizer's step was finite, so it reached no weight")
 
     def _measure(self, tensors: Iterable[Tensor | None], effect_if_finite: str) -> None:
@@ -134,7 +132,9 @@ class NanMonitor:
             self._take(late, late=True)
             # The gradients of those steps are gone, but a NaN or Inf that reached a weight is still there.
             if self.findings.loss and self.findings.loss.step < first_open_step:
-                weights = (param for optimizer in self._samples for param in _params(optimizer) if param.requires_grad)
+                weights = (
+                    param for optimizer in self._samples for param in parameters_of(optimizer) if param.requires_grad
+                )
                 self._measure(weights, "every weight was still finite afterwards")
                 self.findings.settle_loss()
         self._take(readings[len(late) :], late=False)

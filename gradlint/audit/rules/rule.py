@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-from collections import Counter
 from collections.abc import Sequence
 from dataclasses import dataclass
 from typing import Any, ClassVar
@@ -10,6 +9,7 @@ from typing import Any, ClassVar
 from torch import Tensor
 from torch.optim import Optimizer
 
+from gradlint.audit.coverage.queue import with_distinct_ids
 from gradlint.audit.dataflow.events import BackwardPass, Op, OptimizerStep
 from gradlint.audit.dataflow.measurements import Measurements
 from gradlint.call.source_location import Line
@@ -122,12 +122,7 @@ class Rule:
             self.found[finding.kind, finding.line] = finding
 
     def results(self) -> list[Result]:
-        results, uses = [], Counter[str]()
-        for finding in self.found.values():
-            result = finding.result(str(self.name))
-            uses[result.id] += 1
-            numbered = result.model_copy(update={"id": f"{result.id}/{uses[result.id]}"})
-            results.append(result if uses[result.id] == 1 else numbered)
+        results = with_distinct_ids(finding.result(str(self.name)) for finding in self.found.values())
         if self.obstacle or (self.has_examined and not results):
             summary = Result(
                 id=f"{STEP_RULES}/{self.name}",

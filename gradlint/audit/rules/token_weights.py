@@ -72,12 +72,12 @@ class TokenWeights(Rule):
     def after_backward(self, backward: BackwardPass) -> None:
         chunks: dict[str, list[Batch]] = defaultdict(list)
         for reduction in self._reductions.end_pass():
-            key = f"{reduction.site} {reduction.use}"
+            key, batch = f"{reduction.site} {reduction.use}", reduction.batch()
             self._places[key] = self._places[reduction.site] = reduction.line, reduction.has_sequences
-            self._batches[key].append(reduction.batch())
+            self._batches[key].append(batch)
             # Other losses in a loop are mostly of scales or layers, which are meant to weigh the same.
             if reduction.has_classes:
-                chunks[reduction.site].append(reduction.batch())
+                chunks[reduction.site].append(batch)
         self._names = [weight.name for weight in backward.after]
         for site, batches in chunks.items():
             self._judge(site, batches, _CHUNK, self.measured.step, ranks=1)
