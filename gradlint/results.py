@@ -230,6 +230,9 @@ class Result(Case):
     reference_device: str | None = Field(None, description="Where the float64 reference ran.")
     control: Status | None = Field(None, description="The status of the fixed kernel on the same case and device.")
     cure: str | None = Field(None, description="The name for gradlint.patch() that cures this finding.")
+    change: str | None = Field(None, description="The same cure, as a line that users could put in their own code.")
+    stock: str | None = Field(None, description="The known kind of finding of stock torch that this is, if any.")
+    on_cpu: Status | None = Field(None, description="For a finding on an accelerator, the case's status on the CPU.")
     onset: Onset | None = None
     known_issue: KnownIssue | None = None
     call: CallRecord | None = None

@@ -87,9 +87,39 @@ def unregister(library: torch.library.Library) -> None:
     library._destroy()
 
 
-def torchs_autograd_kernel(op: Any, *arguments: Any) -> Any:
-    """Calls an aten op's own autograd kernel, from a kernel that overrides it for one backend."""
-    return op._op_dk(torch._C.DispatchKey.Autograd, *arguments)
+def _has_kernel(op: Any, key: str) -> bool:
+    return torch._C._dispatch_has_kernel(op.name()) and torch._C._dispatch_has_kernel_for_dispatch_key(op.name(), key)
+
+
+@cache
+def _own_autograd_key(op: Any) -> Any:
+    """Returns the dispatch key of the op's derivative formula, or else of its composition from other ops, or None."""
+    keys = (key for key in ("Autograd", "CompositeImplicitAutograd") if _has_kernel(op, key))
+    return next((getattr(torch._C.DispatchKey, key) for key in keys), None)
+
+
+def torchs_autograd_kernel(op: Any, *arguments: Any, **keywords: Any) -> Any:
+    """Calls an op's own autograd kernel, from a kernel that overrides it for one backend."""
+    return op._op_dk(_own_autograd_key(op), *arguments, **keywords)
+
+
+def differentiable_overloads(namespace: str, name: str) -> list[Any]:
+    """Returns the overloads of an op that autograd handles and that take no `out` tensor."""
+    packet = getattr(getattr(torch.ops, namespace, None), name, None)
+    if not isinstance(packet, torch._ops.OpOverloadPacket):
+        return []
+    overloads = (getattr(packet, overload) for overload in packet.overloads())
+    return [op for op in overloads if _own_autograd_key(op) and not any(a.is_out for a in op._schema.arguments)]
+
+
+def autograd_key(device_type: str) -> str:
+    """Returns the dispatch key of a device's autograd kernels. Raises RuntimeError for an unknown device."""
+    return f"Autograd{torch._C._dispatch_key_for_device(device_type)}"
+
+
+def decomposition_of(op: Any) -> Any:
+    """Returns the formula in simpler ops that torch's compiler has for an overload, or None."""
+    return import_module("torch._decomp").decomposition_table.get(op)
 
 
 def is_forward_mode() -> bool:
@@ -280,6 +310,13 @@ Given = dict[str, Any]
 def by_name(op: Any, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Given:
     """Returns an aten op's arguments by the names in its schema. Those left at their defaults are missing."""
     return dict(zip(argument_names(op), args, strict=False)) | kwargs
+
+
+def split_arguments(op: Any, given: Given) -> tuple[list[Any], Given]:
+    """Undoes `by_name`."""
+    by_keyword = {argument.name for argument in op._schema.arguments if argument.kwarg_only}
+    args = [value for name, value in given.items() if name not in by_keyword]
+    return args, {name: value for name, value in given.items() if name in by_keyword}
 
 
 def in_backward() -> bool:

@@ -24,13 +24,13 @@ from gradlint.call.isolation import Refused, ReplayGuard, isolated
 from gradlint.call.tensors import drawn_grad_output
 from gradlint.device.backends import backend_of
 from gradlint.errors import Unsupported, first_line
-from gradlint.fixes.cure import is_cured
+from gradlint.fixes.cure import find_cure
 from gradlint.fixes.overrides import OVERRIDES
 from gradlint.op_rules.random_ops import HIDDEN_DROPOUT
 from gradlint.op_rules.splitting import COMPOSITES
 from gradlint.oracle.judge import Verdict, judge
 from gradlint.report import store
-from gradlint.results import FINDINGS
+from gradlint.results import FINDINGS, Cause
 
 _REDISTRIBUTED = "DTensor redistributes its tensors, so it was run again on this rank's shards and judged on that"
 
@@ -138,14 +138,15 @@ def skip_reason(capture: Capture, scaled: bool, is_last_attempt: bool) -> str:
     return ""
 
 
-def advice(capture: Capture, settings: Settings) -> dict[str, Any]:
+def advice(capture: Capture, cause: Cause | None, settings: Settings) -> dict[str, Any]:
     """Returns what a finding needs beside its verdict: the patch that cures it, and the call, for a reproducer."""
     invocation, found = capture.call, dict[str, Any]()
     if invocation.kind != "torch" or invocation.complex_inputs or not fits_whole(capture, settings.half_memory):
         return found
     call, observed = call_of(capture)
-    if invocation.name in OVERRIDES and is_cured(call, invocation.name):
-        found |= {"control": "pass", "cure": invocation.name}
+    found |= find_cure(call, observed, cause, invocation.name if invocation.name in OVERRIDES else None)
+    if found.get("cure") == invocation.name:
+        found["control"] = "pass"
     is_op = hasattr(invocation.fn, "overloads") or hasattr(invocation.fn, "tags")
     if function := f"torch.ops.{invocation.fn}" if is_op else torch.overrides.resolve_name(invocation.fn):
         path = store.FOLDER / f"tensors-{uuid4().hex[:12]}.pt" if settings.save_tensors else None
@@ -198,4 +199,4 @@ def check(capture: Capture, settings: Settings) -> dict[str, Any]:
             verdict = again("it was right on this step, and wrong when it was run again with NaN in new memory")
         if verdict.status != "skip":
             verdict = verdict.after_fallback(_fallbacks(capture, memory))
-        return verdict.fields() | (advice(capture, settings) if verdict.status in FINDINGS else {})
+        return verdict.fields() | (advice(capture, verdict.cause, settings) if verdict.status in FINDINGS else {})

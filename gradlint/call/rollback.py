@@ -26,7 +26,7 @@ from gradlint.torch_private import (
 )
 
 # Batch norm changes these arguments, though its schema does not say so.
-_WRITTEN_UNDECLARED = ("running_mean", "running_var")
+WRITTEN_UNDECLARED = ("running_mean", "running_var")
 _REACHES_WEIGHTS = "it reaches trainable tensors other than through its arguments, so it cannot run on copies"
 
 
@@ -79,7 +79,7 @@ class Rollback(EagerDispatchMode):
     def _save_written(self, op: Any, args: Any, kwargs: Any) -> None:
         if hasattr(op, "tags"):
             given = by_name(op, args, kwargs)
-            for tensor in tensors_among([given.get(name) for name in (*written_arguments(op), *_WRITTEN_UNDECLARED)]):
+            for tensor in tensors_among([given.get(name) for name in (*written_arguments(op), *WRITTEN_UNDECLARED)]):
                 self._save(tensor)
 
     def __torch_dispatch__(self, op: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:

@@ -143,3 +143,19 @@ def drawn_grad_output(name: str, output: Tensor) -> Tensor:
         return torch.where(uniform < 0.25, -0.25 - 2 * uniform, 0.25 + (uniform - 0.25) * 2 / 3).to(output.dtype)
 
     return tiled_random(output, generator_for(f"grad_{name}"), spread)
+
+
+def has_standard_strides(tensor: Tensor) -> bool:
+    """Returns whether a tensor is laid out as a new one is, even along a dimension of length 1, and has no offset."""
+    if tensor.layout != torch.strided:
+        return True
+    expected = 1
+    for size, stride in zip(reversed(tensor.shape), reversed(tensor.stride()), strict=True):
+        if stride != expected:
+            return False
+        expected *= max(size, 1)
+    return not tensor.storage_offset()
+
+
+def with_standard_strides(tensor: Tensor) -> Tensor:
+    return tensor.clone(memory_format=torch.contiguous_format)

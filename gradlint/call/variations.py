@@ -11,7 +11,7 @@ from torch import Tensor
 
 from gradlint.call.call import Call, Run
 from gradlint.call.replay import Named
-from gradlint.call.tensors import generator_for, strided_copy, tiled_random
+from gradlint.call.tensors import generator_for, has_standard_strides, strided_copy, tiled_random, with_standard_strides
 from gradlint.torch_private import eagerly
 
 
@@ -29,13 +29,9 @@ def _with_tensors(call: Call, run: Run, change: Callable[[Tensor], Tensor]) -> C
 
 def contiguous(call: Call, run: Run) -> Call | None:
     """Gives every tensor the standard strides, even along a dimension of length 1, and aligned memory."""
-
-    def is_standard(tensor: Tensor) -> bool:
-        return not tensor.storage_offset() and tensor.stride() == torch.empty(tensor.shape, device="meta").stride()
-
-    if all(map(is_standard, (*call.inputs.values(), *run.grad_outputs.values()))):
+    if all(map(has_standard_strides, (*call.inputs.values(), *run.grad_outputs.values()))):
         return None
-    return _with_tensors(call, run, lambda tensor: tensor.new_empty(tensor.shape).copy_(tensor))
+    return _with_tensors(call, run, with_standard_strides)
 
 
 def in_float32(call: Call, run: Run) -> Call | None:

@@ -17,6 +17,7 @@ from pydantic_core import PydanticSerializationError, from_json
 
 from gradlint import files
 from gradlint.errors import InputError
+from gradlint.report import cures
 from gradlint.report.display import Report
 
 VERSION: int = Report.model_fields["schema_version"].default
@@ -94,6 +95,7 @@ def save(report: Report) -> Path:
         files.write(FOLDER / ".gitignore", "*\n")
     path = FOLDER / f"run-{datetime.now(timezone.utc):%Y%m%dT%H%M%S.%f}-{os.getpid()}-{next(_save_numbers):04}.json"
     files.write(path, report.model_dump_json())
+    cures.save(FOLDER, report.environment.torch, report.results)
     _prune(path)
     return path
 

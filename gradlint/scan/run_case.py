@@ -18,7 +18,7 @@ from gradlint.device.flags import has_autocast, without_tf32
 from gradlint.device.refusals import refusal
 from gradlint.device.runtime import supported_dtype
 from gradlint.errors import Unsupported, first_line
-from gradlint.fixes.cure import is_cured
+from gradlint.fixes.cure import find_cure
 from gradlint.oracle.judge import Verdict, judge
 from gradlint.oracle.reference.runs import Reference, reference_for
 from gradlint.results import FINDINGS, STATUSES, Case, Cause, Result
@@ -84,7 +84,14 @@ def _judged(case: Case, device: torch.device) -> dict[str, Any]:
 
     # The other ranks go on after the first run, so a case with several cannot be run again.
     call = replace(shared.values.call(workload), context=prepared, may_rerun=case.ranks == 1)
-    runs = [call.run() for _ in range(workload.repeats)]
+    may_be_cured = call.may_rerun and not case.fault
+    try:
+        runs = [call.run() for _ in range(workload.repeats)]
+    except Exception as error:
+        fields = _after_exception(error)
+        if fields["status"] == "error" and may_be_cured:
+            fields |= find_cure(call, None, Cause.RAISED, probe.cure)
+        return fields
     if case.ranks > 1 and torch.distributed.get_rank() != 0:
         return {"status": "pass"}  # it ran to the end; rank 0 judges what the ranks computed
 
@@ -109,9 +116,15 @@ def _judged(case: Case, device: torch.device) -> dict[str, Any]:
             shared.control = _control(fixed, shared.reference)
         if shared.control is not None:
             fields = _beside(verdict, shared.control, device)
-        if verdict.status in FINDINGS and probe.cure and not case.fault and call.may_rerun:
-            fields["cure"] = probe.cure if is_cured(call, probe.cure, shared.reference) else None
+        if verdict.status in FINDINGS and may_be_cured:
+            fields |= find_cure(call, runs[0], verdict.cause, probe.cure, shared.reference)
     return fields
+
+
+def _after_exception(error: Exception) -> dict[str, Any]:
+    if reason := str(error) if isinstance(error, Unsupported) else refusal(error):
+        return {"status": "skip", "message": reason}
+    return {"status": "error", "cause": Cause.RAISED, "message": first_line(error)}
 
 
 def _control(fixed: Call, reference: Reference) -> Verdict:
@@ -141,11 +154,6 @@ def examine(case: Case, device: torch.device) -> Result:
         # The oracle reads the TF32 flags, so they must stay as they were in the run.
         with without_tf32() if "tf32" in case.axes else nullcontext():
             fields = _judged(case, device)
-    except Unsupported as error:
-        fields = {"status": "skip", "message": str(error)}
     except Exception as error:
-        if reason := refusal(error):
-            fields = {"status": "skip", "message": reason}
-        else:
-            fields = {"status": "error", "cause": Cause.RAISED, "message": first_line(error)}
+        fields = _after_exception(error)
     return Result(**{**dict(case), **fields}, seconds=round(time.perf_counter() - started, 6))

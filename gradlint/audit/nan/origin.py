@@ -42,7 +42,7 @@ class Origin:
             verdict = verdict_on_whole(self.capture, settings.half_memory)
         if any(tensor.nan or tensor.inf for tensor in (*verdict.gradients, *verdict.outputs)):
             message = f"{verdict.message}, so the kernel is at fault"
-            return verdict.fields() | {"message": message} | advice(self.capture, settings)
+            return verdict.fields() | {"message": message} | advice(self.capture, verdict.cause, settings)
         if verdict.message == OUT_OF_RANGE:
             return {"cause": Cause.OUT_OF_RANGE, "message": f"{OUT_OF_RANGE}, so the kernel is not at fault"}
         if not verdict.route:
