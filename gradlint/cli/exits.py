@@ -7,7 +7,8 @@ from enum import Enum, IntEnum
 from typing import NamedTuple
 
 from gradlint.report.baseline.compare import Changes
-from gradlint.results import FAILURES, FINDINGS, ReportRecord, Status
+from gradlint.report.stock.labels import labelled
+from gradlint.results import FAILURES, FINDINGS, ReportRecord, Result, Status
 
 
 class ExitStatus(IntEnum):
@@ -21,10 +22,11 @@ class ExitStatus(IntEnum):
 class FailOn(str, Enum):
     warn = "warn"
     fail = "fail"
+    new = "new"
     never = "never"
 
     def trips(self, statuses: Collection[Status]) -> bool:
-        failing = {"warn": FINDINGS, "fail": FAILURES, "never": ()}[self.value]
+        failing = {"warn": FINDINGS, "fail": FAILURES, "new": FINDINGS, "never": ()}[self.value]
         return any(status in statuses for status in failing)
 
 
@@ -48,9 +50,21 @@ def outcome_of(statuses: Collection[Status], partial: bool, fail_on: FailOn) -> 
     return Outcome(ExitStatus.OK, "--fail-on never" if FailOn.fail.trips(statuses) else "no case failed")
 
 
+def _identity(result: Result) -> tuple[object, ...]:
+    return result.id, result.seed, result.threads, result.rank
+
+
 def outcome(report: ReportRecord, fail_on: FailOn, changes: Changes | None = None) -> Outcome:
     """With `changes` from an earlier report, only new and worse findings count, and then cases that now skip."""
     plain = outcome_of({result.status for result in report.results}, report.partial, fail_on)
+    known = set()
+    if fail_on is FailOn.new and plain.status == ExitStatus.FINDINGS:
+        findings = labelled(report).findings
+        known = {_identity(result) for result in findings if result.stock}
+        has_new = any(not result.stock for result in findings)
+        plain = (
+            Outcome(ExitStatus.FINDINGS, "a finding is new") if has_new else Outcome(ExitStatus.OK, "nothing is new")
+        )
     # An audit that saw calls and could judge none has left them unjudged, like any other.
     gap = report.coverage.gap if report.coverage and fail_on != FailOn.never else None
     # A baseline accepts the skips that it has itself.
@@ -62,7 +76,7 @@ def outcome(report: ReportRecord, fail_on: FailOn, changes: Changes | None = Non
         return Outcome(ExitStatus.UNJUDGED, "no case failed, but some could not be run")
     if changes is None or plain.status in (ExitStatus.INTERRUPTED, ExitStatus.BAD_INPUT):
         return plain
-    statuses = {regression.status for regression in changes.regressions}
+    statuses = {regression.status for regression in changes.regressions if _identity(regression.result) not in known}
     if fail_on.trips(statuses):
         return Outcome(ExitStatus.FINDINGS, "new or worse findings")
     if changes.newly_skipped:

@@ -25,7 +25,11 @@ Axes = Annotated[list[str] | None, Option(metavar="A,..", help="none, eager, all
 Seed = Annotated[str | None, Option(metavar="N", help="The seed that inputs are drawn from. [default: 0]")]
 Seeds = Annotated[str | None, Option(metavar="COUNT", help="Run each case on this many seeds, from --seed up.")]
 Timeout = Annotated[str | None, Option(metavar="SECONDS", help="The time limit for one case.")]
-Threshold = Annotated[FailOn, Option(case_sensitive=False, help="The mildest finding that gives exit status 1.")]
+_THRESHOLD = "The mildest finding that gives exit status 1"
+Threshold = Annotated[
+    FailOn, Option(case_sensitive=False, help=f"{_THRESHOLD}; or new, for any that stock torch is not known to have.")
+]
+AuditThreshold = Annotated[FailOn, Option(case_sensitive=False, metavar="<warn|fail|never>", help=f"{_THRESHOLD}.")]
 Json = Annotated[bool, Option("--json", help="Print JSON in place of the table.")]
 Verbose = Annotated[
     int, Option("--verbose", "-v", count=True, show_default=False, help="Show every case; twice, every tensor.")

@@ -70,14 +70,16 @@ def run(
         Path | None, Option(metavar="FILE", help="A Python file whose REFERENCES has formulas for Functions.")
     ] = None,
     baseline: options.Baseline = None,
-    fix: Annotated[bool, Option("--fix", help="Run the script on the fixed kernels.")] = False,
+    fix: Annotated[bool, Option("--fix", help="Run the script with the fixed kernels and the known cures.")] = False,
     save_tensors: Annotated[bool, Option("--save-tensors", help="Save the tensors behind each finding.")] = False,
-    fail_on: options.Threshold = FailOn.fail,
+    fail_on: options.AuditThreshold = FailOn.fail,
     verbose: options.Verbose = 0,
 ) -> None:
     """Audit a training script: check the ops and optimizer steps that it runs, on its own tensors."""
     from gradlint.audit.processes.main_process import MainProcess
 
+    if fail_on is FailOn.new:
+        raise InputError("--fail-on new is for scans; to accept the findings of an earlier audit, use --baseline")
     ignored = tuple(values.split(ignore)) if ignore else ()
     formulas = references and references.absolute()
     settings = Settings(every, tuple(at or ()), budget, memory, ignored, save_tensors, steps, references_file=formulas)

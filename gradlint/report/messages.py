@@ -7,11 +7,14 @@ from collections.abc import Sequence
 from math import inf
 from typing import NamedTuple
 
-from gradlint.report import summary
+from gradlint.report import conditions, cures, summary
+from gradlint.report.cause_advice import CAUSES
+from gradlint.report.stock.labels import novelty
 from gradlint.report.summary import Group
 from gradlint.report.wording import count, error, listed, printable, share, shell, stated, stopped, verdict
-from gradlint.results import Kind, ReportRecord, Result
+from gradlint.results import FINDINGS, Cause, Environment, Kind, ReportRecord, Result
 
+_MOST_CONDITIONS = 3
 # Where the fault lies, by the status of the control, which is the fixed kernel on the same case.
 _BLAME = {
     "pass": "The fixed kernel passes, so the fault is in the library.",
@@ -33,10 +36,12 @@ def trigger(result: Result) -> str:
     return result.module or ", ".join(result.conditions)
 
 
-def onset(result: Result) -> str:
-    if not (result.onset and result.onset.trigger):
+def onset(group: Group) -> str:
+    """The search tried only the simplest case, so the sentence speaks of that one, and not of the group."""
+    found = group.simplest.onset
+    if not (found and found.trigger):
         return ""
-    return f"It shows {result.onset.trigger}{'' if result.onset.complete else ', as far as there was time to look'}."
+    return f"{'It shows' if len(group.results) == 1 else 'That case shows it'} {found.trigger}."
 
 
 def known(result: Result) -> str:
@@ -50,9 +55,37 @@ def blame(result: Result) -> str:
     return "" if result.fault else _BLAME.get(result.control or "", "")
 
 
-def cure(*results: Result) -> str:
-    names = summary.distinct(result.cure for result in results if not result.fault)
-    return f"Cure: gradlint.patch({', '.join(map(json.dumps, names))})." if names else ""
+def cure(group: Group) -> str:
+    """Gives a cure that worked, preferably on the simplest case, and the same change in the user's own code."""
+    cured = [result for result in (group.simplest, *group.results) if result.cure and not result.fault]
+    if not cured:
+        return ""
+    name, change, number = str(cured[0].cure), cured[0].change, sum(bool(result.cure) for result in group.results)
+    text = f"Cure: gradlint.patch({json.dumps(name)}) runs it {cures.in_words(name)}"
+    text += "." if number == len(group.results) else f"; {number:,} of these cases have a cure."
+    return f"{text} Or in your own code: `{change}`" if change else text
+
+
+def remedy(group: Group) -> str:
+    """Says what to change where no cure was shown to work, unless a known issue says so."""
+    first = group.simplest
+    if first.fault or first.kind is not Kind.CASE or any(result.cure or result.known_issue for result in group.results):
+        return ""
+    return CAUSES[Cause(first.cause)][1] if first.cause in set(Cause) else ""
+
+
+def on_cpu(findings: Sequence[Result]) -> str:
+    """Says whether the CPU has these findings of an accelerator too."""
+    only_here = sum(result.on_cpu == "pass" for result in findings)
+    there_too = sum(result.on_cpu in FINDINGS for result in findings)
+    if only_here and there_too:
+        return f"It shows on this device only in {count(only_here, 'case')}, and on the CPU too in {there_too:,}."
+    return f"It shows on {'this device only' if only_here else 'the CPU too'}." if only_here or there_too else ""
+
+
+def _labels(group: Group, environment: Environment) -> list[str]:
+    known = "Stock torch is known to have this." if group.is_known else novelty(group.simplest, environment)
+    return [known, on_cpu(group.results)]
 
 
 def headline(group: Group) -> str:
@@ -60,13 +93,13 @@ def headline(group: Group) -> str:
 
 
 def _place(group: Group) -> str:
-    """Names the module, source line, rank and conditions of the group's simplest case."""
+    """Names the module, source line and rank of the group's simplest case."""
     first = group.simplest
     modules = summary.distinct(result.module for result in (first, *group.results))
     places = [f"in module {listed(modules, 3)}"] if modules else []
     places += [f"at {first.source}"] if first.source else []
     places += [f"on rank {first.rank}" + (f" ({first.host})" if first.host else "")] if first.rank is not None else []
-    return " ".join(places + ([f"with {', '.join(first.conditions)}"] if first.conditions else []))
+    return " ".join(places)
 
 
 def _at_worst(group: Group) -> str:
@@ -78,16 +111,24 @@ def _at_worst(group: Group) -> str:
     return f"The error reaches {size}."
 
 
-def sentence(group: Group) -> str:
-    """Says what was found, under which conditions, where the fault lies and what cures it."""
+def sentence(group: Group, environment: Environment | None = None) -> str:
+    """Says what was found, under which conditions, where the fault lies and what cures it.
+
+    With the `environment` of a labelled scan, it also says whether the finding is known.
+    """
     first, text = group.simplest, headline(group)
     if first.is_of_step_rule:
         return stopped(f"{first.op} {_place(group)}: {first.message}")
     if group.judged > 1:
         text += f", in {len(group.results):,} of {count(group.judged, 'case')}"
-    found = ": ".join(filter(None, (_place(group), first.message.strip())))
-    parts = [text, stated(found), _at_worst(group), onset(first), blame(first), cure(first)]
-    parts += summary.distinct(map(known, (first, *group.results)))[:2]
+    is_single = len(group.results) == 1
+    if phrases := conditions.shared(group.results)[:_MOST_CONDITIONS]:
+        text += f", {'with' if is_single else 'all with'} {' and '.join(phrases)}"
+    is_one_of_many = first.kind is Kind.CASE and bool(first.message) and not is_single
+    place = _place(group) or ("in the simplest" if is_one_of_many else "")
+    found = ": ".join(filter(None, (place, first.message.strip())))
+    parts = [text, stated(found), onset(group), _at_worst(group), *(_labels(group, environment) if environment else ())]
+    parts += [blame(first), cure(group), remedy(group), *summary.distinct(map(known, (first, *group.results)))[:2]]
     return " ".join(stopped(part) for part in parts if part)
 
 

@@ -72,6 +72,11 @@ class Group:
         return self.simplest.status
 
     @property
+    def is_known(self) -> bool:
+        """Whether stock torch is known to have these findings."""
+        return self.results[0].stock is not None
+
+    @property
     def cause(self) -> str:
         if self.simplest.is_of_step_rule:
             return "step rule"
@@ -86,16 +91,18 @@ class Group:
         return distinct(result.dtype for result in (self.simplest, *self.results))
 
 
-def _group_key(finding: Result) -> tuple[str, str | None, bool]:
+def _group_key(finding: Result) -> tuple[str, str | None, bool, bool]:
     """Each finding of a step rule is another fault, on a line of its own."""
-    return subject(finding), finding.id if finding.is_of_step_rule else finding.cause, finding.status == "error"
+    fault = finding.id if finding.is_of_step_rule else finding.cause
+    return subject(finding), fault, finding.status == "error", finding.stock is None
 
 
 def groups(results: Sequence[Result]) -> list[Group]:
-    """Groups the findings by probe and cause. The worst come first, and ties keep the order of the run."""
+    """Groups the findings by probe and cause. New ones come first, then the worst, and ties keep the run's order."""
     judged = Counter(subject(result) for result in results if result.status != "skip")
     found = grouped((result for result in results if result.is_finding), _group_key)
-    return sorted((Group(g, judged[key[0]]) for key, g in found.items()), key=lambda g: STATUSES.index(g.status))
+    every = (Group(results, judged[key[0]]) for key, results in found.items())
+    return sorted(every, key=lambda group: (group.is_known, STATUSES.index(group.status)))
 
 
 def skips(results: Iterable[Result]) -> dict[str, list[Result]]:

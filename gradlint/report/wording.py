@@ -46,6 +46,19 @@ def error(value: float | None) -> str:
     return f"{value:.3g}" if value == 0 or 0.1 <= value < 999 else _exponent(value)
 
 
+def percent(value: float | None) -> str:
+    """Returns a relative error in at most six characters, as a percentage or as a multiple."""
+    if value is None:
+        return "-"
+    if value >= 9.995:
+        return f"{value:.0f}x" if value < 999 else f"{value:.0e}x".replace("e+0", "e").replace("e+", "e")
+    return f"{100 * value:.0f}%" if value >= 0.0995 else f"{100 * value:.2g}%" if value >= 1e-4 else "<0.01%"
+
+
+def rounded_count(number: int) -> str:
+    return str(number) if number < 1000 else f"{number // 1000}k" if number < 10**6 else f"{number // 10**6}M"
+
+
 def share(value: float | None) -> str:
     """Returns a share as a percentage. Only the whole is shown as 100%."""
     if value is None:

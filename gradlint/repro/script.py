@@ -19,6 +19,7 @@ from gradlint.call.workload import Input, Workload
 from gradlint.device.backends import PACKAGES, row_named
 from gradlint.errors import InputError
 from gradlint.report import known_issues, messages, wording
+from gradlint.report.summary import Group
 from gradlint.repro import harness, known_values
 from gradlint.repro.declarations import declared_call
 from gradlint.repro.source import Listing, block, function, module_of
@@ -48,7 +49,7 @@ def header(result: Result, environment: Environment, remarks: Sequence[str] = ()
     libraries = [f"{name} {version}" for name, version in environment.libraries.items()]
     texts = [
         f"{result.id}, seed {result.seed}",
-        " ".join(filter(None, (f"{verdict}.", wording.stated(result.message), messages.onset(result)))),
+        " ".join(filter(None, (f"{verdict}.", wording.stated(result.message), messages.onset(Group([result], 1))))),
         messages.known(result),
         *remarks,
         ", ".join([*wording.environment_of(environment), *filter(None, [environment.platform]), *libraries]),

@@ -6,10 +6,12 @@ from collections.abc import Callable
 from contextlib import AbstractContextManager, nullcontext
 
 from gradlint.report.display import Report
+from gradlint.report.stock.labels import labelled
 from gradlint.results import Result
 from gradlint.scan.config.model import Config
 from gradlint.scan.findings import with_known_issues, with_onsets
 from gradlint.scan.fleet import runner_for
+from gradlint.scan.on_cpu import with_cpu_statuses
 from gradlint.scan.recheck import with_rechecks
 from gradlint.scan.runner import Runner
 from gradlint.scan.tf32 import with_tf32_off
@@ -33,8 +35,9 @@ def scan(
             report = runner.report(cases, on_result=on_result, command=command)
         if report is None:
             return None
+        report = labelled(with_cpu_statuses(report, config))
         # The ranks of a fleet run the same cases in the same order, so none of them can add cases of its own.
         if isinstance(runner, Runner):
             report = with_onsets(report, runner.run)
             report = with_rechecks(report, baseline, config) if baseline else report
-    return with_known_issues(report.model_copy(update={"results": (*report.results, *unplanned)}))
+    return labelled(with_known_issues(report.model_copy(update={"results": (*report.results, *unplanned)})))

@@ -172,6 +172,6 @@ def join_run(plan_text: str) -> None:
     """Makes a new interpreter, which has just imported torch, a part of the run."""
     plan = Plan.from_json(plan_text)
     if plan.fix:
-        apply_fixes()
+        apply_fixes(Path(plan.fix))
     follow_forks(plan)
     Child(plan).follow()

@@ -21,6 +21,7 @@ from gradlint.audit.processes.plan import Plan, options_of
 from gradlint.audit.processes.replacement import Replacement
 from gradlint.audit.settings import Settings, Stop
 from gradlint.errors import first_line
+from gradlint.report import store
 from gradlint.report.display import Report
 from gradlint.scan.fleet import World, gather
 from gradlint.scan.runner.runner import stamping
@@ -72,7 +73,8 @@ class MainProcess:
         self._cwd, self._env, self._world = os.getcwd(), dict(os.environ), World.current()
         self._replacement = Replacement.pending()
         folder = self._replacement.run_folder if self._replacement else tempfile.mkdtemp(prefix="gradlint-")
-        self._plan = Plan(folder, os.getpid(), fix, options_of(settings), replaced=bool(self._replacement))
+        saved_runs = str(store.FOLDER.absolute()) if fix else None
+        self._plan = Plan(folder, os.getpid(), saved_runs, options_of(settings), replaced=bool(self._replacement))
         self._stamp = stamping(None)
         self._watcher: Watcher | None = None
         # Any thread can end the process. The first to do so reports, and the others wait for its exit status.
@@ -92,7 +94,7 @@ class MainProcess:
         ending = Ending()
         try:
             if self._plan.fix:
-                apply_fixes()
+                apply_fixes(Path(self._plan.fix))
             bootstrap.once_imported("torch", self._watch)
             script.run_main(target, arguments, as_module)
         except BaseException as error:

@@ -15,7 +15,8 @@ class Plan:
     # The processes keep their journal in this folder, until the run is reported.
     folder: str
     main_pid: int
-    fix: bool
+    # Under `--fix`, this is the folder of saved runs whose cures apply too.
+    fix: str | None
     # These are the arguments of `Settings`. A child builds it only if it trains.
     options: dict[str, Any]
     # The script has replaced itself, and goes on as the main process's only child.

@@ -6,8 +6,9 @@ from typing import Any
 
 from jinja2 import Environment, PackageLoader, StrictUndefined
 
-from gradlint.report import fleet_messages, messages, summary, wording
-from gradlint.results import STATUSES, ReportRecord, Result
+from gradlint.report import answer, fleet_messages, messages, rows, summary, wording
+from gradlint.report.stock.labels import labelled
+from gradlint.results import FINDINGS, STATUSES, ReportRecord, Result
 
 
 def _case(result: Result) -> dict[str, Any]:
@@ -18,6 +19,7 @@ def _case(result: Result) -> dict[str, Any]:
         "target": result.target,
         "dtype": result.dtype,
         "status": result.status,
+        "known": True if result.stock else None,
         "cause": result.cause,
         "message": " ".join(filter(None, (result.module, result.source, result.message, result.note))),
         "where": " ".join(wording.repetition(result, result.seed != 0)),
@@ -31,7 +33,7 @@ def _case(result: Result) -> dict[str, Any]:
 
 def _overview(report: ReportRecord) -> list[tuple[str, dict[str, dict[str, Any]]]]:
     """Returns the worst status and the counts for each probe and dtype. A cell that mostly skipped shows as skip."""
-    rows = []
+    grid = []
     for probe, results in summary.grouped(report.results, summary.subject).items():
         cells = {}
         for dtype, group in summary.grouped(results, lambda result: result.dtype).items():
@@ -39,8 +41,14 @@ def _overview(report: ReportRecord) -> list[tuple[str, dict[str, dict[str, Any]]
             if status == "pass" and 2 * sum(result.status == "skip" for result in group) > len(group):
                 status = "skip"
             cells[dtype] = {"status": status, "count": sum(r.status == status for r in group), "total": len(group)}
-        rows.append((probe, cells))
-    return sorted(rows, key=lambda row: min(STATUSES.index(cell["status"]) for cell in row[1].values()))
+            findings = [result for result in group if result.is_finding]
+            cells[dtype]["known"] = bool(findings) and all(result.stock for result in findings)
+        grid.append((probe, cells))
+
+    def rank(cell: dict[str, Any]) -> tuple[bool, int]:
+        return cell["known"] or cell["status"] not in FINDINGS, STATUSES.index(cell["status"])
+
+    return sorted(grid, key=lambda row: min(map(rank, row[1].values())))
 
 
 def render(report: ReportRecord) -> str:
@@ -48,11 +56,19 @@ def render(report: ReportRecord) -> str:
         loader=PackageLoader(__package__, "page"), autoescape=True, undefined=StrictUndefined, trim_blocks=True
     )
     templates.policies["json.dumps_kwargs"] = {"separators": (",", ":")}
-    fleet = fleet_messages.view(report)
+    report = labelled(report)
+    fleet, is_scan = fleet_messages.view(report), answer.is_scan(report)
+    known = rows.rows_of_known([result for result in fleet.report.results if result.stock])
     return templates.get_template("page.html").render(
         report=report,
         wording=wording,
         messages=messages,
+        answer=answer.sentences(report) if is_scan else [],
+        has_new=bool(answer.new_findings(report)),
+        environment=report.environment if is_scan else None,
+        known=known,
+        known_figures=rows.FIGURES,
+        next_steps=answer.next_steps(report),
         statuses=STATUSES,
         dtypes=list(dict.fromkeys(result.dtype for result in report.results)),
         overview=_overview(report),

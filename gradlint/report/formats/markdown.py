@@ -5,7 +5,8 @@ from __future__ import annotations
 import re
 from collections.abc import Iterable, Sequence
 
-from gradlint.report import fleet_messages, messages, summary, wording
+from gradlint.report import answer, fleet_messages, messages, rows, summary, wording
+from gradlint.report.stock.labels import labelled
 from gradlint.results import ReportRecord
 
 # GitHub refuses a comment of more than 65,536 characters.
@@ -46,17 +47,46 @@ def _row(group: summary.Group) -> list[str]:
     return [group.status, group.label, ", ".join(group.dtypes), group.cause, *figures]
 
 
+def _opening(report: ReportRecord) -> list[str]:
+    """A scan opens with its answer, and any other report with its totals."""
+    caveats = [f"> **{escaped(caveat)}**" for caveat in wording.caveats(report)]
+    environment = escaped("; ".join(wording.environment(report)))
+    if not answer.is_scan(report):
+        return [f"## gradlint: {wording.totals(report)}", environment, *caveats]
+    verdict, *more = map(escaped, answer.sentences(report))
+    return [f"## gradlint: {verdict}", *caveats, " ".join(more), f"{wording.totals(report)}, with {environment}."]
+
+
+def _in_full(groups: Sequence[summary.Group], report: ReportRecord) -> str:
+    environment = report.environment if answer.is_scan(report) else None
+    return bullets([item(g.status, messages.sentence(g, environment), messages.command(g.simplest)) for g in groups])
+
+
+def _known(groups: Sequence[summary.Group], report: ReportRecord) -> list[str]:
+    known = rows.rows_of_known([result for group in groups for result in group.results])
+    blocks = []
+    for section in summary.distinct(row.section for row in known):
+        cells = ([row.status, row.op, *row.conditions, *row.figures] for row in known if row.section == section)
+        blocks += [
+            f"### Known in stock torch: {section.lower()}",
+            table(("status", "op", "when", *rows.FIGURES), cells),
+        ]
+    return [*blocks, "### The known findings in full", _in_full(groups, report)] if known else []
+
+
 def render(report: ReportRecord) -> str:
-    blocks = [f"## gradlint: {wording.totals(report)}", escaped("; ".join(wording.environment(report)))]
-    blocks += [f"> **{escaped(caveat)}**" for caveat in wording.caveats(report)]
+    report = labelled(report)
+    blocks, steps = _opening(report), answer.next_steps(report)
     ranks, report = fleet_messages.view(report)
     blocks.append(bullets([item(*each) for each in ranks]))
-    if groups := summary.groups(report.results):
+    groups = summary.groups(report.results)
+    if new := [group for group in groups if not group.is_known]:
         header = ("status", "probe/target", "dtype", "cause", "tensor", *wording.FIGURES)
-        rows = [_row(group) for group in groups[:MAX_ITEMS] if not group.simplest.is_of_step_rule]
-        blocks.append(table(header, rows) if rows else "")
-        blocks.append(bullets([item(g.status, messages.sentence(g), messages.command(g.simplest)) for g in groups]))
+        cells = [_row(group) for group in new[:MAX_ITEMS] if not group.simplest.is_of_step_rule]
+        blocks += [table(header, cells) if cells else "", _in_full(new, report)]
+    blocks += _known([group for group in groups if group.is_known], report)
     rest = [item("pass", passed)] if (passed := wording.passed(report.results)) else []
     for lead, reasons in ("skip", summary.skips(report.results)), ("note", summary.notes(report.results)):
         rest += [item(lead, wording.folded(reason, results)) for reason, results in reasons.items()]
+    rest += [f"- **next** {_code(command)} {purpose}." for command, purpose in steps]
     return document([*blocks, "### The rest" if groups and rest else "", bullets(rest)])

@@ -2,23 +2,18 @@
 
 from __future__ import annotations
 
-import re
-from collections import Counter
-from collections.abc import Mapping, Sequence
+from collections.abc import Sequence
 
-from gradlint.report import fleet_messages, messages, summary, wording
-from gradlint.report.formats import layout, overview
-from gradlint.report.formats.layout import BLANK, Columns, Line, paragraph
-from gradlint.report.summary import Group
+from gradlint.report import answer, fleet_messages, messages, summary, wording
+from gradlint.report.formats import layout, overview, parts
+from gradlint.report.formats.layout import Columns, Line, paragraph
+from gradlint.report.formats.parts import MAX_NAMES, MAX_SENTENCES
+from gradlint.report.stock.labels import labelled
 from gradlint.report.wording import FIGURES, figures
 from gradlint.results import Comparison, Kind, ReportRecord, Result
 
-# Past either of these, rows and sentences give way to the overview.
-MAX_ROWS, MAX_SENTENCES = 36, 12
-MAX_REASONS = 3
-MAX_NAMES = 4
-# torch words this reason anew for each kernel and dtype.
-_NO_KERNEL = re.compile(r""".*" not implemented for '\w+'""")
+# Past this many rows, or MAX_SENTENCES groups of findings, the table gives way to the overview.
+MAX_ROWS = 36
 
 
 def _rows(result: Result, cells: Sequence[str], every_tensor: bool, sensitivity: bool = False) -> list[list[str]]:
@@ -69,38 +64,9 @@ def _every_case(blocks: Sequence[Sequence[Result]], every_tensor: bool) -> list[
     return lines
 
 
-def _sentences(groups: Sequence[Group]) -> list[Line]:
-    lines = []
-    for group in groups:
-        lines += [BLANK, *paragraph(messages.sentence(group), group.status)]
-        lines += layout.command(messages.command(group.simplest))
-    return lines
-
-
-def _folded(lead: str, reasons: Mapping[str, Sequence[Result]], most: int | None) -> list[Line]:
-    items = list(reasons.items())
-    shown = items if most is None or len(items) <= most + 1 else items[:most]
-    texts = [wording.folded(reason, results, 2 if most else 100) for reason, results in shown]
-    if rest := [result for _, results in items[len(shown) :] for result in results]:
-        texts.append(f"{wording.count(len(rest), 'more case')}: see `gradlint report -v`.")
-    return [line for text in texts for line in paragraph(text, lead)]
-
-
-def _brief_skips(results: Sequence[Result]) -> list[Line]:
-    """A probe that was not judged at all is named, with its reason. The other skips share a paragraph."""
-    judged = {summary.subject(result) for result in results if result.status != "skip"}
-    lines = _folded("skip", summary.skips(r for r in results if summary.subject(r) not in judged), MAX_SENTENCES)
-    reasons = Counter[str]()
-    for reason, skipped in summary.skips(r for r in results if summary.subject(r) in judged).items():
-        reasons["no kernel for the dtype" if _NO_KERNEL.fullmatch(reason) else reason.rstrip(".")] += len(skipped)
-    texts = [f"{reason} ({wording.count(cases, 'case')})" for reason, cases in reasons.most_common(MAX_REASONS)]
-    if others := sum(cases for _, cases in reasons.most_common()[MAX_REASONS:]):
-        texts.append(f"other reasons ({wording.count(others, 'case')}), which `gradlint report -v` gives")
-    return lines + paragraph("; ".join(texts), "skip")
-
-
 def lines(report: ReportRecord, verbose: int = 0, ending: Sequence[Line] | None = None) -> list[Line]:
     """`verbose` 1 shows every case, and 2 every tensor. `ending` takes the place of the totals."""
+    report = labelled(report)
     fleet = fleet_messages.view(report, with_odd=verbose > 0)
     results = fleet.report.results
     groups = summary.groups([result for result in results if not report.fleet or result.rank is None])
@@ -113,21 +79,15 @@ def lines(report: ReportRecord, verbose: int = 0, ending: Sequence[Line] | None 
     audited = report.coverage is not None and not verbose
     blocks = [block for block in blocks if not audited or any(result.is_finding for result in block)]
     folding = not verbose and (len(blocks) > MAX_ROWS or len(groups) > MAX_SENTENCES)
-    first, *details = wording.environment(report)
-    head = paragraph(first, style="bold") + [line for text in details for line in paragraph(text, style="dim")]
-    head += [line for text in wording.caveats(report) for line in paragraph(text, style="bold yellow")]
     ranks = [line for lead, text, command in fleet.items for line in paragraph(text, lead) + layout.command(command)]
-
-    body, rest = [], paragraph(wording.passed(results, MAX_NAMES), "pass") if folding or audited else []
-    if folding:
-        rest += _brief_skips(results) + _folded("note", summary.notes(results), MAX_REASONS)
-        body, rest = overview.lines(groups, rest), []
-    else:
-        if blocks:
-            body = (_every_case(blocks, verbose > 1) if verbose else _worst_cases(blocks)) + _sentences(groups)
-        most = None if verbose else MAX_SENTENCES
-        rest += _folded("skip", summary.skips(results), most) + _folded("note", summary.notes(results), most)
+    head = parts.joined(parts.heading(report, folding), ranks, parts.in_full(of_rules, report))
     ending = ending or paragraph(wording.verdict(report), style="bold")
-    return [
-        line for part in (head, ranks, _sentences(of_rules)[1:], body, rest, ending) if part for line in (BLANK, *part)
-    ][1:]
+    if folding:
+        return overview.lines(fleet.report, groups, head, ending)
+
+    rows = [] if not blocks else _every_case(blocks, verbose > 1) if verbose else _worst_cases(blocks)
+    most = None if verbose else MAX_SENTENCES
+    rest = paragraph(wording.passed(results, MAX_NAMES), "pass") if audited else []
+    rest += parts.reasons("skip", summary.skips(results), most) + parts.reasons("note", summary.notes(results), most)
+    bottom = [*parts.next_steps(answer.next_steps(report)), *ending]
+    return parts.joined(head, rows, parts.in_full(groups, report), rest, bottom)

@@ -22,7 +22,7 @@ function showMore() {
   const body = $("cases").tBodies[0];
   for (const c of matching.slice(body.rows.length, body.rows.length + PAGE)) {
     const row = add(body, "tr");
-    add(add(row, "td"), "span", c.status, c.status);
+    add(add(row, "td"), "span", c.status, c.known ? "known" : c.status);
     const cell = add(row, "td", [c.id, c.where].filter(Boolean).join(" "));
     add(cell, "small", [c.cause, c.message].filter(Boolean).join(": "));
     add(cell, "code", c.command);
@@ -72,7 +72,8 @@ function choose({ probe = "", dtype = "" }) {
   refresh();
 }
 
-cases.sort((a, b) => statuses.indexOf(a.status) - statuses.indexOf(b.status) || (b.excess ?? 0) - (a.excess ?? 0));
+const isNew = (c) => c.status !== "pass" && c.status !== "skip" && !c.known;
+cases.sort((a, b) => isNew(b) - isNew(a) || statuses.indexOf(a.status) - statuses.indexOf(b.status) || (b.excess ?? 0) - (a.excess ?? 0));
 for (const name of FACETS) {
   filters[name].append(...distinct(cases.map((c) => c[name])).sort().map((value) => new Option(value, value)));
 }
@@ -82,7 +83,8 @@ $("clear").addEventListener("click", () => choose({}));
 $("overview").addEventListener("click", ({ target }) => {
   if (!target.dataset.probe) return;
   choose(target.dataset);
-  if (scrollY > $("plots").offsetTop) scrollTo(0, 0);
+  $("known-in-full")?.setAttribute("open", "");
+  ($("findings").querySelector("article:not([hidden])") ?? $("plots")).scrollIntoView({ block: "center" });
 });
 $("plot-controls").addEventListener("input", showPlots);
 $("more").addEventListener("click", showMore);

@@ -1,0 +1,47 @@
+"""Reads kinds.yaml, which describes each kind of finding that a released torch is known to give."""
+
+from __future__ import annotations
+
+import re
+from functools import cache
+from importlib.resources import files
+from math import prod
+
+from gradlint.report.patterns import Pattern
+from gradlint.results import Result
+
+
+def _release(version: str) -> list[int]:
+    return [int(number) for number in re.findall(r"\d{1,9}", version)[:2]]
+
+
+class StockKind(Pattern):
+    name: str
+    # What the table calls the op, and the condition in words. `{size}` stands for the least size in the table's row.
+    op: str
+    words: str
+    # The op is right but for sums or statistics that it keeps in half precision.
+    is_precision: bool = False
+    # Ordinary training meets it. The others need an unusual size or option.
+    is_ordinary: bool = False
+    # The error grows with the product of these params.
+    size: tuple[str, ...] = ()
+    # This release was measured not to have it. There, and in later ones, it would be new.
+    absent_from: str | None = None
+
+    def matches(self, result: Result) -> bool:
+        return result.probe in self.probes and self.describes(result)
+
+    def size_of(self, result: Result) -> int:
+        return prod(length for name in self.size if type(length := result.params.get(name)) is int)
+
+    def may_be_in(self, torch_version: str) -> bool:
+        return self.absent_from is None or _release(torch_version) < _release(self.absent_from)
+
+
+@cache
+def kinds() -> dict[str, StockKind]:
+    import yaml
+
+    entries = yaml.safe_load((files(__package__) / "kinds.yaml").read_bytes())
+    return {entry["name"]: StockKind(**entry) for entry in entries}

@@ -1,0 +1,289 @@
+# The kinds of finding that released versions of torch give. docs/stock-findings.md confirms each without gradlint.
+# kinds.py and ../patterns.py describe the keys. `words` must be true of every finding that the conditions admit.
+# A kind is known on a backend only if that backend's JSON file, in this folder, records that it was measured there.
+# The table keeps this order.
+
+- name: least-finite-row
+  op: attention
+  words: a row wholly masked with finfo.min
+  is_ordinary: true
+  probes: [masked_attention]
+  when: {target: [flash], mask: [empty-rows], fill: [min], cause: [disagrees with its forward, over-accumulated]}
+
+- name: infinite-row
+  op: attention
+  words: a row wholly masked with False or -inf
+  is_ordinary: true
+  absent_from: "2.11"
+  probes: [masked_attention]
+  when: {mask: [empty-rows, window], fill: [bool, inf], cause: [NaN from finite values, overflow]}
+
+- name: fused-sgd-half
+  op: sgd
+  words: fused
+  is_ordinary: true
+  absent_from: "2.14"
+  probes: [sgd]
+  when: {target: [fused], dtype: [float16, bfloat16], cause: [wrong step]}
+
+- name: skipped-first-step
+  op: grad_scaler
+  words: fused SGD whose first step is skipped
+  is_ordinary: true
+  probes: [grad_scaler]
+  when: {target: [fused], optimizer: [sgd], skip_first: [true]}
+
+- name: fused-strides
+  op: sgd, adam(w)
+  words: fused, on tensors that are not contiguous
+  is_ordinary: true
+  probes: [sgd, adam, adamw]
+  when: {target: [fused], cause: [layout-dependent]}
+
+- name: taps-on-padding
+  op: convolutions
+  words: an input 1 or 2 pixels across
+  is_ordinary: true
+  probes: [conv1d, conv2d, conv3d, grouped_conv, depthwise_conv, conv_transpose]
+  when: {dtype: [bfloat16], cause: [garbage values]}
+  either: [length: {most: 2}, width: {most: 2}, height: {most: 2}, depth: {most: 2}]
+
+- name: instance-norm-strides
+  op: instance_norm
+  words: a batch of 1 that is not contiguous
+  is_ordinary: true
+  probes: [instance_norm]
+  when: {batch: [1], cause: [layout-dependent]}
+
+- name: bag-frequencies
+  op: embedding_bag
+  words: scale_grad_by_freq
+  absent_from: "2.14"
+  probes: [embedding_bag]
+  when: {scale_grad_by_freq: [true], cause: [over-accumulated, zeroed or dropped, scaled, disagrees with its forward]}
+
+- name: nearest
+  op: interpolate
+  words: nearest, at a scale just over 2
+  probes: [interpolate]
+  when: {mode: [nearest], scale: {least: 2.001, most: 2.1}, cause: [disagrees with its forward]}
+
+- name: antialias
+  op: interpolate
+  words: antialiased, to a width of one pixel
+  probes: [interpolate]
+  when: {antialias: [true], width: {most: 3}, scale: {most: 0.66}, cause: [disagrees with its forward]}
+
+- name: short-index
+  op: scatter_reduce
+  words: an index that is shorter than src
+  probes: [scatter_reduce]
+  when: {short_index: [true], cause: [disagrees with its forward]}
+
+- name: index-strides
+  op: scatter_reduce
+  words: an index of one row, not contiguous
+  absent_from: "2.11"
+  probes: [scatter_reduce]
+  when: {cause: [layout-dependent]}
+  either: [short_index: [true], indices: [1]]
+
+- name: batch-norm-strides
+  op: batch_norm_1d
+  words: a weight that is a strided slice
+  probes: [batch_norm_1d]
+  when: {weight.layout: [sliced], cause: [layout-dependent, garbage values]}
+
+- name: label-map-raises
+  op: nll_loss
+  words: raises on a label map with strided input
+  probes: [nll_loss, cross_entropy]
+  when: {status: [error], pixels: {least: 1}}
+  message: grad_input must be contiguous
+
+- name: group-norm-crash
+  op: group_norm
+  words: crashes if the input needs no gradient
+  absent_from: "2.14"
+  probes: [group_norm]
+  when: {status: [error], cause: [crashed], requires_grad: [only-bias, only-weight, not-input]}
+
+- name: bag-weights-assert
+  op: embedding_bag
+  words: raises if the table needs no gradient
+  absent_from: "2.11"
+  probes: [embedding_bag]
+  when: {status: [error], requires_grad: [only-per_sample_weights]}
+  message: INTERNAL ASSERT FAILED
+
+- name: adaptive-maximum
+  op: adaptive pools
+  words: max pooling over wide windows
+  absent_from: "2.11"
+  probes: [adaptive_max_pool]
+  when: {dtype: [bfloat16], cause: [zeroed or dropped, disagrees with its forward]}
+
+- name: compiled-overhang
+  op: avg_pool
+  words: compiled, with ceil_mode
+  probes: [avg_pool]
+  when: {ceil_mode: [true], cause: [compiled only]}
+
+- name: compiled-shared-input
+  op: Functions
+  words: compiled, one tensor passed twice
+  absent_from: "2.14"
+  probes: [custom_function]
+  when: {shared: [true], cause: [compiled only]}
+
+- name: compiled-weight-norm
+  op: weight_norm
+  words: raises when it is compiled
+  probes: [weight_norm]
+  when: {status: [error], compile: ["on"], dtype: [float16, bfloat16]}
+  message: expected scalar type Float
+
+- name: embedding-sum
+  op: embedding(_bag)
+  words: repeated tokens among {size} or more
+  is_precision: true
+  is_ordinary: true
+  size: [indices]
+  probes: [embedding, embedding_bag]
+  when: &rounded {dtype: [float16, bfloat16], cause: [low-precision sum]}
+
+- name: layer-norm-mean
+  op: layer_norm
+  words: an input whose mean is far from zero
+  is_precision: true
+  probes: [layer_norm]
+  when: *rounded
+  either: [values: [offset, positive], mean: {least: 1}]
+
+- name: layer-norm-rows
+  op: layer_norm
+  words: "{size} rows or more"
+  is_precision: true
+  is_ordinary: true
+  size: [rows]
+  probes: [layer_norm]
+  when: *rounded
+
+- name: norm-mean
+  op: other norms
+  words: an input whose mean is far from zero
+  is_precision: true
+  is_ordinary: true
+  probes: &norms [batch_norm, batch_norm_1d, group_norm, instance_norm]
+  when: {<<: *rounded, values: [offset, positive]}
+
+- name: norm-statistics
+  op: other norms
+  words: an input of {size} values or more
+  is_precision: true
+  size: [batch, channels, groups, height, width, rows, columns]
+  probes: *norms
+  when: *rounded
+
+- name: norm-overflow
+  op: other norms
+  words: squares that leave its range
+  is_precision: true
+  absent_from: "2.11"
+  probes: [batch_norm, batch_norm_1d, instance_norm, rms_norm]
+  when: {dtype: [float16], cause: [overflow, zeroed or dropped]}
+
+- name: grid-coordinates
+  op: grid_sample
+  words: at any size
+  is_precision: true
+  is_ordinary: true
+  probes: [grid_sample]
+  when: *rounded
+
+- name: region-sum
+  op: RoI ops
+  words: regions that overlap, {size} or more
+  is_precision: true
+  is_ordinary: true
+  size: [rois]
+  probes: [roi_align, roi_pool, ps_roi_pool, ps_roi_align]
+  when: {<<: *rounded, target: [torchvision, torch]}
+
+- name: repeated-index
+  op: indexing
+  words: repeated indices among {size} or more
+  is_precision: true
+  is_ordinary: true
+  size: [indices]
+  probes: [index, index_add]
+  when: *rounded
+
+- name: embedding-overflow
+  op: embedding(_bag)
+  words: one token's sum passes 65,504
+  is_precision: true
+  probes: [embedding, embedding_bag]
+  when: {dtype: [float16], cause: [overflow], gradient: [cancelling]}
+
+- name: conv-batch
+  op: convolutions
+  words: a batch of {size} or more
+  is_precision: true
+  size: [batch]
+  probes: [conv1d, conv2d, conv3d, grouped_conv, depthwise_conv, conv_transpose]
+  when: *rounded
+
+- name: label-count
+  op: cross_entropy
+  words: more than 65,504 labels
+  is_precision: true
+  probes: [nll_loss, cross_entropy]
+  when: {dtype: [float16], rows: {least: 65505}, cause: [zeroed or dropped]}
+
+- name: class-weight-sum
+  op: cross_entropy
+  words: "{size} labels or more"
+  is_precision: true
+  size: [rows]
+  probes: [nll_loss, cross_entropy]
+  when: *rounded
+
+- name: adaptive-sum
+  op: adaptive pools
+  words: 3-d, or an output past the input's size
+  is_precision: true
+  probes: [adaptive_avg_pool, adaptive_max_pool]
+  when: *rounded
+  either: [dims: [3], output_size: {least: 4}, height: {most: 2}, width: {most: 2}]
+
+- name: deform-channels
+  op: deform_conv2d
+  words: at any size
+  is_precision: true
+  size: [batch, channels, out_channels]
+  probes: [deform_conv2d]
+  when: *rounded
+
+- name: attention-queries
+  op: attention
+  words: flash, with {size} queries or more
+  is_precision: true
+  size: [queries]
+  probes: [attention, masked_attention, grouped_query_attention]
+  when: {<<: *rounded, target: [flash]}
+
+- name: log-softmax-sum
+  op: log_softmax
+  words: an input of {size} values or more
+  is_precision: true
+  size: [rows, columns]
+  probes: [log_softmax]
+  when: *rounded
+
+- name: glu-gate
+  op: glu
+  words: at any size
+  is_precision: true
+  probes: [glu]
+  when: *rounded
