@@ -46,6 +46,9 @@ def lay_out(values: Tensor, layout: str, device: device | str) -> Tensor:
         tensor = values.new_empty((shape[0], *shape[2:], shape[1]), device=device).movedim(-1, 1)
     elif layout == "sliced" and rank >= 1:
         tensor = values.new_full((*shape[:-1], 2 * shape[-1] + 1), gap, device=device)[..., :-1:2]
+    elif layout == "padded" and rank >= 2:
+        # The row stride is a multiple of the width, as after a split, so each row is as aligned as a dense one.
+        tensor = values.new_full((*shape[:-1], 2 * shape[-1]), gap, device=device)[..., : shape[-1]]
     elif layout == "offset":
         tensor = values.new_full((values.numel() + 2,), gap, device=device)[1:-1].view(shape)
     else:

@@ -23,7 +23,7 @@ from gradlint.scan.cases import probe_of
 FLOAT_DTYPES = (*DTYPES, "float64", "float8_e4m3fn", "float8_e4m3fnuz", "float8_e5m2", "float8_e5m2fnuz")
 TENSOR_DTYPES = (*FLOAT_DTYPES, "bool", "int8", "int16", "int32", "int64", "uint8", "uint16", "uint32", "uint64")
 FORMATS = ("strided", "contiguous_format", "preserve_format", "channels_last", "channels_last_3d")
-_LAYOUTS = ("dense", "transposed", "channels_last", "sliced", "offset", "expanded", "constant")
+_LAYOUTS = ("dense", "transposed", "channels_last", "sliced", "offset", "padded", "expanded", "constant")
 _DEVICE = r"[a-z][a-z0-9_]{0,31}(:\d{1,3})?"
 _TENSOR_NAME = r"\w[\w.\[\]'-]{0,199}"
 _MOST_THREADS = _MOST_RANKS = 2**16

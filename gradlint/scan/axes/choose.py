@@ -16,7 +16,7 @@ Row = tuple[Probe, dict[str, str]]
 
 
 def _layouts(rank: int) -> list[str]:
-    needed = {"transposed": 2, "channels_last": 4, "sliced": 1, "offset": 1}
+    needed = {"transposed": 2, "channels_last": 4, "sliced": 1, "offset": 1, "padded": 2}
     return [layout for layout, least in needed.items() if rank >= least]
 
 

@@ -93,6 +93,31 @@ def test_a_planted_fault_is_found_under_its_condition(name, monkeypatch):
     assert any(examine(c, torch.device("cpu")).status == "fail" for c in cases() if condition in c.conditions)
 
 
+class DenseRows(torch.autograd.Function):
+    """It copies an input whose inner stride is not 1, and then takes the width for the row stride."""
+
+    @staticmethod
+    def forward(ctx, x, w):
+        ctx.save_for_backward(x, w)
+        return x * w
+
+    @staticmethod
+    def backward(ctx, g):
+        x, w = ctx.saved_tensors
+        if x.stride(1) != 1 or x.stride(0) < x.shape[1] or x.shape[1] == 1:
+            x = x.contiguous()
+        rows = x.as_strided(x.shape, (x.shape[1], 1))
+        return g * w, (g.float() * rows).sum(0).to(w.dtype)
+
+
+def test_only_padded_rows_catch_a_kernel_that_takes_the_width_for_the_row_stride(monkeypatch):
+    monkeypatch.setattr(Scale, "apply", DenseRows.apply)
+    results = [examine(case, torch.device("cpu")) for case in cases()]
+    assert {result.axes.get("x.layout") for result in results if result.status != "pass"} == {"padded"}
+    alone = [result for result in results if result.conditions == ("x.layout=padded",)]
+    assert {result.status for result in alone} == {"fail"}
+
+
 def test_ids_are_unique_and_do_not_depend_on_the_seed():
     ids = [case.id for case in plan(Scaled, {}, axes=EAGER, seeds=[7])]
     assert len(ids) == len(set(ids)) and set(ids) == {case.id for case in cases()}
