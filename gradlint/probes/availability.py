@@ -1,4 +1,4 @@
-"""Each function here is a workload's `prepare`, which skips a case that this installation or device cannot run."""
+"""Context managers for a workload's `prepare`, which skip a case that this installation or device cannot run."""
 
 from __future__ import annotations
 
@@ -13,6 +13,17 @@ from gradlint.errors import Unsupported
 
 if TYPE_CHECKING:
     from torch import device
+
+
+@contextmanager
+def refusing(reason: str, phrases: tuple[str, ...]) -> Iterator[None]:
+    """Skips the case, with this reason, if it raises an error that has one of these phrases."""
+    try:
+        yield
+    except (RuntimeError, TypeError, ValueError) as error:
+        if any(phrase in str(error) for phrase in phrases):
+            raise Unsupported(reason) from error
+        raise
 
 
 @contextmanager

@@ -34,6 +34,8 @@ class Probe(BaseModel):
     cure: ClassVar[str | None] = None
     # Where the device's flags let this kind of op work in TF32, each float32 case also runs with TF32 off.
     tf32_kind: ClassVar[Literal["matmul", "conv", "rnn"] | None] = None
+    # Its kernel exists only in compiled code, so no axis but `compile` adds cases.
+    needs_compiler: ClassVar[bool] = False
 
     target: str = Field("torch", exclude=True)
     dtype: str = Field("float32", exclude=True)

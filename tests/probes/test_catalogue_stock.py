@@ -207,8 +207,16 @@ def long_deformable_convolution():
     return distance(offset.grad[0, 1], weight.double().sum())
 
 
-def first_step(optimizer, dtype=torch.float32, transposed=False):
-    param, grad = torch.zeros(6, 21, dtype=dtype), normal(6, 21, dtype=dtype)
+def muon_momentum():
+    param = torch.zeros(12, 40, dtype=BF16)
+    param.grad = normal(12, 40, dtype=BF16)
+    optimizer = torch.optim.Muon([param], momentum=0.75, nesterov=False)
+    optimizer.step()
+    return distance(optimizer.state[param]["momentum_buffer"], 0.25 * param.grad.double())
+
+
+def first_step(optimizer, dtype=torch.float32, transposed=False, width=21):
+    param, grad = torch.zeros(6, 21, dtype=dtype), normal(6, width, dtype=dtype)[:, :21]
     param.grad = grad.T.contiguous().T if transposed else grad
     getattr(torch.optim, optimizer)([param], lr=0.5, fused=True).step()
     return distance(param, -0.5 * (grad if optimizer == "SGD" else grad.sign()).double())
@@ -280,7 +288,7 @@ def shared_input():
 
 
 POSITIVE, DIRTY = {"values": "positive"}, {"history": "dirty"}
-TRANSPOSED_GRAD = {"grad.layout": "transposed"}
+TRANSPOSED_GRAD, PADDED_GRAD = {"grad.layout": "transposed"}, {"grad.layout": "padded"}
 NARROW = {"kernel_size": 7, "stride": 2, "padding": 3, "channels": 16, "width": 1, "dtype": "bfloat16"}
 LONG_BATCH = {"batch": 4611, "channels": 2, "height": 2, "width": 2, "kernel_size": 1, "padding": 0, "dtype": "float16"}
 LONG_ROWS = {"height": 4611, "width": 2, "dtype": "bfloat16"}
@@ -338,6 +346,10 @@ SCANNED = {
     ),
     "skipped-first-step": ("grad_scaler", {"target": "fused", "skip_first": True}, {}, skipped_first_step),
     "fused-sgd-bfloat16": ("sgd", {"target": "fused", "dtype": "bfloat16"}, {}, lambda: first_step("SGD", BF16)),
+    "muon-momentum": ("muon", {"nesterov": False, "dtype": "bfloat16"}, {}, muon_momentum),
+    "fused-sgd-padded": ("sgd", {"target": "fused"}, PADDED_GRAD, lambda: first_step("SGD", width=42)),
+    "fused-adam-padded": ("adam", {"target": "fused"}, PADDED_GRAD, lambda: first_step("Adam", width=42)),
+    "fused-adamw-padded": ("adamw", {"target": "fused"}, PADDED_GRAD, lambda: first_step("AdamW", width=42)),
 }
 FURTHER = {
     "fused-sgd-strides": ("sgd", {"target": "fused"}, TRANSPOSED_GRAD, lambda: first_step("SGD", transposed=True)),
@@ -485,7 +497,7 @@ def test_a_case_is_a_finding_exactly_where_a_formula_shows_torch_wrong(kind):
     if "compile" in case_of(kind).axes and os.name == "nt" and not shutil.which("cl"):
         pytest.skip("Inductor needs MSVC on the path")
     result = examine(case_of(kind), CPU)
-    if result.status == "skip" and "not implemented" in result.message:
+    if result.status == "skip" and ("not implemented" in result.message or "this torch has no" in result.message):
         pytest.skip(result.message)
     found = measured(kind)
     assert result.status in (("fail", "warn") if found > WRONG else ("pass",)), (found, result.message)

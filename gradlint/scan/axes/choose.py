@@ -123,6 +123,15 @@ class _Chooser:
                 if probe := sizes.stretched(self.probe(variant, dtype), name, length, self.movable):
                     yield probe, axes
 
+    def eager(self) -> Iterator[Row]:
+        yield from self.alone()
+        yield from self.long()
+        if self.levels and self.single:
+            yield from self.paired(self.levels)
+        if self.tiled:
+            # Any odd layout sends a kernel down its slow path, so sizes meet the fast one in rows of their own.
+            yield from self.paired({})
+
     def compiled(self) -> Iterator[Row]:
         """Yields few compiled cases, since each takes seconds: one for each variant and dtype, and one with a sum."""
         for variant in range(len(self.variants)):
@@ -145,15 +154,11 @@ def choose(
 ) -> Iterator[Row]:
     """Yields the rows for one target. Each variant maps its dtypes to the probe, and the first is the default one."""
     chooser = _Chooser(variants, movable, axes)
-    rows = [*chooser.alone(), *chooser.long()]
-    if chooser.levels and chooser.single:
-        rows += chooser.paired(chooser.levels)
-    if chooser.tiled:
-        # Any odd layout sends a kernel down its slow path, so sizes meet the fast one in rows of their own.
-        rows += chooser.paired({})
-    if "compile" in axes and chooser.probe(0, 0).workload().differentiated:
+    default = chooser.probe(0, 0)
+    rows = [] if default.needs_compiler else list(chooser.eager())
+    if "compile" in axes and (default.needs_compiler or default.workload().differentiated):
         rows += chooser.compiled()
-    if "largest" in axes:
+    if "largest" in axes and not default.needs_compiler:
         rows += chooser.largest(most_elements)
     for probe, chosen in rows:
         workload = probe.workload()
