@@ -77,6 +77,7 @@ def flex_present(device: object) -> Iterator[None]:
         refusing(f"this torch has no flex_attention on {device}", DEVICE_REFUSALS),
         refusing(f"this torch has no backward for flex_attention on {device}", BACKWARD_REFUSALS),
         # Without this switch, even an uncompiled call is traced anew for each shape. A compiled call does not read it.
+        # Tracing finds the tensors that a score_mod captures, which the backward needs, and these capture none.
         patch.object(module, "_FLEX_ATTENTION_DISABLE_COMPILE_DEBUG", True, create=True),
     ):
         yield

@@ -55,6 +55,9 @@ def register_kernels():
     for op in ops_with_kernel("SparseCPU"):
         register(op, "SparsePrivateUse1", "sparse")
     register("aten::_copy_from", "PrivateUse1", "copy")
+    # The host's copy resolves these flags. Left alone, torch would resolve them first by another copy, without end.
+    for flag in ("Conjugate", "Negative"):
+        register("aten::_copy_from", flag, "fallthrough")
 
 
 def register_collectives():
