@@ -4,7 +4,7 @@ from __future__ import annotations
 
 from collections.abc import Iterator
 from contextlib import suppress
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import Any
 
 import torch
@@ -51,15 +51,15 @@ class _Listing(EagerDispatchMode):
 def ops_of(call: Call) -> list[SeenOp]:
     """Runs the call to learn which ops it computes with. For an optimizer's step, returns only the fused kernels."""
     listing = _Listing()
+
+    def listed(**inputs: Any) -> Any:
+        # With no autograd to take them apart, ops such as conv2d reach the mode whole.
+        with torch.inference_mode(not call.is_step), listing:
+            return call.fn(**inputs)
+
     # A call that raises has still shown the op that raised.
     with suppress(Exception), eagerly():
-        if call.is_step:
-            with listing:
-                call.run()
-        else:
-            # With no autograd to take them apart, ops such as conv2d reach the mode whole.
-            with torch.inference_mode(), listing:
-                call.forward({})
+        replace(call, fn=listed).forward({})
     if call.is_step:
         return [seen for seen in listing.ops.values() if op_name(seen.overload) in FUSED_OPTIMIZERS]
     return list(listing.ops.values()) if len(listing.ops) <= _MOST_OPS else []

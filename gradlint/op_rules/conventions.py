@@ -159,4 +159,6 @@ def is_step(name: str, kwargs: Given) -> bool:
 
 
 # A finite mask can absorb a whole row of scores, even in float64. The forward is then flat and the gradient is not.
+# Differences follow what it absorbs from one of these additions to the softmax.
+ADDITIONS = {"add", "add_"}
 SOFTMAXES = {"_softmax", "_safe_softmax"}

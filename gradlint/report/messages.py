@@ -128,7 +128,8 @@ def sentence(group: Group, environment: Environment | None = None) -> str:
     place = _place(group) or ("in the simplest" if is_one_of_many else "")
     found = ": ".join(filter(None, (place, first.message.strip())))
     parts = [text, stated(found), onset(group), _at_worst(group), *(_labels(group, environment) if environment else ())]
-    parts += [blame(first), cure(group), remedy(group), *summary.distinct(map(known, (first, *group.results)))[:2]]
+    parts += [blame(first), cure(group), remedy(group) if environment else ""]
+    parts += summary.distinct(map(known, (first, *group.results)))[:2]
     return " ".join(stopped(part) for part in parts if part)
 
 

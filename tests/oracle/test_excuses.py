@@ -101,14 +101,19 @@ def test_a_function_whose_inputs_autocast_narrows_is_held_to_that_dtype():
 
 
 @pytest.mark.parametrize("autocast", [False, True])
-def test_a_row_that_a_finite_mask_hides_is_no_finding(autocast):
-    mask = torch.zeros(12, 12).index_fill(0, torch.arange(4), torch.finfo(torch.float32).min)
+@pytest.mark.parametrize("fill", [-1e9, torch.finfo(torch.float32).min])
+def test_a_row_that_a_finite_mask_hides_passes_and_hides_no_fault(autocast, fill):
+    mask = torch.zeros(12, 12).index_fill(0, torch.arange(4), fill)
 
     def attention(query, key, value):
         with torch.autocast("cpu", torch.bfloat16, enabled=autocast):
             return (query @ key.T / 8 + mask).softmax(-1) @ value
 
-    assert not result(attention, *(leaf(12, 32, seed=seed) for seed in range(3))).is_finding
+    inputs = [leaf(12, 32, seed=seed) for seed in range(3)]
+    # Float32 absorbs scores beside -1e9 and float64 does not, so there the two runs differ by design.
+    assert result(attention, *inputs).status in (["pass", "skip"] if fill == -1e9 else ["pass"])
+    overweight = spoiled(lambda gradient: 1.5 * gradient)
+    assert result(lambda query, *rest: attention(overweight(query), *rest), *inputs).status != "pass"
 
 
 def test_the_mode_of_many_ties_passes_and_hides_no_fault():

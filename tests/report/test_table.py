@@ -6,7 +6,7 @@ from rich.console import Console
 
 from gradlint.report import wording
 from gradlint.report.formats import layout, table
-from gradlint.results import Comparison
+from gradlint.results import Comparison, Onset
 
 DTYPES = ("float32", "float16", "bfloat16")
 
@@ -24,8 +24,10 @@ def rows(report, verbose=0):
 
 
 def test_findings_come_first_and_the_totals_last(mixed):
-    assert [row[0] for row in rows(mixed)[4:9]] == ["fail", "error", "warn", "pass", "skip"]
-    assert text(mixed).startswith("torch 2.14.1 on cpu")
+    header = next(index for index, row in enumerate(rows(mixed)) if row[:1] == ["probe/target"])
+    assert [row[0] for row in rows(mixed)[header + 1 : header + 6]] == ["fail", "error", "warn", "pass", "skip"]
+    assert text(mixed).startswith("NEW: embedding (low-precision sum), conv (crashed).")
+    assert "Examined torch 2.14.1 on cpu: 3 probes, 4 cases." in text(mixed)
     assert text(mixed).endswith("1 fail, 1 error, 1 warn, 1 skip, 1 pass.")
     assert "roi_align/torchvision (1 case): torchvision is not installed." in prose(mixed)
 
@@ -48,7 +50,7 @@ def test_the_sentence_names_the_simplest_failing_case(report, result):
     complicated = result(status="fail", conditions=("rows=9", "input.layout=strided"), excess=9000)
     simple = result(status="fail", conditions=("input.layout=strided",), message="it is off.")
     shown = prose(report(complicated, simple, result(status="warn"), result()))
-    assert "in 3 of 4 cases. With input.layout=strided: it is off. The error reaches 9 times the" in shown
+    assert "in 3 of 4 cases. In the simplest: it is off. The error reaches 9 times the" in shown
     assert f"gradlint repro {simple.id}" in shown
     milder = result(status="fail", conditions=complicated.conditions, tensor={"error": 0.937})
     assert "The error reaches 93.7%." in prose(report(milder, result(status="fail", tensor={"error": 0.01})))
@@ -69,37 +71,29 @@ def test_a_long_command_stays_on_one_line_and_survives_a_shell(report, result):
     assert [shlex.split(line) for line in commands] == [["gradlint", "repro", finding.id]]
 
 
-@pytest.mark.parametrize(("failing", "commands"), [(15, 15), (36, 0)])
-def test_a_default_scan_is_about_one_screen(report, result, failing, commands):
+def test_many_new_findings_are_given_in_full_and_then_in_rows_and_none_is_lost(report, result):
     def case(probe, dtype, size):
-        status = "pass" if probe >= 45 or size < 40 or dtype == "float32" else "fail" if probe < failing else "warn"
+        status = "pass" if probe >= 45 or size < 40 or dtype == "float32" else "fail" if probe < 30 else "warn"
         status = "skip" if size == 0 else status
-        return result(f"probe_{probe}", status, dtype, (f"rows={size}",), message=f"reason {probe}.")
+        return result(
+            f"probe_{probe}", status, dtype, (f"rows={size}",), message=f"why {probe}.", params={"rows": size}
+        )
 
     scan = report(*(case(probe, dtype, size) for probe in range(60) for dtype in DTYPES for size in range(45)))
     lines = text(scan).splitlines()
-    assert len(lines) <= 60 and max(map(len, lines)) <= 80
-    failed = [line.split() for line in lines if line.startswith("fail")]
-    assert {row[2] for row in failed} == {"rows=40"}
-    assert [name for row in failed for name in row[1].removesuffix("/torch").split(",")] == [
-        f"probe_{probe}" for probe in range(failing)
-    ]
-    assert sum("gradlint repro probe_" in line and "/" in line for line in lines) == commands
-    assert all(f"probe_{probe}" in prose(scan) for probe in range(45))
-    assert "15 probes: probe_45" in prose(scan) and "other reasons (171 cases)" in prose(scan)
-    assert text(scan, 1).count("reason 59.") == 1
+    assert max(map(len, lines)) <= 80
+    assert [line.split()[1] for line in lines if line.startswith("fail")] == [f"probe_{n}/torch" for n in range(12)]
+    in_rows = [line for line in lines if line.startswith("  probe_")]
+    assert [line.split()[0] for line in in_rows] == [f"probe_{n}" for n in range(12, 45)]
+    assert all("half precision, rows from 40 to 44" in line for line in in_rows)
+    assert len(set(map(len, in_rows))) == 1
+    assert text(scan, 1).count("why 59.") == 1
 
 
-def test_failures_share_a_row_only_with_the_same_cause_dtypes_and_trigger(report, result):
-    def failure(probe, dtype="float32", rows=9, error=0.5):
-        return result(probe, "fail", dtype, (f"rows={rows}",), tensor={"error": error})
-
-    alike = [failure("a"), failure("b", error=0.75)]
-    apart = [failure("c", "float16"), failure("d", rows=8), failure("e").model_copy(update={"cause": "overflow"})]
-    others = [failure(f"other_{n}", rows=100 + n) for n in range(30)]
-    found = {row[1]: row[2:] for row in rows(report(*alike, *apart, *others)) if row[:1] == ["fail"]}
-    assert found["a,b"][:2] == ["rows=9", "f32"] and found["a,b"][-1] == "0.75"
-    assert {"c/torch", "d/torch", "e/torch"} < found.keys()
+def test_a_large_audit_has_a_row_for_each_op(report, result):
+    calls = [result("run", "fail", op=f"op_{n}", module=f"block.{n}", tensor={"nan": 1500}) for n in range(15)]
+    assert ["op_3", "in", "block.3", "1.000", "40%", "1k/0"] in rows(report(*calls))
+    assert "NEW" not in text(report(*calls)) and "gradlint report --select op_0" in text(report(*calls))
 
 
 def test_a_probe_that_never_ran_is_named_however_rare_its_reason(report, result):
@@ -107,14 +101,23 @@ def test_a_probe_that_never_ran_is_named_however_rare_its_reason(report, result)
     common = [result(f"probe_{n}", "skip", message=f"reason {n % 8}") for n in range(40)]
     kernels = [result("probe_0", "skip", message=f"\"op_{n}\" not implemented for 'Half'") for n in range(9)]
     shown = prose(report(*passes, *common, *kernels, result("roi_pool", "skip", message="install torchvision")))
-    assert "roi_pool/torch (1 case): install torchvision." in shown
-    assert "no kernel for the dtype (9 cases); reason 0 (5 cases)" in shown
+    assert "50 cases cannot run or be judged here. Not judged at all: roi_pool (install torchvision)." in shown
 
 
-def test_a_long_trigger_keeps_what_matters(report, result):
-    case = {"params": {"channels": 2, "batch": 4611}, "axes": {"values": "one-signed"}}
-    finding = result("conv", "fail", conditions=("channels=2", "batch=4611", "values=one-signed"), **case)
-    assert "batch=4611,one-signed,+" in text(report(finding, *(result(f"probe_{n}") for n in range(40))))
+def test_a_group_is_described_only_by_what_all_its_cases_have(report, result):
+    def finding(batch, values, **fields):
+        conditions = ("channels=2", f"batch={batch}", "input.layout=transposed", f"values={values}")
+        axes = {"input.layout": "transposed", "values": values}
+        return result(
+            "conv", "fail", "float32", conditions, params={"channels": 2, "batch": batch}, axes=axes, **fields
+        )
+
+    first = finding(4611, "offset")
+    onset = Onset(case=first.case, trigger="only with values=offset", complete=False)
+    shown = prose(report(first.model_copy(update={"onset": onset}), finding(65601, "zeros")))
+    assert "all with batch 4,611 or more and a transposed input. " in shown
+    assert "That case shows it only with values=offset." in shown and "It shows only" not in shown
+    assert "with batch 4,611 and a transposed input and an input with a large mean" in prose(report(first))
 
 
 def test_long_names_do_not_widen_the_table(report, result):

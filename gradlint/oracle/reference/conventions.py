@@ -10,7 +10,7 @@ import torch
 from torch import Tensor
 
 from gradlint.call.source_location import calling_code
-from gradlint.op_rules.conventions import CONVENTIONS, CUTS_BY_DESIGN, ROUNDINGS, SOFTMAXES, is_step
+from gradlint.op_rules.conventions import ADDITIONS, CONVENTIONS, CUTS_BY_DESIGN, ROUNDINGS, SOFTMAXES, is_step
 from gradlint.oracle import constants
 from gradlint.oracle.reference.float64 import Float64
 from gradlint.torch_private import by_name, in_function_forward, op_name, tree_map, written_arguments
@@ -26,7 +26,13 @@ class BaseRun:
     # The user's lines at which a value left the graph, and those that ran a step function, in order.
     cuts: dict[str, None] = field(default_factory=dict)
     steps: dict[str, None] = field(default_factory=dict)
+    # A finite mask hid a whole row of scores, and what it absorbed could not be followed to the softmax.
     has_masked_row: bool = False
+
+
+def _holds_finite_mask(value: Any) -> bool:
+    is_float = isinstance(value, Tensor) and value.is_floating_point()
+    return is_float and bool(((value <= constants.MASK) & value.isfinite()).any())
 
 
 class WithConventions(Float64):
@@ -42,6 +48,8 @@ class WithConventions(Float64):
         super().__init__(*args)
         self.base, self.frozen, self.straight_through = base, frozen, straight_through
         self._values: Iterator[Tensor] | None = None if is_base else iter(base.values)
+        # These are the latest scores that a finite mask was added to, and what it absorbed of them.
+        self._absorbed: tuple[Tensor, Tensor] | None = None
 
     def _fixed(self, tensor: Tensor) -> Tensor:
         if self._values is None:
@@ -64,10 +72,28 @@ class WithConventions(Float64):
                 return result.copy_(rounded + change) if self.straight_through else result
         if name in CONVENTIONS:
             return CONVENTIONS[name](lambda given: self.compute(op, (), given), by_name(op, args, kwargs), self._fixed)
+        if name in ADDITIONS and not kwargs and any(map(_holds_finite_mask, args)):
+            return self._masked(op, args)
         if name in SOFTMAXES and args[0].numel():
-            top = args[0].amax(args[1])
-            self.base.has_masked_row |= bool(((top <= constants.MASK) & top.isfinite()).any())
+            args = (self._unmasked(args[0], args[1]), *args[1:])
         return self.compute(op, args, kwargs)
+
+    def _masked(self, op: Any, args: Any) -> Tensor:
+        """Adds a mask to scores, and keeps the part of their change that the sum is too large to hold."""
+        change = sum((term - self._fixed(term)).nan_to_num() for term in args if isinstance(term, Tensor))
+        result = self.compute(op, args, {})
+        self._absorbed = result.clone(), change - (result - self._fixed(result)).nan_to_num()
+        return result
+
+    def _unmasked(self, scores: Tensor, dim: int) -> Tensor:
+        """Returns scores with the same softmax, and with the change that a mask absorbed, which autograd counts."""
+        top = scores.amax(dim, keepdim=True)
+        if not _holds_finite_mask(top):
+            return scores
+        if self._absorbed is None or not torch.equal(self._absorbed[0], scores):
+            self.base.has_masked_row = True
+            return scores
+        return scores - top.nan_to_num(neginf=0.0) + self._absorbed[1]
 
     def _cut(self, op: Any, args: Any) -> Any:
         """Notes the line of an op that autograd does not track, and returns its arguments, frozen if it is to be."""

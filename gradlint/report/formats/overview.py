@@ -13,9 +13,9 @@ from gradlint.report.summary import Group
 from gradlint.report.wording import count
 from gradlint.results import ReportRecord, Result
 
-# A scan with nothing new fits in this many lines, unless that would leave its table fewer than _LEAST_TABLE.
+# A scan fits in this many lines, unless that would leave its table fewer than _LEAST_TABLE.
 SCREEN = 30
-_LEAST_TABLE = 12
+_LEAST_TABLE = 9
 _MAX_REASONS = 3
 _INDENT = "  "
 _WHOLE_REPORT = ("gradlint report -o scan.html", "has every finding, skip and note in full")
@@ -93,9 +93,11 @@ def lines(report: ReportRecord, groups: Sequence[Group], head: Sequence[Line], e
     more = [row_of_group(group) for group in new[MAX_SENTENCES:]]
     more_table = paragraph("Also new:", style="bold red") + _table(more, more) if more else []
     bottom = [*_unjudged(report.results), *parts.next_steps([*answer.next_steps(report), _WHOLE_REPORT]), *ending]
+    top = parts.joined(head, parts.in_full(new[:MAX_SENTENCES], report), more_table)
     known_table = []
     if known := rows_of_known([result for group in groups if group.is_known for result in group.results]):
         known_table = paragraph("Known in stock torch:", style="bold") if new else []
-        # The two blank lines around the table count too.
-        known_table += _fitted_table(known, max(SCREEN - len(head) - len(bottom) - 2, _LEAST_TABLE))
-    return parts.joined(head, parts.in_full(new[:MAX_SENTENCES], report), more_table, known_table, bottom)
+        # A blank line comes before the table, and another after it.
+        room = SCREEN - len(top) - len(known_table) - len(bottom) - 2
+        known_table += _fitted_table(known, max(room, _LEAST_TABLE))
+    return parts.joined(top, known_table, bottom)

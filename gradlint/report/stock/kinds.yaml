@@ -55,6 +55,12 @@
   probes: [instance_norm]
   when: {batch: [1], cause: [layout-dependent]}
 
+- name: muon-momentum
+  op: muon
+  words: without Nesterov momentum
+  probes: [muon]
+  when: {dtype: [bfloat16], nesterov: [false], cause: [wrong step]}
+
 - name: bag-frequencies
   op: embedding_bag
   words: scale_grad_by_freq
