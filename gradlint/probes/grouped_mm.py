@@ -19,7 +19,8 @@ if TYPE_CHECKING:
 ALIGNMENT = 8
 # The groups take these shares of the tokens in turn.
 SHARES = {"uneven": (5, 1, 9, 3), "gaps": (5, 0, 9, 3), "empty-ends": (0, 7, 3, 0)}
-STRIDE_REFUSALS = ("multiple of 16 bytes", "aligned to 16 bytes", "16-byte-aligned", "Invalid strides/sizes")
+STRIDE_REFUSALS = ("16 bytes", "16-byte-aligned", "Invalid strides/sizes")
+COMPILER_REFUSALS = ("Expected inputs of BF16 type", "to be BFloat16 or supported Float16", "requires cuBLASLt grouped")
 
 
 def grouped_mm(input: Tensor, mat2: Tensor, ends: tuple[int, ...] | None, stored_transposed: bool) -> Tensor:
@@ -52,6 +53,7 @@ def grouped_mm_present(device: object) -> Iterator[None]:
         raise Unsupported("this torch has no grouped_mm")
     with (
         refusing("grouped_mm takes only rows or columns that are dense and aligned to 16 bytes", STRIDE_REFUSALS),
+        refusing("the compiler takes no grouped_mm in this dtype", COMPILER_REFUSALS),
         refusing("this device has no grouped_mm", ("is only supported on",)),
     ):
         yield
@@ -65,6 +67,8 @@ class GroupedMm(Probe):
     """
 
     name = "grouped_mm"
+    # The first gets the most cases, and it is the only one that torch compiles on every device.
+    dtypes = ("bfloat16", "float32", "float16")
     variants = (
         {"groups": "empty-ends", "tokens": 64, "stored_transposed": True},
         {"groups": "uneven", "stored_transposed": True},

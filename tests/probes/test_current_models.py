@@ -68,6 +68,12 @@ def test_a_layout_that_the_op_refuses_is_a_skip(name, axes, settings, reason):
     assert examined(name, {"input.layout": "padded"}, **settings).status == "pass"
 
 
+@pytest.mark.parametrize("dtype", ["float32", "float16"])
+def test_a_dtype_in_which_grouped_mm_cannot_be_compiled_is_no_error(dtype):
+    result = examined("grouped_mm", {"compile": "on"}, dtype=dtype)
+    assert result.status == "pass" or (result.status == "skip" and "the compiler takes no" in result.message)
+
+
 @pytest.mark.parametrize("by_row", [False, True])
 @pytest.mark.parametrize(("kind", "most", "exponent"), [("e4m3fn", 15, -3), ("e4m3fn", 15, -1), ("e5m2", 7, -3)])
 @pytest.mark.parametrize("variant", ["", "fnuz"])
