@@ -232,7 +232,7 @@ class Result(Case):
     cure: str | None = Field(None, description="The name for gradlint.patch() that cures this finding.")
     change: str | None = Field(None, description="The same cure, as a line that users could put in their own code.")
     stock: str | None = Field(None, description="The known kind of finding of stock torch that this is, if any.")
-    on_cpu: Status | None = Field(None, description="For a finding on an accelerator, the case's status on the CPU.")
+    on_cpu: bool | None = Field(None, description="Whether the host's CPU has this finding of an accelerator too.")
     onset: Onset | None = None
     known_issue: KnownIssue | None = None
     call: CallRecord | None = None

@@ -12,7 +12,7 @@ from gradlint.report.cause_advice import CAUSES
 from gradlint.report.stock.labels import novelty
 from gradlint.report.summary import Group
 from gradlint.report.wording import count, error, listed, printable, share, shell, stated, stopped, verdict
-from gradlint.results import FINDINGS, Cause, Environment, Kind, ReportRecord, Result
+from gradlint.results import Cause, Environment, Kind, ReportRecord, Result
 
 _MOST_CONDITIONS = 3
 # Where the fault lies, by the status of the control, which is the fixed kernel on the same case.
@@ -76,8 +76,8 @@ def remedy(group: Group) -> str:
 
 def on_cpu(findings: Sequence[Result]) -> str:
     """Says whether the CPU has these findings of an accelerator too."""
-    only_here = sum(result.on_cpu == "pass" for result in findings)
-    there_too = sum(result.on_cpu in FINDINGS for result in findings)
+    only_here = sum(result.on_cpu is False for result in findings)
+    there_too = sum(result.on_cpu is True for result in findings)
     if only_here and there_too:
         return f"It shows on this device only in {count(only_here, 'case')}, and on the CPU too in {there_too:,}."
     return f"It shows on {'this device only' if only_here else 'the CPU too'}." if only_here or there_too else ""

@@ -11,7 +11,7 @@ from gradlint.results import Result
 from gradlint.scan.config.model import Config
 from gradlint.scan.findings import with_known_issues, with_onsets
 from gradlint.scan.fleet import runner_for
-from gradlint.scan.on_cpu import with_cpu_statuses
+from gradlint.scan.on_cpu import with_cpu_reruns
 from gradlint.scan.recheck import with_rechecks
 from gradlint.scan.runner import Runner
 from gradlint.scan.tf32 import with_tf32_off
@@ -35,7 +35,7 @@ def scan(
             report = runner.report(cases, on_result=on_result, command=command)
         if report is None:
             return None
-        report = labelled(with_cpu_statuses(report, config))
+        report = labelled(with_cpu_reruns(report, config))
         # The ranks of a fleet run the same cases in the same order, so none of them can add cases of its own.
         if isinstance(runner, Runner):
             report = with_onsets(report, runner.run)

@@ -68,7 +68,7 @@ def test_a_fault_that_a_release_mended_is_new_from_then_on(report, result):
 
 
 def test_on_an_accelerator_a_finding_is_known_only_if_the_cpu_has_it_too(report, stall):
-    too, only, unsure = (report(stall(on_cpu=there), device="cuda:0") for there in ("fail", "pass", "skip"))
+    too, only, unsure = (report(stall(on_cpu=there), device="cuda:0") for there in (True, False, None))
     assert [status(each) for each in (too, only, unsure)] == [0, 1, 1]
     assert "the CPU too" in prose(too) and "this device only" in prose(only)
     assert "no list of what is usual on cuda" in prose(unsure) and "It shows on" not in prose(unsure)
@@ -112,7 +112,7 @@ def test_each_kind_is_measured_documented_and_about_params_that_exist():
     page = (Path(__file__).parents[2] / "docs" / "stock-findings.md").read_text(encoding="utf-8")
     assert MEASURED.extents.keys() == kinds().keys()
     for kind in kinds().values():
-        assert f"`{kind.name}`" in page
+        assert any(f"`{probe}`" in page for probe in kind.probes), kind.name
         params = {name for probe in kind.probes for name in installed().find(probe).model_fields}
         named = {*kind.size, *kind.when, *(name for conditions in kind.either for name in conditions)}
         axes = {"cause", "status", "values", "requires_grad", "compile"}

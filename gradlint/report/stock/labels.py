@@ -8,7 +8,7 @@ from typing import TypeVar
 from gradlint.report.known_issues import backend
 from gradlint.report.stock.extents import Extent, measured_backends
 from gradlint.report.stock.kinds import StockKind, kinds
-from gradlint.results import FINDINGS, Environment, Kind, ReportRecord, Result
+from gradlint.results import Environment, Kind, ReportRecord, Result
 
 AnyReport = TypeVar("AnyReport", bound=ReportRecord)
 
@@ -17,7 +17,7 @@ def _resembled(result: Result, environment: Environment) -> Iterator[tuple[Stock
     """Yields the kinds whose conditions a finding meets. If the CPU has the finding too, the CPU's kinds count."""
     if result.kind is not Kind.CASE or result.fault:
         return
-    for name in dict.fromkeys([backend(environment), *(["cpu"] if result.on_cpu in FINDINGS else [])]):
+    for name in dict.fromkeys([backend(environment), *(["cpu"] if result.on_cpu else [])]):
         measured = measured_backends().get(name)
         for kind in kinds().values():
             if measured and kind.name in measured.extents and kind.matches(result):

@@ -84,6 +84,24 @@ def test_patch_cures_a_stalled_sum():
     assert gradient() == 256
 
 
+@only_on("h100")
+def test_a_scan_says_what_the_cpu_has_too_and_its_cures_work_on_the_device(capsys):
+    status = main(["scan", "--select", "gather,scatter_reduce", "--axes", "none", "--fail-on", "new"])
+    printed, report = " ".join(capsys.readouterr().out.split()), store.load(store.saved()[0])
+    labels = {(result.probe, result.on_cpu, result.stock) for result in report.findings}
+    assert labels == {("gather", False, None), ("scatter_reduce", True, "short-index")}
+    assert status == 1 and printed.startswith("NEW: gather (low-precision sum). It shows on this device only.")
+
+    table, index = torch.zeros(1, dtype=torch.bfloat16, device=DEVICE), torch.zeros(4096, device=DEVICE).long()
+
+    def gradient():
+        return gradients(lambda table: table.gather(0, index), [table], torch.ones_like(index).bfloat16())[1].item()
+
+    with gradlint.patch(report):
+        assert gradient() == 4096
+    assert gradient() < 4096
+
+
 def test_the_first_large_call_may_come_inside_a_checkpoint():
     has_sound_float64.cache_clear()
     layer, x = torch.nn.Linear(64, 1024, device=DEVICE), drawn(256, 64).to(DEVICE)
