@@ -6,7 +6,7 @@ from typing import TYPE_CHECKING, Any
 if TYPE_CHECKING:
     from gradlint import ops
     from gradlint.audit.session import watch
-    from gradlint.checking import assert_gradients, check
+    from gradlint.checking.api import assert_gradients, check
     from gradlint.fixes.patch import patch
     from gradlint.report.display import Report
     from gradlint.results import Result
@@ -17,8 +17,8 @@ __all__ = ["Report", "Result", "assert_gradients", "check", "ops", "patch", "wat
 _HOMES = {
     "Report": "gradlint.report.display",
     "Result": "gradlint.results",
-    "assert_gradients": "gradlint.checking",
-    "check": "gradlint.checking",
+    "assert_gradients": "gradlint.checking.api",
+    "check": "gradlint.checking.api",
     "patch": "gradlint.fixes.patch",
     "watch": "gradlint.audit.session",
 }

@@ -2,17 +2,19 @@
 
 from __future__ import annotations
 
+import warnings
 from collections.abc import Iterator
 from contextlib import suppress
 from dataclasses import dataclass, replace
 from typing import Any
 
 import torch
+from torch.nn.attention import SDPBackend, sdpa_kernel
 
 from gradlint.call.call import Call, Run
-from gradlint.call.tensors import has_standard_strides
+from gradlint.call.tensors import has_standard_strides, tensors_among
 from gradlint.device.backends import backend_of
-from gradlint.fixes.remedies import GRAD_OUTPUT, dtype_of, has_formula, mask_kind, tensors_of
+from gradlint.fixes.remedies import GRAD_OUTPUT, dtype_of, has_formula, mask_kind
 from gradlint.fixes.unfused import SCALER, STRIDED
 from gradlint.op_rules.cures import ATTENTION, COPIES, FUSED_OPTIMIZERS
 from gradlint.report.cures import Cure, Remedy
@@ -68,8 +70,24 @@ def ops_of(call: Call) -> list[SeenOp]:
 def _strided(seen: SeenOp, observed: Run | None) -> list[str]:
     """Names the tensors that are not contiguous. If the call raised, its grad_output may be one."""
     tensors = seen.given | {GRAD_OUTPUT: observed.grad_outputs if observed else None}
-    names = [name for name, value in tensors.items() if not all(map(has_standard_strides, tensors_of(value)))]
+    names = [name for name, value in tensors.items() if not all(map(has_standard_strides, tensors_among(value)))]
     return names if observed else [*names, GRAD_OUTPUT]
+
+
+def _takes(backend: Remedy, seen: SeenOp) -> bool:
+    """Returns whether an attention backend accepts the call. If not, its cure would only be the math backend's."""
+    with (
+        warnings.catch_warnings(),
+        torch.inference_mode(),
+        sdpa_kernel(getattr(SDPBackend, str(backend.attention_backend))),
+    ):
+        # torch warns of each backend that it did not choose.
+        warnings.simplefilter("ignore")
+        try:
+            seen.overload(**seen.given)
+        except RuntimeError:
+            return False
+    return True
 
 
 def candidates(seen: SeenOp, call: Call, observed: Run | None, cause: Cause | None) -> Iterator[list[Cure]]:
@@ -92,8 +110,8 @@ def candidates(seen: SeenOp, call: Call, observed: Run | None, cause: Cause | No
     upcast = [cure(Remedy.UPCAST)] if dtype in ("float16", "bfloat16") else []
     others = [cure(Remedy.FORMULA)] if has_formula(seen.overload) else []
     if seen.name == ATTENTION:
-        backends = (*backend_of(call.device).attention_kernels, "math")
-        others = [cure(Remedy(f"{backend}-attention"), mask_kind(seen.given)) for backend in backends]
+        backends = (Remedy(f"{name}-attention") for name in (*backend_of(call.device).attention_kernels, "math"))
+        others = [cure(backend, mask_kind(seen.given)) for backend in backends if _takes(backend, seen)]
 
     if cause in (Cause.LAYOUT_DEPENDENT, Cause.RAISED):
         in_order = [*layouts, *upcast, *others]

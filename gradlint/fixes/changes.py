@@ -4,8 +4,9 @@ from __future__ import annotations
 
 from collections.abc import Sequence
 
+from gradlint.call.tensors import tensors_among
 from gradlint.fixes.candidates import SeenOp
-from gradlint.fixes.remedies import GRAD_OUTPUT, HALF, tensors_of
+from gradlint.fixes.remedies import GRAD_OUTPUT, HALF
 from gradlint.op_rules.cures import LOSSES, REWRITES, python_name
 from gradlint.report.cures import Cure, Remedy
 
@@ -29,14 +30,16 @@ def _upcast(cure: Cure, seen: SeenOp) -> str:
         return f"y = x.float()[index]{back}"
     if seen.given.get("weight") is not None and cure.op not in LOSSES:
         return f"y = layer.float()(x.float()){back}"
-    halves = [name for name, value in seen.given.items() if any(t.dtype in HALF for t in tensors_of(value))]
+    halves = [name for name, value in seen.given.items() if any(t.dtype in HALF for t in tensors_among(value))]
     return f"y = {python_name(cure.op)}({', '.join(f'{_variable(name)}.float()' for name in halves)}, ...){back}"
 
 
 def _contiguous(cure: Cure, seen: SeenOp) -> str:
     # `contiguous()` would leave the stride of a dimension of length 1 as it is.
     copy = "clone(memory_format=torch.contiguous_format)"
-    lines = {name: f"{_variable(name)} = {_variable(name)}.{copy}" for name, v in seen.given.items() if tensors_of(v)}
+    lines = {
+        name: f"{_variable(name)} = {_variable(name)}.{copy}" for name, v in seen.given.items() if tensors_among(v)
+    }
     lines[GRAD_OUTPUT] = f"y.register_hook(lambda grad: grad.{copy})"
     return lines[cure.only] if cure.only else "; ".join(lines.values())
 

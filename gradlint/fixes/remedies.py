@@ -11,7 +11,7 @@ from torch import Tensor
 from torch.nn.attention import SDPBackend, sdpa_kernel
 
 from gradlint.call.rollback import WRITTEN_UNDECLARED
-from gradlint.call.tensors import has_standard_strides, with_standard_strides
+from gradlint.call.tensors import has_standard_strides, tensors_among, with_standard_strides
 from gradlint.op_rules.cures import LOSSES, REWRITES, Kernel
 from gradlint.report.cures import Cure, Remedy
 from gradlint.torch_private import (
@@ -21,7 +21,6 @@ from gradlint.torch_private import (
     op_name,
     split_arguments,
     torchs_autograd_kernel,
-    tree_flatten,
     tree_map_only,
     written_arguments,
 )
@@ -30,13 +29,9 @@ GRAD_OUTPUT = "grad_output"
 HALF = (torch.float16, torch.bfloat16)
 
 
-def tensors_of(value: Any) -> list[Tensor]:
-    return [leaf for leaf in tree_flatten(value)[0] if isinstance(leaf, Tensor)]
-
-
 def dtype_of(value: Any) -> str | None:
     """Returns the name of the dtype of the first floating-point tensor in `value`."""
-    dtypes = (tensor.dtype for tensor in tensors_of(value) if tensor.is_floating_point())
+    dtypes = (tensor.dtype for tensor in tensors_among(value) if tensor.is_floating_point())
     return next((str(dtype).removeprefix("torch.") for dtype in dtypes), None)
 
 
@@ -49,7 +44,7 @@ def _on_copies(op: Any, kernel: Kernel, given: Given, copies: Given) -> Any:
     """Runs `kernel` with `copies` in place of some arguments. What it writes to a copy reaches the original."""
     result = kernel(given | copies)
     for name in copies.keys() & {*written_arguments(op), *WRITTEN_UNDECLARED}:
-        for original, copy in zip(tensors_of(given[name]), tensors_of(copies[name]), strict=True):
+        for original, copy in zip(tensors_among(given[name]), tensors_among(copies[name]), strict=True):
             if copy is not original:
                 with torch.set_grad_enabled(torch.is_grad_enabled() and name not in WRITTEN_UNDECLARED):
                     original.copy_(copy)
@@ -58,7 +53,7 @@ def _on_copies(op: Any, kernel: Kernel, given: Given, copies: Given) -> Any:
 
 
 def _upcast(op: Any, kernel: Kernel, given: Given) -> Any:
-    first = next(tensor for tensor in tensors_of(given) if tensor.is_floating_point())
+    first = next(tensor for tensor in tensors_among(given) if tensor.is_floating_point())
     keeps_float32 = op_name(op) in LOSSES and torch.is_autocast_enabled(first.device.type)
     copies = tree_map_only(Tensor, lambda tensor: tensor.float() if tensor.dtype in HALF else tensor, given)
     if torch.is_autocast_enabled(first.device.type):
@@ -78,7 +73,7 @@ def _contiguous(op: Any, names: Collection[str], kernel: Kernel, given: Given) -
     chosen = {name: value for name, value in given.items() if name in names or "" in names}
     result = _on_copies(op, kernel, given, tree_map_only(Tensor, _standard, chosen))
     if GRAD_OUTPUT in names or "" in names:
-        for output in tensors_of(result):
+        for output in tensors_among(result):
             if output.requires_grad:
                 output.register_hook(_standard)
     return result

@@ -78,9 +78,9 @@ def on_cpu(findings: Sequence[Result]) -> str:
     """Says whether the CPU has these findings of an accelerator too."""
     only_here = sum(result.on_cpu is False for result in findings)
     there_too = sum(result.on_cpu is True for result in findings)
-    if only_here and there_too:
-        return f"It shows on this device only in {count(only_here, 'case')}, and on the CPU too in {there_too:,}."
-    return f"It shows on {'this device only' if only_here else 'the CPU too'}." if only_here or there_too else ""
+    places = [(only_here, "this device only"), (there_too, "the CPU too")]
+    found = [f"on {place}" + (f" in {count(n, 'case')}" if n < len(findings) else "") for n, place in places if n]
+    return f"It shows {', and '.join(found)}." if found else ""
 
 
 def _labels(group: Group, environment: Environment) -> list[str]:

@@ -11,7 +11,7 @@ from gradlint.report.summary import Group
 from gradlint.results import FAILURES, FINDINGS, Kind, Result, Status, worst
 
 FIGURES = ("ratio", "error", "NaN/Inf")
-WRONG, LOST_PRECISION = "Wrong results", "Precision lost in float16 and bfloat16"
+WRONG, LOST_PRECISION = "Wrong results", "Lost precision, in float16 and bfloat16 unless a row names a dtype"
 
 
 @dataclass(frozen=True)
@@ -49,7 +49,9 @@ def _dtypes(results: Sequence[Result]) -> list[str]:
 
 def _of_kind(kind: StockKind, results: Sequence[Result]) -> Row:
     words = kind.words.format(size=f"{min(map(kind.size_of, results)):,}")
-    dtypes = [dtype for dtype in _dtypes(results) if not (kind.is_precision and dtype == "half precision")]
+    dtypes = _dtypes(results) if "dtype" in kind.when else []
+    if kind.is_precision and dtypes == ["half precision"]:
+        dtypes = []
     is_common = kind.is_ordinary and any(result.status in FAILURES for result in results)
     return Row(
         LOST_PRECISION if kind.is_precision else WRONG, kind.op, [", ".join([*dtypes, words])], results, is_common

@@ -534,6 +534,16 @@ def test_a_backward_that_raises_is_an_error():
     assert examine(case, CPU).status == expected
 
 
+def test_group_norm_loses_float32_precision_on_a_channels_last_input_with_a_large_mean():
+    x = torch.randn(1, 8, 32, 64, generator=torch.Generator().manual_seed(0)) + 16
+    groups = x.double().view(1, 2, -1)
+    exact = ((groups - groups.mean(-1, True)) / (groups.var(-1, False, True) + 1e-5).sqrt()).view_as(x)
+    dense, channels_last = (distance(F.group_norm(t, 2), exact) for t in (x, x.to(memory_format=torch.channels_last)))
+    probe = configured(installed().find("group_norm"), {"batch": 1, "channels": 4, "height": 128, "width": 64})
+    result = examine(make_case(probe, {"input.layout": "channels_last", "values": "offset"}), CPU)
+    assert result.is_finding == (channels_last > 10 * dense), (dense, channels_last, result.message)
+
+
 def test_the_tail_of_tanh_is_no_finding():
     """Its slope comes from the rounded output, as in any kernel."""
     for dtype in ("float32", "float16", "bfloat16"):

@@ -68,7 +68,7 @@ def _known(groups: Sequence[summary.Group], report: ReportRecord) -> list[str]:
     for section in summary.distinct(row.section for row in known):
         cells = ([row.status, row.op, *row.conditions, *row.figures] for row in known if row.section == section)
         blocks += [
-            f"### Known in stock torch: {section.lower()}",
+            f"### Known in stock torch: {section[0].lower()}{section[1:]}",
             table(("status", "op", "when", *rows.FIGURES), cells),
         ]
     return [*blocks, "### The known findings in full", _in_full(groups, report)] if known else []

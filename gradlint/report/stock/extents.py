@@ -30,16 +30,16 @@ class Extent(Record):
     def of(cls, kind: StockKind, findings: Iterable[Result]) -> Extent:
         errors: dict[str, list[tuple[int, float]]] = {}
         cures = set()
-        for result in sorted(findings, key=lambda result: (result.dtype, kind.size_of(result), -error_of(result))):
-            steps, error = errors.setdefault(result.dtype, []), float(f"{error_of(result):.2g}")
+        for result in sorted(findings, key=lambda result: (kind.size_of(result), -error_of(result))):
+            steps, error = errors.setdefault(kind.dtype_of(result), []), float(f"{error_of(result):.2g}")
             if not steps or error > steps[-1][1]:
                 steps.append((kind.size_of(result), error))
             cures.add(result.cure or "")
-        return cls(errors=errors, cures=sorted(cures - {""}))
+        return cls(errors=dict(sorted(errors.items())), cures=sorted(cures - {""}))
 
     def excess(self, kind: StockKind, result: Result) -> str:
         """Says how a finding of this kind goes clearly further than was measured. It is empty if it does not."""
-        if not (steps := self.errors.get(result.dtype)):
+        if not (steps := self.errors.get(kind.dtype_of(result))):
             return f"in {result.dtype}"
         size = kind.size_of(result)
         nearby = [error for at, error in steps if at <= CLEARLY * size]

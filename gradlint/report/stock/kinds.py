@@ -32,6 +32,10 @@ class StockKind(Pattern):
     def matches(self, result: Result) -> bool:
         return result.probe in self.probes and self.describes(result)
 
+    def dtype_of(self, result: Result) -> str:
+        """Returns the result's dtype, or "any" if the fault does not depend on it."""
+        return result.dtype if "dtype" in self.when else "any"
+
     def size_of(self, result: Result) -> int:
         return prod(length for name in self.size if type(length := result.params.get(name)) is int)
 

@@ -98,7 +98,7 @@
   op: batch_norm_1d
   words: a weight that is a strided slice
   probes: [batch_norm_1d]
-  when: {weight.layout: [sliced], cause: [layout-dependent, garbage values]}
+  when: {dtype: [float32], weight.layout: [sliced], cause: [layout-dependent, garbage values]}
 
 - name: label-map-raises
   op: nll_loss
@@ -190,6 +190,13 @@
   size: [batch, channels, groups, height, width, rows, columns]
   probes: *norms
   when: *rounded
+
+- name: group-norm-variance
+  op: other norms
+  words: float32, channels-last with a large mean
+  is_precision: true
+  probes: [group_norm]
+  when: {dtype: [float32], input.layout: [channels_last], values: [offset], status: [warn]}
 
 - name: norm-overflow
   op: other norms

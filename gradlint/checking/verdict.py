@@ -1,10 +1,9 @@
-"""`check` and `assert_gradients`: the oracle, for a function or module of the user's own."""
+"""From a function of the user's own, and one set of inputs, to a Call and the verdict on it."""
 
 from __future__ import annotations
 
-import time
 from collections.abc import Callable
-from dataclasses import replace
+from dataclasses import dataclass, replace
 from functools import partial
 from typing import Any
 
@@ -16,20 +15,17 @@ from gradlint.call.binding import BoundFunction
 from gradlint.call.call import Call, Run
 from gradlint.call.replay import Named, graph_nodes, named_tensors
 from gradlint.call.tensors import device_of, drawn_grad_output
-from gradlint.device.description import describe
 from gradlint.device.generators import generators_preserved
 from gradlint.errors import InputError, Unsupported, first_line
 from gradlint.oracle.closed.judge import judge_closed
-from gradlint.oracle.constants import coarsest
 from gradlint.oracle.judge import Verdict, judge
 from gradlint.oracle.reference.runs import reference_for
 from gradlint.oracle.tracing import Trace, trace
-from gradlint.report.display import Report
-from gradlint.results import FINDINGS, STATUSES, Cause, Result
+from gradlint.results import FINDINGS, STATUSES, Cause
 from gradlint.torch_private import leaf_of
 
 
-class _GradOutputs:
+class GradOutputs:
     """The grad_output of each output: the user's, or else drawn once."""
 
     def __init__(self, given: Any) -> None:
@@ -80,7 +76,7 @@ def _against_own_forward(call: Call, observed: Run, why: str, traced: Trace) -> 
     return verdict
 
 
-def _judged(call: Call, grad_outputs: _GradOutputs) -> Verdict:
+def _judged(call: Call, grad_outputs: GradOutputs) -> Verdict:
     """Runs the call and judges it. An exception from the real run reaches the user as it is."""
     observed = call.run()
     if not any(tensor.numel() for tensor in observed.gradients.values()):
@@ -121,7 +117,7 @@ def _constant_weights(bound: BoundFunction) -> list[str]:
     return names
 
 
-def _with_other_values(verdict: Verdict, call: Call, grad_outputs: _GradOutputs, names: list[str]) -> Verdict:
+def _with_other_values(verdict: Verdict, call: Call, grad_outputs: GradOutputs, names: list[str]) -> Verdict:
     """Judges the call again on other values, since a factor of 1 or 0 can hide a wrong backward."""
     listed = ", ".join(names[:3]) + (f" and {len(names) - 3} more" if len(names) > 3 else "")
     try:
@@ -135,7 +131,7 @@ def _with_other_values(verdict: Verdict, call: Call, grad_outputs: _GradOutputs,
     return verdict
 
 
-def _verdict(bound: BoundFunction, call: Call, grad_outputs: _GradOutputs, real: _GraphReader) -> Verdict:
+def _verdict(bound: BoundFunction, call: Call, grad_outputs: GradOutputs, real: _GraphReader) -> Verdict:
     if bound.trains_sparse:
         raise Unsupported("a sparse or nested input requires a gradient; pass a dense one, and convert it in fn")
     if not any(tensor.requires_grad for tensor in call.inputs.values()):
@@ -149,59 +145,24 @@ def _verdict(bound: BoundFunction, call: Call, grad_outputs: _GradOutputs, real:
     return verdict
 
 
-def check(
-    fn: Callable[..., Any],
-    *inputs: Any,
-    grad_output: Any = None,
-    reference: Callable[..., Any] | None = None,
-    derivative: bool = True,
-) -> Report:
-    """Judge the gradients of `fn(*inputs)`: those of each tensor, and each module parameter, that requires one.
+@dataclass(frozen=True)
+class Subject:
+    """What `check` was given, apart from the inputs."""
 
-    Tensors are taken as given, in dtype, strides and device, and neither they nor the global generators are changed.
-    `grad_output` has the form of the result, with None for an output to leave out; by default it is drawn.
-    `reference` takes the same arguments and runs in float64. Without one, native code, such as a Triton kernel, is
-    held against its own forward, which is less sharp.
-    `derivative=False` is for a gradient that is by design not the derivative, such as a straight-through one.
-    """
-    started = time.perf_counter()
-    for name, given in (("fn", fn), ("reference", reference or fn)):
-        if not callable(given):
-            raise InputError(f"{name} must be a function or a module, not {type(given).__name__}")
-    with torch.inference_mode(False), BoundFunction(fn, inputs, reference) as bound:
-        tensors = bound.inputs
-        device = device_of(tensors.values())
-        real, grad_outputs = _GraphReader(partial(bound.call, fn)), _GradOutputs(grad_output)
-        formula = None if reference is None else _GraphReader(partial(bound.call, reference))
-        with generators_preserved(device) as generators:
-            call = Call(real, tensors, grad_outputs, device, may_be_compiled=True, generators=generators)
-            call = replace(call, formula=formula, derivative=derivative, reference_on_device=True)
-            try:
-                verdict = _verdict(bound, call, grad_outputs, real)
-            except Unsupported as error:
-                verdict = Verdict("skip", message=str(error))
-    dtype = str(coarsest(t.dtype for t in tensors.values() if t.requires_grad)).removeprefix("torch.")
-    result = Result(
-        id=f"check/{bound.name}/{dtype}",
-        probe="check",
-        target=bound.name,
-        dtype=dtype,
-        seconds=time.perf_counter() - started,
-        **verdict.fields(),
-    )
-    return Report(environment=describe(device), results=(result,))
+    fn: Callable[..., Any]
+    reference: Callable[..., Any] | None = None
+    derivative: bool = True
 
 
-def assert_gradients(
-    fn: Callable[..., Any],
-    *inputs: Any,
-    grad_output: Any = None,
-    reference: Callable[..., Any] | None = None,
-    derivative: bool = True,
-) -> Report:
-    """`check`, but it raises AssertionError with the table unless the report is `ok`."""
-    __tracebackhide__ = True
-    report = check(fn, *inputs, grad_output=grad_output, reference=reference, derivative=derivative)
-    if not report.ok:
-        raise AssertionError(f"{report.results[0].message}\n\n{report}")
-    return report
+def verdict_on(subject: Subject, bound: BoundFunction, tensors: Named, grad_outputs: GradOutputs) -> Verdict:
+    """Judges the subject on `tensors`, which are the inputs of `bound` or stand in for them."""
+    device = device_of(tensors.values())
+    real = _GraphReader(partial(bound.call, subject.fn))
+    formula = None if subject.reference is None else _GraphReader(partial(bound.call, subject.reference))
+    with generators_preserved(device) as generators:
+        call = Call(real, tensors, grad_outputs, device, may_be_compiled=True, generators=generators)
+        call = replace(call, formula=formula, derivative=subject.derivative, reference_on_device=True)
+        try:
+            return _verdict(bound, call, grad_outputs, real)
+        except Unsupported as error:
+            return Verdict("skip", message=str(error))
