@@ -22,6 +22,8 @@ _REFUSALS = (
     # The recurrent layers of cuDNN and MIOpen take only contiguous states.
     r"rnn: [hc]x is not contiguous",
     r"No execution plans support the graph",
+    # oneDNN has no kernel for this dtype on this processor, as for a bfloat16 LSTM without AVX-512.
+    r"could not create a primitive descriptor",
     # A fused optimizer takes only tensors that share their strides, and fused and foreach paths only some devices.
     r"must have (the )?same dtype, device, and layout",
     r"Expected at::native::check_fast_path_restrictions",
