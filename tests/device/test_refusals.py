@@ -10,6 +10,7 @@ from gradlint.device.refusals import refusal
         "params, grads, exp_avgs, and exp_avg_sqs must have same dtype, device, and layout",
         "cuDNN Frontend error: [cudnn_frontend] Error: No execution plans support the graph.",
         "User specified an unsupported autocast device_type 'mps'",
+        "could not create a primitive descriptor for an LSTM forward propagation primitive",
         "foreach=True is not supported with XLA",
         "\"roi_pool_forward_kernel\" not implemented for 'BFloat16'",
     ],

@@ -386,6 +386,17 @@ FURTHER = {
         {"values": "one-signed"},
         lambda: attention(torch.zeros(200_000, 2), BF16, positive),
     ),
+    "replicated-border": (
+        "pad",
+        {"mode": "replicate", "dims": 1, "width": 1, "after": 2000, "dtype": "bfloat16"},
+        {"values": "one-signed"},
+        lambda: error(
+            lambda x: F.pad(x, (0, 2000), "replicate"),
+            lambda x: x.expand(2, 3, 2001),
+            normal(2, 3, 1, dtype=BF16),
+            draw=positive,
+        ),
+    ),
     "batch-norm-mean": (
         "batch_norm",
         LONG_ROWS,

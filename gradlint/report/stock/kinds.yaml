@@ -156,14 +156,16 @@
   is_ordinary: true
   size: [indices]
   probes: [embedding, embedding_bag]
-  when: &rounded {dtype: [float16, bfloat16], cause: [low-precision sum]}
+  when: &half {dtype: [float16, bfloat16]}
+  # Under a constant grad_output every element is rounded alike, which looks like a constant factor.
+  either: &rounded_or_alike [cause: [low-precision sum], {cause: [scaled], grad_output.layout: [constant]}]
 
 - name: layer-norm-mean
   op: layer_norm
   words: an input whose mean is far from zero
   is_precision: true
   probes: [layer_norm]
-  when: *rounded
+  when: &rounded {<<: *half, cause: [low-precision sum]}
   either: [values: [offset, positive], mean: {least: 1}]
 
 - name: layer-norm-rows
@@ -212,7 +214,7 @@
   is_precision: true
   is_ordinary: true
   probes: [grid_sample]
-  when: *rounded
+  when: {<<: *half, cause: [low-precision sum, zeroed or dropped]}
 
 - name: region-sum
   op: RoI ops
@@ -245,7 +247,8 @@
   is_precision: true
   size: [batch]
   probes: [conv1d, conv2d, conv3d, grouped_conv, depthwise_conv, conv_transpose]
-  when: *rounded
+  when: *half
+  either: *rounded_or_alike
 
 - name: label-count
   op: cross_entropy
@@ -253,6 +256,13 @@
   is_precision: true
   probes: [nll_loss, cross_entropy]
   when: {dtype: [float16], rows: {least: 65505}, cause: [zeroed or dropped]}
+
+- name: certain-label
+  op: cross_entropy
+  words: a label that is almost certain
+  is_precision: true
+  probes: [cross_entropy]
+  when: {<<: *half, values: [large], cause: [zeroed or dropped]}
 
 - name: class-weight-sum
   op: cross_entropy
@@ -269,6 +279,13 @@
   probes: [adaptive_avg_pool, adaptive_max_pool]
   when: *rounded
   either: [dims: [3], output_size: {least: 4}, height: {most: 2}, width: {most: 2}]
+
+- name: replicated-border
+  op: pad
+  words: a border that repeats one pixel
+  is_precision: true
+  probes: [pad]
+  when: {<<: *rounded, mode: [replicate]}
 
 - name: deform-channels
   op: deform_conv2d
