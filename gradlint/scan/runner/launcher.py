@@ -38,6 +38,7 @@ importlib.import_module(module).main()
 _QUIET_THREADS = {"OMP_WAIT_POLICY": "PASSIVE", "KMP_BLOCKTIME": "0"}
 # glibc then keeps freed tensors' pages, which spares page faults, and hands the history axis its dirty memory back.
 _KEPT_MEMORY = {"MALLOC_MMAP_THRESHOLD_": str(32 << 20), "MALLOC_TRIM_THRESHOLD_": str(256 << 20)}
+WORKER_VARIABLES = _QUIET_THREADS | _KEPT_MEMORY
 
 
 @dataclass(frozen=True)
@@ -57,7 +58,7 @@ def _python(module: str, **streams: Any) -> subprocess.Popen[bytes]:
     command = [sys.executable, "-c", _BOOTSTRAP, module, gradlint.__file__, os.pathsep.join(gradlint.__path__), *path]
     own_group = getattr(subprocess, "CREATE_NEW_PROCESS_GROUP", 0)
     inherited = {name: value for name, value in os.environ.items() if name not in FALLBACK_VARIABLES}
-    return subprocess.Popen(command, env=_QUIET_THREADS | _KEPT_MEMORY | inherited, creationflags=own_group, **streams)
+    return subprocess.Popen(command, env=WORKER_VARIABLES | inherited, creationflags=own_group, **streams)
 
 
 def kill_tree(process: subprocess.Popen[bytes]) -> int:
