@@ -1,4 +1,4 @@
-# Adds torch.compile, the largest sizes that fit, and more seeds.
+# Every case of every axis, with torch.compile and the largest sizes that fit, on more seeds.
 probes: all
 axes: all
 seeds: 3

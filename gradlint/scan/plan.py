@@ -51,6 +51,10 @@ def _is_largest(case: Case, movable: Sequence[str]) -> bool:
     return any(case.params[name] > THRESHOLD for name in movable)  # type: ignore[operator]
 
 
+def reseeded(cases: Sequence[Case], seeds: Sequence[int]) -> list[Case]:
+    return [case.model_copy(update={"seed": seed}) for seed in seeds for case in cases]
+
+
 def plan(
     probe: type[Probe],
     sweeps: Mapping[str, Sequence[Any]],
@@ -84,4 +88,4 @@ def plan(
         cases |= {case.id: case for case in (make_case(*row, seeds[0], fault) for row in rows)}
     # Another seed adds nothing to what takes longest: compiling, and the largest sizes.
     again = [case for case in cases.values() if "compile" not in case.axes and not _is_largest(case, movable)]
-    return [*cases.values(), *(case.model_copy(update={"seed": seed}) for seed in seeds[1:] for case in again)]
+    return [*cases.values(), *reseeded(again, seeds[1:])]

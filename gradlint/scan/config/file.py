@@ -16,12 +16,13 @@ from gradlint import files
 from gradlint.errors import InputError
 from gradlint.probes.registry import installed
 from gradlint.results import Flags
+from gradlint.scan.axes import EAGER
 from gradlint.scan.config import values
 from gradlint.scan.config.model import Config, ProbeSettings, every_probe, probe_name, setting
 
 PROFILES = Path(__file__).parents[2] / "configs"
 MAX_BYTES = 128 * 1024
-KEYS = ("seed", "seeds", "device", "timeout", "dtype", "axes", "flags", "probes")
+KEYS = ("seed", "seeds", "device", "timeout", "dtype", "axes", "cases", "flags", "probes")
 
 _NULL, _MERGE = "tag:yaml.org,2002:null", "tag:yaml.org,2002:merge"
 
@@ -133,6 +134,9 @@ def _config(root: Node) -> Config:
     nodes = {key: node for key, node in _pairs(root, "", _top_key).items() if key in KEYS and node.tag != _NULL}
     probes, flags = nodes.pop("probes", None), nodes.pop("flags", None)
     settings = _read(nodes, "", _setting)
+    if settings.get("cases") == "chosen" and settings.get("axes") != EAGER:
+        with _at(nodes["cases"], "cases"):
+            raise InputError("the cases are chosen from those of `axes: eager`; set that, or leave `cases` out")
     if flags:
         named = _pairs(flags, "flags", partial(values.choice, "flag", valid=Flags.model_fields))
         settings["flags"] = Flags(**_read(named, "flags.", lambda key, node: values.boolean(_text(node))))

@@ -4,13 +4,15 @@ from __future__ import annotations
 
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field, replace
-from typing import Any
+from typing import Any, Literal
 
 from gradlint.errors import InputError
+from gradlint.probes import Probe
 from gradlint.probes.registry import installed
 from gradlint.results import Case, Cause, Flags, Result, Status
 from gradlint.scan.config import values
-from gradlint.scan.plan import plan
+from gradlint.scan.config.chosen import chosen_cases, chosen_ids
+from gradlint.scan.plan import plan, reseeded
 
 # Keeps a report under the size that gradlint opens.
 MAX_CASES = 200_000
@@ -45,6 +47,8 @@ class Config:
     timeout: float | None = None
     dtype: tuple[str, ...] | None = None
     axes: tuple[str, ...] = ()
+    # Of the cases that the eager axes make, "chosen" keeps those that catch the most for their time.
+    cases: Literal["all", "chosen"] = "all"
     flags: Flags = field(default_factory=Flags)
     fault: str | None = None
     # The file that it came from, for messages.
@@ -59,7 +63,7 @@ class Config:
             )
             for name, entry in self.probes.items()
         }
-        return replace(self, probes=probes, **options)
+        return replace(self, probes=probes, cases="all" if "axes" in options else self.cases, **options)
 
     def narrowed(self, select: Sequence[str], ignore: Sequence[str]) -> Config:
         """Returns this config with only the selected probes. One that it does not list runs at its defaults."""
@@ -72,6 +76,15 @@ class Config:
         """Raises InputError for a value that its probe refuses. This is quick, since it leaves the axes out."""
         chosen = {name: replace(entry, axes=()) for name, entry in self.probes.items() if entry.sweeps}
         replace(self, probes=chosen).planned()
+
+    def _cases_of(self, probe: type[Probe], entry: ProbeSettings, dtypes: Sequence[str]) -> list[Case]:
+        sweeps, seeds = {**entry.sweeps, "dtype": dtypes}, range(self.seed, self.seed + self.seeds)
+        # The choice says nothing of params or axes that the user sets for a probe, nor of another package's probes.
+        has_own_cases = entry.axes is not None or sweeps.keys() - {"dtype", "target"}
+        if self.cases == "chosen" and not has_own_cases and probe.name in chosen_ids():
+            cases = chosen_cases(probe, sweeps, self.seed, self.fault)
+            return cases + reseeded(cases, seeds[1:])
+        return plan(probe, sweeps, axes=self.axes if entry.axes is None else entry.axes, seeds=seeds, fault=self.fault)
 
     def planned(self) -> tuple[list[Case], list[Result]]:
         """Returns the cases to run, and a result for each probe that has none."""
@@ -88,11 +101,9 @@ class Config:
             if not dtypes:
                 unplanned.append(_unplanned(name, "skip", f"It runs only in {', '.join(probe.dtypes)}."))
                 continue
-            axes = self.axes if entry.axes is None else entry.axes
-            seeds = range(self.seed, self.seed + self.seeds)
             try:
                 with values.at(self.origin if entry.sweeps else ""):
-                    cases += plan(probe, {**entry.sweeps, "dtype": dtypes}, axes=axes, seeds=seeds, fault=self.fault)
+                    cases += self._cases_of(probe, entry, dtypes)
             except Exception as error:
                 if isinstance(error, InputError) and entry.sweeps:
                     raise
@@ -117,4 +128,6 @@ def setting(key: str, texts: Sequence[str]) -> Any:
         raise InputError(f"expected one value, not a list{hint}")
     if key in ("seed", "seeds"):
         return values.whole(texts[0], *((0, values.MAX_SEED) if key == "seed" else (1, values.MAX_SEEDS)))
+    if key == "cases":
+        return values.choice("value", texts[0], ("all", "chosen"))
     return values.seconds(texts[0]) if key == "timeout" else values.device(texts[0])
