@@ -13,6 +13,9 @@ from gradlint.scan.axes.pairs import covering_rows
 from gradlint.scan.axes.rewrite import REPEATS, VALUES, applies
 
 Row = tuple[Probe, dict[str, str]]
+# These levels get rows of their own, after all the others. A new level among the others would change most of the
+# pairwise rows, and with them the ids that baselines and the default profile name.
+_APPENDED_LEVELS = ("padded",)
 
 
 def _layouts(rank: int) -> list[str]:
@@ -54,7 +57,9 @@ class _Chooser:
     def __init__(self, variants: Sequence[Mapping[str, Probe]], movable: Sequence[str], axes: Collection[str]) -> None:
         self.variants, self.movable, self.axes = variants, movable, axes
         self.dtypes = list(dict.fromkeys(dtype for variant in variants for dtype in variant))
-        self.levels = _levels([next(iter(variant.values())).workload() for variant in variants], axes)
+        levels = _levels([next(iter(variant.values())).workload() for variant in variants], axes)
+        self.levels = {axis: [one for one in found if one not in _APPENDED_LEVELS] for axis, found in levels.items()}
+        self.appended = {axis: [one for one in found if one in _APPENDED_LEVELS] for axis, found in levels.items()}
         self.tiled = movable if "tile" in axes else ()
         # A probe with several ranks gets fewer rows: it takes every core, and other probes cover its kernels.
         self.single = self.probe(0, 0).ranks == 1
@@ -75,23 +80,27 @@ class _Chooser:
             self.shrunk[variant, dtype] = sizes.shrunk(self.probe(variant, dtype), self.tiled, sizes.SMALL_CASE)
         return self.shrunk[variant, dtype]
 
-    def alone(self) -> Iterator[Row]:
+    def alone(self, levels: Mapping[str, list[str]]) -> Iterator[Row]:
         """Yields each level with nothing else changed, so that a finding names its trigger exactly."""
         turn = 0
-        for axis, levels in self.levels.items():
+        for axis, found in levels.items():
             by_dtype = axis == "autocast" or (axis == "values" and self.single)
             # A half-precision kernel often converts its input first, which makes it dense.
             always = [0] if axis.endswith(".layout") and self.single else []
-            for level in levels:
+            for level in found:
                 turn += 1
                 for dtype in range(len(self.dtypes)) if by_dtype else [*always, turn]:
                     yield self.small(0, dtype), {axis: level}
 
-    def paired(self, levels: Mapping[str, list[str]]) -> Iterator[Row]:
+    def _level_counts(self, levels: Mapping[str, list[str]]) -> tuple[int, ...]:
+        tiles = [1 + len(sizes.TILES)] * len(self.tiled)
+        return len(self.variants), len(self.dtypes), *tiles, *(1 + len(found) for found in levels.values())
+
+    def paired(self, levels: Mapping[str, list[str]], covered: Mapping[str, list[str]] | None = None) -> Iterator[Row]:
+        """Yields rows with every pair of settings, except the pairs that the rows of `covered` have."""
         kinds = list(sizes.TILES)
-        counts = [len(self.variants), len(self.dtypes)]
-        counts += [1 + len(kinds)] * len(self.tiled) + [1 + len(found) for found in levels.values()]
-        for turn, (variant, dtype, *row) in enumerate(covering_rows(tuple(counts))):
+        rows = covering_rows(self._level_counts(levels), self._level_counts(covered) if covered else ())
+        for turn, (variant, dtype, *row) in enumerate(rows):
             moved = [(name, kinds[at - 1]) for name, at in zip(self.tiled, row, strict=False) if at]
             # The order rotates, because `tiled` is sure to resize only the first dimension.
             moved = moved[turn % len(moved) :] + moved[: turn % len(moved)] if moved else []
@@ -124,13 +133,17 @@ class _Chooser:
                     yield probe, axes
 
     def eager(self) -> Iterator[Row]:
-        yield from self.alone()
+        yield from self.alone(self.levels)
         yield from self.long()
         if self.levels and self.single:
             yield from self.paired(self.levels)
         if self.tiled:
             # Any odd layout sends a kernel down its slow path, so sizes meet the fast one in rows of their own.
             yield from self.paired({})
+        yield from self.alone(self.appended)
+        if self.levels and self.single:
+            joined = {axis: found + self.appended[axis] for axis, found in self.levels.items()}
+            yield from self.paired(joined, self.levels)
 
     def compiled(self) -> Iterator[Row]:
         """Yields few compiled cases, since each takes seconds: one for each variant and dtype, and one with a sum."""

@@ -7,13 +7,17 @@ from itertools import combinations, product
 
 
 @cache
-def covering_rows(counts: tuple[int, ...]) -> list[tuple[int, ...]]:
-    """Chooses rows greedily and deterministically. Factor i has `counts[i]` levels, and level 0 wins ties."""
+def covering_rows(counts: tuple[int, ...], covered: tuple[int, ...] = ()) -> list[tuple[int, ...]]:
+    """Chooses rows greedily and deterministically. Factor i has `counts[i]` levels, and level 0 wins ties.
+
+    With `covered`, these are the rows to add to an array that already covers so many levels of each factor.
+    """
     factors = sorted(range(len(counts)), key=lambda factor: -counts[factor])
     missing = {
         (first, a, second, b): None
         for first, second in combinations(factors, 2)
         for a, b in product(range(counts[first]), range(counts[second]))
+        if not covered or a >= covered[first] or b >= covered[second]
     }
     place = {factor: index for index, factor in enumerate(factors)}
 
