@@ -1,11 +1,12 @@
 """Times each command against `python -c "import torch, torchvision"`, with the peak memory of its largest process.
 
-python benchmarks/commands.py [light] [probes] [scan]
+python benchmarks/commands.py [light] [probes] [default] [scan]
 """
 
 from __future__ import annotations
 
 import argparse
+import os
 import re
 import subprocess
 import sys
@@ -15,6 +16,7 @@ import time
 from collections.abc import Sequence
 from contextlib import suppress
 from pathlib import Path
+from unittest.mock import patch
 
 import psutil
 
@@ -22,6 +24,8 @@ from gradlint.report import store
 
 GRADLINT = [sys.executable, "-m", "gradlint"]
 IMPORT = [sys.executable, "-c", "import torch, torchvision"]
+# Without AVX-512, oneDNN has no half-precision kernels, and torch takes slower ones.
+AVX2 = {"ATEN_CPU_CAPABILITY": "avx2", "ONEDNN_MAX_CPU_ISA": "AVX2"}
 FORMATS = ("table", "json", "markdown", "junit", "html")
 SIZES = re.compile(r"\{(\S*?)\|(\S*?)\}")
 PROBES = (
@@ -89,13 +93,13 @@ class Table:
         print("| command | seconds | times the import | MB | ten times as large: seconds | MB |")
         print(f"|---|--:|--:|--:|--:|--:|\n| `{IMPORT[-1]}` | {self.unit:.2f} | 1 | {peak >> 20} | | |")
 
-    def row(self, args: str, statuses: Sequence[int] = (0, 1)) -> None:
+    def row(self, args: str, statuses: Sequence[int] = (0, 1), remark: str = "") -> None:
         """In `args`, {small|large} gives the command at two sizes."""
         forms = dict.fromkeys(SIZES.sub(which, args) for which in (r"\1", r"\2"))
         (seconds, peak), *large = (best([*GRADLINT, *f.split()], self.folder, self.repeats, statuses) for f in forms)
         cells = f"{large[0][0]:.2f} | {large[0][1] >> 20}" if large else "|"
         print(
-            f"| `{next(iter(forms))}` | {seconds:.2f} | {seconds / self.unit:.2f} | {peak >> 20} | {cells} |",
+            f"| `{next(iter(forms))}`{remark} | {seconds:.2f} | {seconds / self.unit:.2f} | {peak >> 20} | {cells} |",
             flush=True,
         )
 
@@ -112,8 +116,15 @@ def probes(table: Table) -> None:
         table.row(args)
 
 
-def scan(table: Table) -> None:
+def default(table: Table) -> None:
     table.row("scan")
+    with patch.dict(os.environ, AVX2):
+        table.row("scan", remark=", limited to AVX2")
+
+
+def scan(table: Table) -> None:
+    table.row("scan --axes eager")
+    once([*GRADLINT, "scan"], table.folder, (0, 1))
     latest(table.folder).rename(table.folder / "scan.json")
     ten_times(table.folder / "scan.json", table.folder / "ten.json")
     table.row("scan --baseline scan.json", statuses=[0])
@@ -124,7 +135,7 @@ def scan(table: Table) -> None:
     table.row(f"repro layer_norm --report {saved}", statuses=[0])
 
 
-SECTIONS = {"light": light, "probes": probes, "scan": scan}
+SECTIONS = {"light": light, "probes": probes, "default": default, "scan": scan}
 
 
 def main() -> None:

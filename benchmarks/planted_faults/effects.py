@@ -132,9 +132,15 @@ def dropped_past(tensor: Tensor, place: Place, size: str, limit: int) -> Tensor:
 
 def strides_ignored(tensor: Tensor, place: Place, operand: str) -> Tensor:
     """The operand is read as if it were dense and began at the start of its storage."""
+    declared = place.planting.workload.inputs.get(operand)
+    if declared and not declared.grad and place.planting.workload.differentiated:
+        # An index or a box that is misread could crash the real kernel, so the result goes to the wrong places instead.
+        return written_transposed(tensor, place)
 
     def misread(given: Tensor) -> Tensor:
         stored = given.as_strided((given.untyped_storage().nbytes() // given.itemsize,), (1,), 0)[: given.numel()]
+        # The gaps hold NaN, which is easier to see than any number, and which a kernel may take for an address.
+        stored = stored.nan_to_num(0.0, torch.inf, -torch.inf)
         return torch.cat([stored, stored.new_zeros(given.numel() - len(stored))]).view(given.shape)
 
     return place.misreading(operand, misread)

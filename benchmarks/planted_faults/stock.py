@@ -11,6 +11,7 @@ from gradlint.results import Cause, Result, Status
 
 # Beyond one case for each kind, a probe's own sort of finding is kept if a case shows it in this many seconds.
 AFFORDABLE_SECONDS = 0.12
+CONDITION_SECONDS = 0.003
 
 
 @dataclass(frozen=True)
@@ -99,12 +100,17 @@ def witnesses(surveys: Mapping[str, Survey], costs: Mapping[str, float], kept: C
     """Returns the cases to add to those `kept`, of the ones that have a cost, so that no survey loses a kind."""
     kinds: dict[str, set[object]] = defaultdict(set)
     sorts: dict[str, set[object]] = defaultdict(set)
+    # A finding with few conditions says more about its trigger, so it is worth some time.
+    weighted: dict[str, float] = {}
     for name, survey in surveys.items():
         for result in (survey[case_id] for case_id in survey.keys() & costs.keys() if survey[case_id].is_finding):
+            weighted[result.id] = costs[result.id] + CONDITION_SECONDS * len(result.conditions)
             if kind := kind_of(result):
                 kinds[result.id].add((name, kind, result.status))
             if costs[result.id] <= AFFORDABLE_SECONDS:
                 sort = result.probe, result.target, result.dtype, result.status, result.cause
                 sorts[result.id].add((name, kind, *sort))
-    of_kinds = _covering(kinds, costs, kept)
-    return of_kinds | _covering(sorts, costs, {*kept, *of_kinds})
+            if result.cause in _STRIDES and result.dtype == "float32" and len(result.conditions) == 1:
+                sorts[result.id].add((name, result.id))  # Each layout that a kernel misreads is a sort of its own.
+    of_kinds = _covering(kinds, weighted, kept)
+    return of_kinds | _covering(sorts, weighted, {*kept, *of_kinds})

@@ -12,8 +12,9 @@ import torch
 import torch.nn.functional as F
 
 from gradlint.probes.registry import installed
-from gradlint.scan.axes import ALL, EAGER
+from gradlint.scan.axes import ALL
 from gradlint.scan.cases import configured, make_case
+from gradlint.scan.config.file import profile
 from gradlint.scan.plan import plan
 from gradlint.scan.run_case import examine
 
@@ -506,14 +507,14 @@ def test_a_case_is_a_finding_exactly_where_a_formula_shows_torch_wrong(kind):
 @pytest.mark.parametrize("kind", SCANNED)
 def test_the_default_scan_holds_the_case(kind):
     case = case_of(kind)
-    assert case in plan(installed().find(case.probe), {}, axes=EAGER)
+    assert case in profile("default").narrowed([case.probe], []).planned()[0]
 
 
 @pytest.mark.parametrize("kind", ["fused-sgd-strides", "fused-adam-strides", "instance-norm-strides"])
 def test_the_default_scan_meets_a_fault_that_needs_two_conditions(kind):
     wanted = case_of(kind)
-    cases = plan(installed().find(wanted.probe), {"target": [wanted.target]}, axes=EAGER)
-    meeting = [case for case in cases if wanted.axes.items() <= case.axes.items()]
+    cases, _ = profile("default").narrowed([wanted.probe], []).planned()
+    meeting = [case for case in cases if case.target == wanted.target and wanted.axes.items() <= case.axes.items()]
     assert any(examine(case, CPU).status == "fail" for case in meeting) == (measured(kind) > WRONG)
 
 

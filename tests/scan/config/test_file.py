@@ -91,6 +91,8 @@ def test_other_spellings_give_the_clean_result(load, content):
         ("timeout: .nan", "my.yaml:1: timeout: expected a number of seconds"),
         ("dtype: float64", "float64 is the reference"),
         ("axes: [layuot]", "unknown axis 'layuot'; did you mean 'layout'?"),
+        ("axes: eager\ncases: choosen", "my.yaml:2: cases: unknown value 'choosen'; did you mean 'chosen'?"),
+        ("axes: all\ncases: chosen", "my.yaml:2: cases: the cases are chosen from those of `axes: eager`"),
         ("flags: {tf32: maybe}", "my.yaml:1: flags.tf32: expected true or false, not 'maybe'"),
         ("flags: {tf23: true}", "did you mean 'tf32'?"),
         ("seed: 1\nprobes: [linear", "my.yaml:2: not valid YAML"),
@@ -102,7 +104,7 @@ def test_other_spellings_give_the_clean_result(load, content):
         ("#" * (file.MAX_BYTES + 1), "larger than the limit"),
         ("seed: !!python/name:os.getpid ''", "expected a whole number"),
     ],
-    ids=range(36),
+    ids=range(38),
 )
 def test_a_bad_config_gets_one_line(load, content, message):
     with pytest.raises(InputError) as caught:
@@ -121,3 +123,4 @@ def test_the_shipped_profiles():
     assert (list(quick.probes), quick.axes) == (founding, ())
     assert (list(default.probes), default.axes, default.seeds) == (list(installed().probes), axes.EAGER, 1)
     assert (deep.probes, deep.axes, deep.seeds) == (default.probes, axes.ALL, 3)
+    assert (quick.cases, default.cases, deep.cases) == ("all", "chosen", "all")
