@@ -4,7 +4,7 @@ python -m benchmarks.planted_faults survey CACHE    under each torch and instruc
 python -m benchmarks.planted_faults choose CACHE    rewrites gradlint/configs/chosen.txt
 python -m benchmarks.planted_faults check CACHE     plants new faults, and compares the default with all eager cases
 
-CACHE is a folder for measurements and verdicts. Empty it after a change to the oracle, an effect, or a probe's workload.
+CACHE is a folder for measurements and verdicts. Empty it after a change to the oracle, an effect or a workload.
 """
 
 from __future__ import annotations

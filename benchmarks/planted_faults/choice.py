@@ -20,7 +20,7 @@ OVERHEAD_SECONDS = 0.0003
 # A case with ranks takes every worker, and a scan is timed on two.
 WORKERS = 2
 # The faults of one kind in one target weigh 1 together. No case is worth less than this for each second.
-LEAST_WORTH = 0.05
+LEAST_WORTH = 0.15
 MUST_CATCH = 1000.0
 
 

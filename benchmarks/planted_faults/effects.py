@@ -19,7 +19,6 @@ from gradlint.call.call import Call
 from gradlint.call.tensors import generator_for, random_signs
 from gradlint.errors import InputError
 from gradlint.oracle.constants import roundoff
-from gradlint.scan.axes.rewrite import rewritten
 from gradlint.scan.cases import configured, probe_of
 
 
@@ -155,10 +154,14 @@ def option_ignored(tensor: Tensor, place: Place, option: str) -> Tensor:
     probe = type(probe_of(case))
     params = {**case.params, option: probe.model_fields[option].default, "target": case.target, "dtype": case.dtype}
     try:
-        options = rewritten(configured(probe, params), {}).options
+        without = configured(probe, params).workload()
     except InputError:
         return tensor
-    return place.from_call(place.planting.call_of(replace(place.planting.workload, options=options)))
+    workload = place.planting.workload
+    # An option that sets the operands' shapes cannot be ignored: the real kernel would read past their ends.
+    if any(name in workload.inputs and workload.inputs[name].shape != d.shape for name, d in without.inputs.items()):
+        return tensor
+    return place.from_call(place.planting.call_of(replace(workload, options=without.options)))
 
 
 def grad_output_ignored(tensor: Tensor, place: Place) -> Tensor:

@@ -1,7 +1,7 @@
 """Draws faults of every kind for one target of a probe.
 
 A fault has a trigger, which is a conjunction of conditions, and an effect on one tensor. Its kind gives the effect and
-the conditions that define it. As in public reports, most faults need one or two more: a dtype, an option, the fast path.
+the conditions that define it. As in public reports, most need one or two more: a dtype, an option, the fast path.
 """
 
 from __future__ import annotations

@@ -52,7 +52,10 @@ def compare(old: Sequence[Case], new: Sequence[Case], survey: Survey, cache: Pat
             for label, kind, *outcome in _outcomes(trials, survey, old_ids, new_ids, seed, count):
                 counts[label].setdefault(kind, Counter())[tuple(outcome)] += 1
         trials.save()
-    lines = ["| kind | planted | caught before | of those, caught now | share | caught only now |", "|---" + "|--:" * 5 + "|"]
+    lines = [
+        "| kind | planted | caught before | of those, caught now | share | caught only now |",
+        "|---" + "|--:" * 5 + "|",
+    ]
     totals = {label: sum(by_kind.values(), Counter()) for label, by_kind in counts.items()}
     for label, by_kind in counts.items():
         lines += [_row(kind, by_kind[kind]) for kind in faults.FAMILIES if kind in by_kind]

@@ -1,4 +1,7 @@
-"""Names the kinds of finding that docs/stock-findings.md lists, and picks the cases that keep them in sight."""
+"""Names the kinds of finding that docs/stock-findings.md lists, and picks the cases that keep them in sight.
+
+The kinds that ship for labelling findings are coarser: one of them may span several rows of that page. Both are kept.
+"""
 
 from __future__ import annotations
 
@@ -7,6 +10,7 @@ from collections.abc import Collection, Iterable, Mapping
 from dataclasses import dataclass, field
 
 from benchmarks.planted_faults.survey import Survey
+from gradlint.report.stock.kinds import kinds as shipped_kinds
 from gradlint.results import Cause, Result, Status
 
 # Beyond one case for each kind, a probe's own sort of finding is kept if a case shows it in this many seconds.
@@ -19,12 +23,12 @@ class Kind:
     name: str
     probes: str
     causes: tuple[Cause, ...]
-    # The params, dtype, target or worst tensor that its results have.
+    # The params, dtype, status or worst tensor that its results have.
     where: Mapping[str, object] = field(default_factory=dict)
 
     def includes(self, result: Result) -> bool:
         worst = result.worst_comparison
-        facts = result.params | {"dtype": result.dtype, "target": result.target, "tensor": worst and worst.name}
+        facts = result.params | {"dtype": result.dtype, "status": result.status, "tensor": worst and worst.name}
         is_alike = all(facts.get(name) == value for name, value in self.where.items())
         return result.probe in self.probes.split() and result.cause in self.causes and is_alike
 
@@ -44,6 +48,7 @@ KINDS = (
     Kind("taps-on-padding", _CONVOLUTIONS, (Cause.GARBAGE_VALUES,)),
     *(Kind(f"fused-{name}-strides", name, _STRIDES) for name in ("sgd", "adam", "adamw")),
     Kind("skipped-first-step", "grad_scaler", (Cause.WRONG_STEP,)),
+    Kind("muon-momentum", "muon", (Cause.WRONG_STEP,), {"nesterov": False}),
     Kind("raises", "nll_loss", (Cause.RAISED,)),
     Kind("embedding-sum", "embedding", _SUM),
     Kind("embedding-overflow", "embedding", (Cause.OVERFLOW,)),
@@ -51,6 +56,7 @@ KINDS = (
     Kind("layer-norm-mean", "layer_norm", _SUM, {"mean": 300.0}),
     Kind("layer-norm-rows", "layer_norm", _SUM, {"tensor": "bias"}),
     Kind("batch-norm-mean", "batch_norm batch_norm_1d", _SUM),
+    Kind("group-norm-variance", "group_norm", tuple(Cause), {"dtype": "float32", "status": "warn"}),
     *(Kind(f"{name}-norm-mean", f"{name}_norm", _SUM) for name in ("group", "instance")),
     Kind("conv-batch", _CONVOLUTIONS, _SUM, {"dtype": "float16"}),
     Kind("label-count", "nll_loss cross_entropy", _ZEROS),
@@ -63,6 +69,7 @@ KINDS = (
     Kind("deform-channels", "deform_conv2d", _SUM, {"tensor": "offset"}),
     Kind("attention-queries", "attention masked_attention", _SUM, {"queries": 65_601}),
     Kind("class-weight", "nll_loss cross_entropy", _SUM, {"weighted": True}),
+    Kind("log-softmax-sum", "log_softmax", _SUM),
     Kind("glu-gate", "glu", _SUM),
     Kind("fused-sgd-bfloat16", "sgd", (Cause.WRONG_STEP,)),
     Kind("bag-frequencies", "embedding_bag", _FORMULA + _ZEROS, {"scale_grad_by_freq": True}),
@@ -107,6 +114,8 @@ def witnesses(surveys: Mapping[str, Survey], costs: Mapping[str, float], kept: C
             weighted[result.id] = costs[result.id] + CONDITION_SECONDS * len(result.conditions)
             if kind := kind_of(result):
                 kinds[result.id].add((name, kind, result.status))
+            if shipped := next((each.name for each in shipped_kinds().values() if each.matches(result)), None):
+                kinds[result.id].add((name, "shipped", shipped, result.status))
             if costs[result.id] <= AFFORDABLE_SECONDS:
                 sort = result.probe, result.target, result.dtype, result.status, result.cause
                 sorts[result.id].add((name, kind, *sort))
