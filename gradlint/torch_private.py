@@ -234,6 +234,11 @@ def is_cast_node(node: Any) -> bool:
     return bool(node.name() == "ToCopyBackward0")
 
 
+def is_once_differentiable_node(node: Any) -> bool:
+    """Returns whether this is the node with which `once_differentiable` refuses a second backward pass."""
+    return node is not None and node.name() == "torch::autograd::Error"
+
+
 def is_bookkeeping_node(node: Any) -> bool:
     """Returns whether autograd may have made this node by itself, as it does when a view's base changes."""
     return bool(node.name().startswith(("AsStridedBackward", "ViewBackward", "torch::autograd::")))

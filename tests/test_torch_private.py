@@ -207,6 +207,13 @@ def test_leaf_cast_and_bookkeeping_nodes_are_told_apart():
     assert torch_private.is_bookkeeping_node(view.grad_fn) and torch_private.is_bookkeeping_node(cast.grad_fn)
 
 
+def test_the_node_of_once_differentiable_is_recognised():
+    leaf = torch.ones(4, requires_grad=True)
+    backward = torch.autograd.function.once_differentiable(lambda ctx, grad: 2 * grad)
+    assert torch_private.is_once_differentiable_node(backward(None, leaf).grad_fn)
+    assert not any(map(torch_private.is_once_differentiable_node, (None, (2 * leaf).grad_fn)))
+
+
 def test_a_scaler_hands_its_state_to_a_fused_optimizer_for_one_step():
     weight, seen = torch.ones(2, requires_grad=True), []
     optimizer, scaler = torch.optim.SGD([weight], 0.1, fused=True), torch.amp.GradScaler("cpu", init_scale=8.0)

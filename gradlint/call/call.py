@@ -98,6 +98,8 @@ class Call:
     forward_outputs: Collection[str] | None = None
     # Those gradients are in fact what an optimizer's or a scaler's step changed.
     is_step: bool = False
+    # What a message calls the gradient with this name.
+    gradient_name: str = "the gradient of {}"
 
     @property
     def autocast_region(self) -> tuple[str, torch.dtype] | None:

@@ -104,6 +104,15 @@ class _Writable(torch.autograd.Function):
     def backward(ctx: Any, gradient: Tensor) -> tuple[Tensor, None]:
         return gradient, None
 
+    @staticmethod
+    def jvp(ctx: Any, tangent: Tensor, _: Tensor | None) -> Tensor:
+        return tangent
+
+
+def is_writable_node(node: Any) -> bool:
+    """Returns whether `writable` made this autograd node."""
+    return bool(node.name() == f"{_Writable.__name__}Backward")
+
 
 def writable(leaf: Tensor, like: Tensor | None = None) -> Tensor:
     """Returns a tensor that autograd lets a function change in place, and whose gradient reaches `leaf` untouched.

@@ -33,10 +33,15 @@ _REFUSAL = re.compile("|".join(_REFUSALS))
 _FAULT = re.compile(r"(CUDA|HIP|XPU) error|INTERNAL ASSERT FAILED")
 
 
+def is_fault(error: BaseException) -> bool:
+    """Returns whether this error is a fault of the driver or of torch, which no input excuses."""
+    return bool(_FAULT.search(str(error)))
+
+
 def refusal(error: BaseException) -> str | None:
     """Returns the backend's reason if this error is its refusal of an input, and None for any other error."""
     said = type(error) in (RuntimeError, TypeError) and _REFUSAL.search(str(error))
-    if not (said or type(error) is NotImplementedError) or _FAULT.search(str(error)):
+    if not (said or type(error) is NotImplementedError) or is_fault(error):
         return None
     # This drops the name of the exception, and the path of the C++ file that raised it.
     return re.sub(r"^\w+: (.*:\d+, )?", "", first_line(error))

@@ -141,6 +141,9 @@ CONVENTIONS: dict[str, Convention] = {
     "_fused_moving_avg_obs_fq_helper": _fake_quantize,
 }
 
+# The tangent of these ops is for a matrix that stays symmetric or triangular.
+READ_ONE_TRIANGLE = {name for name, convention in CONVENTIONS.items() if convention in (_symmetric, _pinv, _factor)}
+
 # torch's own Python functions that hide part of their forward from autograd on purpose: a hard Gumbel sample, and the
 # power iteration of both forms of spectral norm.
 CUTS_BY_DESIGN = {"gumbel_softmax", "compute_weight", "_power_method"}

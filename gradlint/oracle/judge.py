@@ -100,7 +100,7 @@ class _Graded:
 
     def name(self, call: Call) -> str:
         name = self.budget.measure.name
-        return name if call.is_step or self.is_forward else f"the gradient of {name}"
+        return name if call.is_step or self.is_forward else call.gradient_name.format(name)
 
     def sentence(self, call: Call) -> str:
         found, what, disagreement = self.comparison(), self.name(call), self.disagreement

@@ -78,16 +78,16 @@ def _comparison(name: str, outcome: Outcome) -> Comparison:
     return found.model_copy(update={"status": "warn" if is_slight else "fail"})
 
 
-def _sentence(name: str, found: Disagrees) -> str:
+def _sentence(what: str, found: Disagrees) -> str:
     if found.ratio is None or found.error is None:
         text = "should be zero, and is not"
     elif not found.ratio:
-        return f"the gradient of {name} has zeros where its forward has a slope"
+        return f"{what} has zeros where its forward has a slope"
     elif not 0.5 < found.ratio < 2:
         text = f"is {found.ratio:.3g} times the size of the derivative of the forward"
     else:
         text = f"is about {100 * found.error:.3g}% off the derivative of the forward"
-    return f"the gradient of {name} {text} {found.part}".strip()
+    return f"{what} {text} {found.part}".strip()
 
 
 def judge_closed(call: Call, observed: Run, *, memory: float = math.inf, cut: Collection[str] = ()) -> Verdict:
@@ -115,16 +115,17 @@ def judge_closed(call: Call, observed: Run, *, memory: float = math.inf, cut: Co
 
     worst = min(comparisons, key=lambda each: (STATUSES.index(each.status), each.severity))
     verdict, outcome = Verdict(worst.status, route="own forward", gradients=comparisons), outcomes[worst.name]
+    what = call.gradient_name.format(worst.name)
     if worst.nan or worst.inf:
         counts = " and ".join(f"{count:,} {kind}" for count, kind in ((worst.nan, "NaN"), (worst.inf, "Inf")) if count)
-        message = f"the gradient of {worst.name} has {counts}, though the forward is finite all around its inputs"
+        message = f"{what} has {counts}, though the forward is finite all around its inputs"
         return replace(verdict, message=message, cause=Cause.NAN_FROM_FINITE_VALUES if worst.nan else Cause.OVERFLOW)
     if isinstance(outcome, Disagrees):
-        return replace(verdict, message=_sentence(worst.name, outcome), cause=outcome.cause)
+        return replace(verdict, message=_sentence(what, outcome), cause=outcome.cause)
     if isinstance(outcome, Unsure):
         others = sum(each.status == "skip" for each in comparisons) - 1
         more = f" (nor {others} more)" if others else ""
-        return replace(verdict, message=f"the gradient of {worst.name} could not be judged{more}: {outcome.reason}")
+        return replace(verdict, message=f"{what} could not be judged{more}: {outcome.reason}")
     verdict = verdict.noting(OWN_FORWARD)
     if resolution := max(each.resolution or 0.0 for each in comparisons):
         verdict = verdict.noting(f"an error under {100 * resolution:.2g}% of a gradient may not show")

@@ -1,0 +1,6 @@
+"""Forward-mode and second derivatives. Each is a change to a Call, which the same oracle then judges."""
+
+from gradlint.oracle.higher_order.forward_mode import judge_forward_mode
+from gradlint.oracle.higher_order.second_order import judge_second_order
+
+__all__ = ["judge_forward_mode", "judge_second_order"]
