@@ -75,6 +75,18 @@ class EagerDispatchMode(TorchDispatchMode):
         return False
 
 
+def run_in_mode(op: Any, args: Any, kwargs: Any) -> Any:
+    """Runs an op from inside a dispatch mode.
+
+    Forward mode stands a tensor with no memory in for a missing tangent. A mode turns off the kernels that know of such
+    tensors, and `mul` by a number would then read a null pointer.
+    """
+    if not (args and isinstance(args[0], torch.Tensor) and args[0]._is_zerotensor()):
+        return op(*args, **kwargs)
+    with torch._C._SetExcludeDispatchKeyGuard(torch._C.DispatchKey.ZeroTensor, False):
+        return op(*args, **kwargs)
+
+
 def reset_compiler() -> None:
     torch._dynamo.reset()
 

@@ -214,6 +214,16 @@ def test_the_node_of_once_differentiable_is_recognised():
     assert not any(map(torch_private.is_once_differentiable_node, (None, (2 * leaf).grad_fn)))
 
 
+def test_a_mode_can_scale_a_tensor_that_has_no_memory():
+    class Passing(torch_private.EagerDispatchMode):
+        def __torch_dispatch__(self, op, types, args=(), kwargs=None):
+            return torch_private.run_in_mode(op, args, kwargs or {})
+
+    with Passing():
+        scaled = torch.ops.aten.mul.Scalar(torch._efficientzerotensor(3), 2.0)
+    assert scaled.tolist() == [0, 0, 0]
+
+
 def test_a_scaler_hands_its_state_to_a_fused_optimizer_for_one_step():
     weight, seen = torch.ones(2, requires_grad=True), []
     optimizer, scaler = torch.optim.SGD([weight], 0.1, fused=True), torch.amp.GradScaler("cpu", init_scale=8.0)

@@ -22,6 +22,8 @@ _AXES = {
     "compile=on": "torch.compile",
     "then=sum": "a sum after it",
     "history=dirty": "an earlier call at another shape",
+    "forward_mode=on": "forward-mode differentiation",
+    "second_order=on": "a second derivative",
     "tf32=off": "TF32 off",
 }
 

@@ -16,6 +16,7 @@ from gradlint.probes import sync_batch_norm
 from gradlint.probes.grad_scaler import scaler_works
 from gradlint.repro import known_values, stand_ins
 from gradlint.repro.batch_norm_ops import batch_norm_ops
+from gradlint.repro.higher_order import SECOND_ORDER_MODES
 from gradlint.repro.source import Written, function, module_of
 from gradlint.results import CallRecord, Result, TensorStats
 from gradlint.scan.cases import workload_of
@@ -36,6 +37,8 @@ class DeclaredCall:
     strides: Mapping[str, tuple[int, ...]] = field(default_factory=dict)
     # By the name of their output. With None, each output gets one that is drawn as the workload says.
     grad_outputs: Mapping[str, Input] | None = None
+    # The ways of differentiating that the script takes in place of one backward pass.
+    modes: tuple[str, ...] = ()
 
 
 def declared_call(result: Result) -> DeclaredCall:
@@ -53,7 +56,16 @@ def _of_case(result: Result) -> DeclaredCall:
         return replace(workload, prepare=prepare, earlier=workload.earlier and standing_alone(workload.earlier))
 
     workload = workload_of(result)
-    return DeclaredCall(standing_alone(workload), result.dtype if workload.autocast else None)
+    return DeclaredCall(standing_alone(workload), result.dtype if workload.autocast else None, modes=_modes(result))
+
+
+def _modes(result: Result) -> tuple[str, ...]:
+    """Returns the modes that gave the result's tensors. A case that raised has none, and so takes all of its axis."""
+    if "second_order" not in result.axes:
+        return ("forward",) if "forward_mode" in result.axes else ()
+    names = [each.name for each in result.gradients]
+    judged = [mode for start, mode in SECOND_ORDER_MODES.items() if any(name.startswith(start) for name in names)]
+    return tuple(judged or SECOND_ORDER_MODES.values())
 
 
 def _of_record(call: CallRecord) -> DeclaredCall:

@@ -17,6 +17,7 @@ from gradlint.dtypes import DTYPES
 from gradlint.errors import InputError
 from gradlint.report import store
 from gradlint.results import Environment, Result, TensorStats
+from gradlint.scan.axes import HIGHER_ORDER
 from gradlint.scan.axes.rewrite import VALUES
 from gradlint.scan.cases import probe_of
 
@@ -26,6 +27,7 @@ FORMATS = ("strided", "contiguous_format", "preserve_format", "channels_last", "
 _LAYOUTS = ("dense", "transposed", "channels_last", "sliced", "offset", "padded", "expanded", "constant")
 _DEVICE = r"[a-z][a-z0-9_]{0,31}(:\d{1,3})?"
 _TENSOR_NAME = r"\w[\w.\[\]'-]{0,199}"
+_DERIVATIVE = r"(second derivative by |tangent of (gradient of |tangent of )?)?"
 _MOST_THREADS = _MOST_RANKS = 2**16
 _MOST_REPEATS = 100
 _MOST_DIMENSIONS = 64
@@ -115,6 +117,7 @@ def _check_case(result: Result) -> None:
         "compile": ["on"],
         "then": ["sum"],
         "tf32": ["off"],
+        **{axis: ["on"] for axis in HIGHER_ORDER},
     }
     for axis, level in result.axes.items():
         one_of(f"the axis {axis}", level, levels[one_of("an axis", axis, levels)])
@@ -128,7 +131,7 @@ def check(result: Result, environment: Environment) -> None:
     _within("its number of ranks", result.ranks, 1, _MOST_RANKS if result.call is None else 1)
     _within("its duration", result.seconds, 0, 2**31)
     for comparison in (*result.gradients, *result.outputs):
-        matching("a tensor's name", comparison.name, _TENSOR_NAME)
+        matching("a tensor's name", comparison.name, _DERIVATIVE + _TENSOR_NAME)
     if result.call is None:
         _check_case(result)
         return

@@ -20,7 +20,7 @@ from gradlint.device.backends import PACKAGES, row_named
 from gradlint.errors import InputError
 from gradlint.report import known_issues, messages, wording
 from gradlint.report.summary import Group
-from gradlint.repro import harness, known_values
+from gradlint.repro import harness, higher_order, known_values
 from gradlint.repro.declarations import declared_call
 from gradlint.repro.source import Listing, block, function, module_of
 from gradlint.results import FINDINGS, Cause, Comparison, Environment, Result
@@ -99,15 +99,19 @@ class _Writer:
             return f"{self.source(layouts.with_strides)}({values}, {self.call.strides[name]!r}, DEVICE)"
         return f"{self.source(layouts.lay_out)}({values}, {layout!r}, {device})"
 
-    def _bound(self, fn: Any, workload: Workload, *, compiled: bool = False) -> str:
-        """Returns the source of `fn` as a function of the inputs alone."""
+    def _bound(self, fn: Any, workload: Workload, *, compiled: bool = False, differences: bool = False) -> str:
+        """Returns the source of `fn` as a function of the inputs alone, or that of its derivatives in each mode."""
         source = self.source(fn)
         if workload.summed:
             source = f"{self.source(then_sum)}({source})"
         if compiled:
             source = f"torch.compile({source}, dynamic=False, backend={self.backend.compiler!r})"
         options = [f"{name}={self.source(value)}" for name, value in workload.options.items()]
-        return f"{self.source(partial)}({source}, {', '.join(options)})" if options else source
+        source = f"{self.source(partial)}({source}, {', '.join(options)})" if options else source
+        if not self.call.modes:
+            return source
+        derive = self.source(higher_order.with_differences if differences else higher_order.derivatives)
+        return f"{self.source(partial)}({derive}, {source}, {self.source(list(self.call.modes))})"
 
     def _draw(self, signature: str, workload: Workload, seed: str) -> str:
         if self.tensors_file:
@@ -126,7 +130,7 @@ class _Writer:
     def _grad_output(self, workload: Workload, seed: str) -> list[str]:
         """Returns the statements that define grad_output(name, output). Its values are kept for the reference."""
         signature = "grad_output(name, output)"
-        if not workload.differentiated:
+        if self.call.modes or not workload.differentiated:
             return [function(signature, "return None")]
         if self.call.grad_outputs is not None:
             placed = [(n, self._placed(f"values[{f'grad_{n}'!r}]", f"grad_{n}", "")) for n in self.call.grad_outputs]
@@ -163,9 +167,10 @@ class _Writer:
         workload = self.workload
         requires_grad = {name: declared.grad for name, declared in workload.inputs.items()}
         reference = f"{self.source(harness.in_float64)}(fn, values, {self.source(requires_grad)})"
+        fn = workload.fn if self.call.modes and self.result.route != "reference" else workload.reference or workload.fn
         return function(
             "expected(values)",
-            f"fn = {self._bound(workload.reference or workload.fn, workload)}",
+            f"fn = {self._bound(fn, workload, differences=self.result.route == 'differences')}",
             f"return {self.source(harness.with_same_draws)}(lambda: got(dict(values)), lambda: {reference})",
         )
 
@@ -180,9 +185,25 @@ class _Writer:
         limit = float(f"{comparison.limit * (0.999 if comparison.status in FINDINGS else 1.001):.4g}")
         return f"{self.source(getattr(harness, comparison.test))}, {self.source(limit)}"
 
+    def _derivative_comparison(self, comparison: Comparison) -> str:
+        """The script draws its own directions, so it holds a derivative to a relative limit."""
+        name, error = comparison.name, comparison.error
+        test, limit = harness.gross, GROSS
+        if error and comparison.status in FINDINGS:
+            test, limit = harness.relative, min(error / 3, GROSS)
+        elif comparison.resolution:
+            test, limit = harness.relative, 2 * comparison.resolution
+        tensors = f"actual[{name!r}], exact[{name!r}]"
+        if self.result.route == "differences":
+            tensors = f"exact[{name!r}], exact[{f'differences for {name}'!r}]"
+        limit_source = self.source(float(f"{limit:.2g}"))
+        return f"wrong |= {self.source(harness.is_wrong)}({name!r}, {tensors}, {self.source(test)}, {limit_source})"
+
     def _comparisons(self) -> list[str]:
         """Returns the statements that judge the tensors that were wrong or, for a pass, all that were judged."""
         result = self.result
+        if self.call.modes and (judged := [each for each in result.gradients if each.status == result.status]):
+            return ["exact = expected(values)", *map(self._derivative_comparison, judged)]
         suffix = ".grad" if self.workload.differentiated else ""
         named = [(c.name + suffix, c) for c in result.gradients] + [(c.name, c) for c in result.outputs]
         against_float64, by_differences = [], []

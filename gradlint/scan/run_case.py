@@ -19,6 +19,7 @@ from gradlint.device.refusals import refusal
 from gradlint.device.runtime import supported_dtype
 from gradlint.errors import Unsupported, first_line
 from gradlint.fixes.cure import find_cure
+from gradlint.oracle.higher_order import JUDGES
 from gradlint.oracle.judge import Verdict, judge
 from gradlint.oracle.reference.runs import Reference, reference_for
 from gradlint.results import FINDINGS, STATUSES, Case, Cause, Result
@@ -97,6 +98,8 @@ def _judged(case: Case, device: torch.device) -> dict[str, Any]:
 
     # Other workers use the other cores, and waking a thread for each small op costs more than it saves.
     with _threads(1 if workload.elements <= LARGEST_CASE else threads):
+        if axis := next((axis for axis in JUDGES if axis in case.axes), None):
+            return JUDGES[axis](call, runs[0]).noting(notes[0]).fields()
         # Draws depend on layout, so a reference that replays some serves one case only.
         if shared.reference is None or shared.reference.recording:
             shared.reference = reference_for(replace(shared.values.call(plain), ranks=case.ranks), runs[0], call)

@@ -3,4 +3,7 @@
 from gradlint.oracle.higher_order.forward_mode import judge_forward_mode
 from gradlint.oracle.higher_order.second_order import judge_second_order
 
-__all__ = ["judge_forward_mode", "judge_second_order"]
+# By the name of the axis.
+JUDGES = {"forward_mode": judge_forward_mode, "second_order": judge_second_order}
+
+__all__ = ["JUDGES", "judge_forward_mode", "judge_second_order"]

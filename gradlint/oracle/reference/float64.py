@@ -37,6 +37,7 @@ from gradlint.torch_private import (
     in_backward,
     in_function_forward,
     op_name,
+    run_in_mode,
     unobserved,
     without_cudnn,
     written_arguments,
@@ -49,7 +50,7 @@ _LIMITS = {getattr(torch.finfo(torch.float64), name): name for name in ("eps", "
 
 def _run(op: Any, args: Any, kwargs: Any) -> Any:
     formula = WITHOUT_FLOAT64.get(op_name(op))
-    return formula(by_name(op, args, kwargs)) if formula else op(*args, **kwargs)
+    return formula(by_name(op, args, kwargs)) if formula else run_in_mode(op, args, kwargs)
 
 
 class WithFormulas(EagerDispatchMode):

@@ -32,6 +32,7 @@ from gradlint.torch_private import (
     in_backward,
     in_function_forward,
     op_name,
+    run_in_mode,
     written_arguments,
 )
 
@@ -134,7 +135,7 @@ class _Recorder(EagerDispatchMode):
 
     def __torch_dispatch__(self, op: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
         name, kwargs, recording = op_name(op), kwargs or {}, self.recording
-        result = op(*args, **kwargs)
+        result = run_in_mode(op, args, kwargs)
         recording.numbers.update(value for value in (*args, *kwargs.values()) if type(value) is float)
         if random_ops.may_draw(op) and random_ops.draws(op, given := by_name(op, args, kwargs)):
             if isinstance(drawn := random_ops.drawn(op, given, result), Tensor):

@@ -8,7 +8,7 @@ from itertools import cycle
 from gradlint.call import draws
 from gradlint.call.workload import Workload
 from gradlint.probes import Probe
-from gradlint.scan.axes import sizes
+from gradlint.scan.axes import HIGHER_ORDER, sizes
 from gradlint.scan.axes.pairs import covering_rows
 from gradlint.scan.axes.rewrite import REPEATS, VALUES, applies
 
@@ -143,6 +143,22 @@ class _Chooser:
             yield odd, {"compile": "on"} | ({axis: self.levels[axis][dtype % len(self.levels[axis])]} if axis else {})
         yield self.probe(0, 0), {"compile": "on", "then": "sum"}
 
+    def higher_order(self, axis: str) -> Iterator[Row]:
+        """Yields small cases: one for each variant and dtype, one with exact zeros, and one with a strided input."""
+        for variant in range(len(self.variants)):
+            yield self.smallest(variant, 0), {axis: "on"}
+        for dtype in range(1, len(self.dtypes)):
+            yield self.smallest(0, dtype), {axis: "on"}
+        default = self.smallest(0, 0)
+        yield default, {axis: "on", "values": "zeros"}
+        name, declared = next(item for item in default.workload().inputs.items() if item[1].grad)
+        for layout in _layouts(len(declared.shape))[:1]:
+            yield default, {axis: "on", f"{name}.layout": layout}
+
+    def smallest(self, variant: int, dtype: int) -> Probe:
+        """Returns the variant at a small size, whether or not the `tile` axis is on."""
+        return sizes.shrunk(self.probe(variant, dtype), self.movable, sizes.SMALL_CASE)
+
     def largest(self, elements: int) -> Iterator[Row]:
         grown = (sizes.largest(self.probe(0, 0), name, elements) for name in self.movable)
         if probe := next(filter(None, grown), None):
@@ -160,6 +176,8 @@ def choose(
         rows += chooser.compiled()
     if "largest" in axes and not default.needs_compiler:
         rows += chooser.largest(most_elements)
+    if chooser.single and default.workload().differentiated and not default.needs_compiler:
+        rows += [row for axis in HIGHER_ORDER if axis in axes for row in chooser.higher_order(axis)]
     for probe, chosen in rows:
         workload = probe.workload()
         yield probe, {axis: level for axis, level in chosen.items() if applies(workload, probe.dtype, axis, level)}

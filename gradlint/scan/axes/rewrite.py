@@ -9,6 +9,7 @@ from functools import partial
 from gradlint.call import draws
 from gradlint.call.workload import Draw, Input, Workload
 from gradlint.probes import Probe
+from gradlint.scan.axes import HIGHER_ORDER
 from gradlint.scan.axes.sizes import resized
 
 # The axes that change what is computed, and not only how.
@@ -113,6 +114,6 @@ def rewritten(probe: Probe, axes: Mapping[str, str]) -> Workload:
             workload = replace(workload, compiled=True)
         elif axis == "then":
             workload = replace(workload, summed=True)
-        elif axis != "tf32":  # That is a setting of the process, under which the case is also judged.
+        elif axis not in ("tf32", *HIGHER_ORDER):  # These change only how the case is run and judged.
             raise ValueError(f"unknown axis {axis!r}")
     return workload
