@@ -75,6 +75,18 @@ class EagerDispatchMode(TorchDispatchMode):
         return False
 
 
+def run_in_mode(op: Any, args: Any, kwargs: Any) -> Any:
+    """Runs an op from inside a dispatch mode.
+
+    Forward mode stands a tensor with no memory in for a missing tangent. A mode turns off the kernels that know of such
+    tensors, and `mul` by a number would then read a null pointer.
+    """
+    if not (args and isinstance(args[0], torch.Tensor) and args[0]._is_zerotensor()):
+        return op(*args, **kwargs)
+    with torch._C._SetExcludeDispatchKeyGuard(torch._C.DispatchKey.ZeroTensor, False):
+        return op(*args, **kwargs)
+
+
 def reset_compiler() -> None:
     torch._dynamo.reset()
 
@@ -232,6 +244,11 @@ def leaf_of(node: Any) -> torch.Tensor | None:
 def is_cast_node(node: Any) -> bool:
     """Returns whether this autograd node is the backward of a cast, such as autocast makes."""
     return bool(node.name() == "ToCopyBackward0")
+
+
+def is_once_differentiable_node(node: Any) -> bool:
+    """Returns whether this is the node with which `once_differentiable` refuses a second backward pass."""
+    return node is not None and node.name() == "torch::autograd::Error"
 
 
 def is_bookkeeping_node(node: Any) -> bool:
