@@ -54,6 +54,12 @@ def _is_dense(value: Any) -> bool:
     return isinstance(value, Tensor) and value.layout == torch.strided and not value.is_nested
 
 
+def _resized(value: Any, lengths: dict[int, int]) -> Any:
+    if type(value) in (tuple, torch.Size):
+        return type(value)(_resized(part, lengths) for part in value)
+    return lengths.get(value, value) if type(value) is int else value
+
+
 class BoundFunction:
     """Use it as a context manager, which gives each module its own tensors and attributes back at the end.
 
@@ -150,11 +156,16 @@ class BoundFunction:
             stand_ins[name] = torch.view_as_complex(tensor) if original.is_complex() else tensor
             vars(stand_ins[name]).update((k, v) for k, v in vars(original).items() if not k.startswith("_"))
         self._restore_attributes()
+        # A sweep resizes the tensors. A number that was one of their lengths, as `normalized_shape` holds, moves too.
+        pairs = (zip(tensor.shape, leaves[name].shape, strict=False) for name, tensor in self.originals.items())
+        moved = {old: new for pair in pairs for old, new in pair if old != new}
+        for module, attributes in self._attributes if moved else ():
+            vars(module).update((name, _resized(value, moved)) for name, value in attributes.items())
         for slots, key, name, _ in self._slots:
             slots[key] = stand_ins[name]
         function, bound, keywords = _unbound(fn)
         args, kwargs = tree_map(
-            lambda leaf: stand_ins[self._names[id(leaf)]] if id(leaf) in self._names else leaf,
+            lambda leaf: stand_ins[self._names[id(leaf)]] if id(leaf) in self._names else _resized(leaf, moved),
             ((*bound, *self._arguments), keywords),
         )
         return function(*args, **kwargs)

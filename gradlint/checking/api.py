@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import time
-from collections.abc import Callable
+from collections.abc import Callable, Iterable
 from typing import Any
 
 import torch
@@ -14,6 +14,7 @@ from gradlint.checking.verdict import GradOutputs, Subject, verdict_on
 from gradlint.device.description import describe
 from gradlint.errors import InputError
 from gradlint.oracle.constants import coarsest
+from gradlint.report import summary
 from gradlint.report.display import Report
 from gradlint.results import Result
 
@@ -24,6 +25,7 @@ def check(
     grad_output: Any = None,
     reference: Callable[..., Any] | None = None,
     derivative: bool = True,
+    sweep: bool | Iterable[str] = False,
 ) -> Report:
     """Judge the gradients of `fn(*inputs)`: those of each tensor, and each module parameter, that requires one.
 
@@ -32,24 +34,29 @@ def check(
     `reference` takes the same arguments and runs in float64. Without one, native code, such as a Triton kernel, is
     held against its own forward, which is less sharp.
     `derivative=False` is for a gradient that is by design not the derivative, such as a straight-through one.
+    `sweep=True` also tries other sizes, layouts, values, and other derivatives; a list of axes picks some of those.
     """
     started = time.perf_counter()
     for name, given in (("fn", fn), ("reference", reference or fn)):
         if not callable(given):
             raise InputError(f"{name} must be a function or a module, not {type(given).__name__}")
+    axes: tuple[str, ...] = ()
+    if sweep is not False:
+        # A sweep needs the scan's planning, which a plain check should not wait for.
+        from gradlint.checking.sweep.cases import chosen_axes
+        from gradlint.checking.sweep.run import swept
+
+        axes = chosen_axes(sweep)
+    subject, grad_outputs = Subject(fn, reference, derivative), GradOutputs(grad_output)
     with torch.inference_mode(False), BoundFunction(fn, inputs, reference) as bound:
-        tensors = bound.inputs
-        verdict = verdict_on(Subject(fn, reference, derivative), bound, tensors, GradOutputs(grad_output))
-    dtype = str(coarsest(t.dtype for t in tensors.values() if t.requires_grad)).removeprefix("torch.")
-    result = Result(
-        id=f"check/{bound.name}/{dtype}",
-        probe="check",
-        target=bound.name,
-        dtype=dtype,
-        seconds=time.perf_counter() - started,
-        **verdict.fields(),
-    )
-    return Report(environment=describe(device_of(tensors.values())), results=(result,))
+        verdict, tensors = verdict_on(subject, bound, grad_outputs), bound.inputs.values()
+        dtype = str(coarsest(tensor.dtype for tensor in tensors if tensor.requires_grad)).removeprefix("torch.")
+        named = {"id": f"check/{bound.name}/{dtype}", "probe": "check", "target": bound.name, "dtype": dtype}
+        results = [Result(**named, seconds=time.perf_counter() - started, **verdict.fields())]
+        # What keeps the example from being judged would keep every other case from it, or else be hidden by them.
+        if axes and verdict.status != "skip":
+            results = swept(subject, bound, results[0], grad_outputs.names, axes, is_named=sweep is not True)
+    return Report(environment=describe(device_of(tensors)), results=tuple(results))
 
 
 def assert_gradients(
@@ -58,10 +65,12 @@ def assert_gradients(
     grad_output: Any = None,
     reference: Callable[..., Any] | None = None,
     derivative: bool = True,
+    sweep: bool | Iterable[str] = False,
 ) -> Report:
     """`check`, but it raises AssertionError with the table unless the report is `ok`."""
     __tracebackhide__ = True
-    report = check(fn, *inputs, grad_output=grad_output, reference=reference, derivative=derivative)
+    report = check(fn, *inputs, grad_output=grad_output, reference=reference, derivative=derivative, sweep=sweep)
     if not report.ok:
-        raise AssertionError(f"{report.results[0].message}\n\n{report}")
+        worst = min(report.results, key=summary.simplicity)
+        raise AssertionError(f"{worst.message}\n\n{report}")
     return report

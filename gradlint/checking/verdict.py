@@ -2,7 +2,8 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
 from dataclasses import dataclass, replace
 from functools import partial
 from typing import Any
@@ -35,10 +36,18 @@ class GradOutputs:
 
     def __call__(self, name: str, output: Tensor) -> Tensor | None:
         if name not in self._chosen and output.requires_grad:
-            found = drawn_grad_output(name, output) if self.given is None else self._pick(self.given, name, output)
+            found = self.drawn(name, output) if self.given is None else self._pick(self.given, name, output)
             if found is not None:
                 self._chosen[name] = found
         return self._chosen.get(name)
+
+    def drawn(self, name: str, output: Tensor) -> Tensor | None:
+        return drawn_grad_output(name, output)
+
+    @property
+    def names(self) -> frozenset[str]:
+        """The outputs that have had a grad_output so far."""
+        return frozenset(self._chosen)
 
     def _pick(self, given: Named, name: str, output: Tensor) -> Tensor | None:
         # A single tensor is for the first output, whatever its name.
@@ -79,10 +88,15 @@ def _against_own_forward(call: Call, observed: Run, why: str, traced: Trace) -> 
 def _judged(call: Call, grad_outputs: GradOutputs) -> Verdict:
     """Runs the call and judges it. An exception from the real run reaches the user as it is."""
     observed = call.run()
-    if not any(tensor.numel() for tensor in observed.gradients.values()):
-        raise Unsupported("every tensor that requires a gradient is empty")
     if not grad_outputs.is_single and (unknown := (grad_outputs.given or {}).keys() - observed.outputs.keys()):
         raise InputError(f"grad_output names {sorted(unknown)}, but the outputs are {list(observed.outputs)}")
+    return judged(call, observed)
+
+
+def judged(call: Call, observed: Run) -> Verdict:
+    """Judges a run of the user's function, against float64 if it has a float64 run, and else against its forward."""
+    if not any(tensor.numel() for tensor in observed.gradients.values()):
+        raise Unsupported("every tensor that requires a gradient is empty")
     if not observed.grad_outputs:
         raise Unsupported("no output depends on a tensor that requires a gradient")
     traced = replace(trace(call), run=None)
@@ -131,7 +145,7 @@ def _with_other_values(verdict: Verdict, call: Call, grad_outputs: GradOutputs, 
     return verdict
 
 
-def _verdict(bound: BoundFunction, call: Call, grad_outputs: GradOutputs, real: _GraphReader) -> Verdict:
+def _verdict(bound: BoundFunction, call: Call, grad_outputs: GradOutputs) -> Verdict:
     if bound.trains_sparse:
         raise Unsupported("a sparse or nested input requires a gradient; pass a dense one, and convert it in fn")
     if not any(tensor.requires_grad for tensor in call.inputs.values()):
@@ -139,7 +153,7 @@ def _verdict(bound: BoundFunction, call: Call, grad_outputs: GradOutputs, real: 
     verdict = _judged(call, grad_outputs)
     if verdict.status != "fail" and (names := _constant_weights(bound)):
         verdict = _with_other_values(verdict, call, grad_outputs, names)
-    if captured := (real.reached or []).count(None):
+    if isinstance(call.fn, _GraphReader) and (captured := (call.fn.reached or []).count(None)):
         note = f"fn captures {captured} more trainable tensors, which were not judged; pass them, or their module"
         return verdict.noting(note)
     return verdict
@@ -154,15 +168,21 @@ class Subject:
     derivative: bool = True
 
 
-def verdict_on(subject: Subject, bound: BoundFunction, tensors: Named, grad_outputs: GradOutputs) -> Verdict:
-    """Judges the subject on `tensors`, which are the inputs of `bound` or stand in for them."""
+@contextmanager
+def call_on(subject: Subject, bound: BoundFunction, tensors: Named, grad_outputs: GradOutputs) -> Iterator[Call]:
+    """Gives the subject's Call on `tensors`, which are the inputs of `bound` or stand in for them."""
     device = device_of(tensors.values())
     real = _GraphReader(partial(bound.call, subject.fn))
     formula = None if subject.reference is None else _GraphReader(partial(bound.call, subject.reference))
     with generators_preserved(device) as generators:
         call = Call(real, tensors, grad_outputs, device, may_be_compiled=True, generators=generators)
-        call = replace(call, formula=formula, derivative=subject.derivative, reference_on_device=True)
+        yield replace(call, formula=formula, derivative=subject.derivative, reference_on_device=True)
+
+
+def verdict_on(subject: Subject, bound: BoundFunction, grad_outputs: GradOutputs) -> Verdict:
+    """Judges the subject on the inputs that it was given."""
+    with call_on(subject, bound, bound.inputs, grad_outputs) as call:
         try:
-            return _verdict(bound, call, grad_outputs, real)
+            return _verdict(bound, call, grad_outputs)
         except Unsupported as error:
             return Verdict("skip", message=str(error))

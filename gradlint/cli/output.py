@@ -6,19 +6,16 @@ import errno
 import os
 import sys
 from collections.abc import Sequence
-from contextlib import suppress
 from pathlib import Path
 
 from gradlint import files
 from gradlint.errors import InputError
-from gradlint.report import store, wording
+from gradlint.report import store
 from gradlint.report.display import Report
 from gradlint.report.formats import layout
+from gradlint.report.progress import say
 
-
-def say(message: str) -> None:
-    with suppress(OSError, ValueError):
-        print(f"gradlint: {wording.printable(message)}", file=sys.stderr, flush=True)
+__all__ = ["save", "say", "show", "write"]
 
 
 def write(text: str, path: Path | None = None, encoding: str = "utf-8") -> None:

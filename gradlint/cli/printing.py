@@ -9,12 +9,12 @@ import typer
 
 from gradlint.cli import output
 from gradlint.cli.exits import ExitStatus, FailOn, Outcome, outcome
-from gradlint.cli.progress import progress
 from gradlint.errors import InputError
 from gradlint.report import store, summary, wording
 from gradlint.report.baseline.compare import Changes, compare
 from gradlint.report.display import Report
 from gradlint.report.formats import diff, json, layout, table
+from gradlint.report.progress import progress
 from gradlint.scan.config.model import Config
 
 

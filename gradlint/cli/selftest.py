@@ -6,11 +6,11 @@ import typer
 
 from gradlint.cli import options, output, printing
 from gradlint.cli.exits import ExitStatus, FailOn, outcome_of
-from gradlint.cli.progress import progress
 from gradlint.faults import FAULTS, NONE, Fault
 from gradlint.probes.registry import installed
 from gradlint.report import wording
 from gradlint.report.formats import json, layout
+from gradlint.report.progress import progress
 from gradlint.results import Case, Result, Status
 from gradlint.scan.cases import configured, make_case
 from gradlint.scan.config.model import Config

@@ -32,12 +32,18 @@ _REFUSALS = (
 )
 _REFUSAL = re.compile("|".join(_REFUSALS))
 # The driver reports a fault in words that can look like a refusal: "CUDA error: operation not supported on ...".
-_FAULT = re.compile(r"(CUDA|HIP|XPU) error|INTERNAL ASSERT FAILED")
+_DEVICE_FAULT = re.compile(r"(CUDA|HIP|XPU) error|Triton Error \[(CUDA|HIP)")
+_FAULT = re.compile(f"{_DEVICE_FAULT.pattern}|INTERNAL ASSERT FAILED")
 
 
 def is_fault(error: BaseException) -> bool:
     """Returns whether this error is a fault of the driver or of torch, which no input excuses."""
     return bool(_FAULT.search(str(error)))
+
+
+def is_device_fault(error: BaseException) -> bool:
+    """Returns whether the driver has reported a fault, such as an illegal address, which it does not get over."""
+    return _DEVICE_FAULT.search(str(error)) is not None
 
 
 def refusal(error: BaseException) -> str | None:

@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import math
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from contextlib import suppress
 from dataclasses import dataclass, replace
 from typing import Any
@@ -237,6 +237,17 @@ def _graded_verdict(call: Call, observed: Run, reference: Reference, explain: bo
         if gradients and all(graded.is_forward for graded in unjudged):
             return replace(verdict, note=reason)
         return replace(verdict, status="skip", message=reason)
+    return verdict
+
+
+def verdict_on_repeats(runs: Sequence[Run], judge_run: Callable[[Run], Verdict], is_step: bool = False) -> Verdict:
+    """Returns the worst verdict on several runs of one call. Runs that equal the first are not judged again."""
+    verdicts = [judge_run(run) for run in runs if run is runs[0] or not run.equals(runs[0])]
+    verdict = min(verdicts, key=lambda each: STATUSES.index(each.status))
+    # Half-precision atomics vary too, but their fault is the precision.
+    is_explained = is_step or verdict.cause == Cause.LOW_PRECISION_SUM
+    if verdict.status in FINDINGS and not is_explained and any(each.status == "pass" for each in verdicts):
+        return replace(verdict, cause=Cause.VARIES_BETWEEN_RUNS)
     return verdict
 
 

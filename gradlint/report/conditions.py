@@ -27,6 +27,14 @@ _AXES = {
     "tf32=off": "TF32 off",
 }
 
+_SPECIAL_POINTS = {
+    "some_zeros": "exact zeros in {}",
+    "zeros": "{} all zeros",
+    "ones": "{} all ones",
+    "identity": "{} the identity",
+    "equal": "{} equal to another input",
+}
+
 
 def with_article(words: str) -> str:
     return f"{'an' if words.startswith(tuple('aeiou')) else 'a'} {words}"
@@ -41,6 +49,9 @@ def in_words(name: str, value: str) -> str:
     if name == "requires_grad":
         kind, _, tensor = value.partition("-")
         return f"a gradient for {tensor} alone" if kind == "only" else f"no gradient for {tensor}"
+    if name == "special":
+        point, _, tensor = value.partition("-")
+        return _SPECIAL_POINTS.get(point, "{} at a special point").format(tensor)
     if value in ("true", "false"):
         return name if value == "true" else f"no {name}"
     return _AXES.get(f"{name}={value}") or f"{name} {value}".strip()

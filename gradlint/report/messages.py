@@ -44,6 +44,16 @@ def onset(group: Group) -> str:
     return f"{'It shows' if len(group.results) == 1 else 'That case shows it'} {found.trigger}."
 
 
+def _smallest(group: Group) -> str:
+    """A sweep has no reproducer, so its smallest failing case is given in words."""
+    found = group.simplest.onset
+    if not (found and group.simplest.kind is Kind.CHECK):
+        return ""
+    settings = [f"{name} = {value}" for name, value in found.case.params.items()]
+    settings += [conditions.in_words(axis, level) for axis, level in found.case.axes.items() if axis != "repeat"]
+    return f"The smallest failing case has {', '.join(settings)}." if settings else ""
+
+
 def known(result: Result) -> str:
     if not (issue := result.known_issue):
         return ""
@@ -124,10 +134,17 @@ def sentence(group: Group, environment: Environment | None = None) -> str:
     is_single = len(group.results) == 1
     if phrases := conditions.shared(group.results)[:_MOST_CONDITIONS]:
         text += f", {'with' if is_single else 'all with'} {' and '.join(phrases)}"
-    is_one_of_many = first.kind is Kind.CASE and bool(first.message) and not is_single
+    is_one_of_many = first.kind in (Kind.CASE, Kind.CHECK) and bool(first.message) and not is_single
     place = _place(group) or ("in the simplest" if is_one_of_many else "")
     found = ": ".join(filter(None, (place, first.message.strip())))
-    parts = [text, stated(found), onset(group), _at_worst(group), *(_labels(group, environment) if environment else ())]
+    parts = [
+        text,
+        stated(found),
+        onset(group),
+        _at_worst(group),
+        _smallest(group),
+        *(_labels(group, environment) if environment else ()),
+    ]
     parts += [blame(first), cure(group), remedy(group) if environment else ""]
     parts += summary.distinct(map(known, (first, *group.results)))[:2]
     return " ".join(stopped(part) for part in parts if part)

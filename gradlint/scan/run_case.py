@@ -6,6 +6,7 @@ import time
 from collections.abc import Iterator
 from contextlib import contextmanager, nullcontext
 from dataclasses import dataclass, replace
+from functools import partial
 from typing import Any
 
 import torch
@@ -20,9 +21,9 @@ from gradlint.device.runtime import supported_dtype
 from gradlint.errors import Unsupported, first_line
 from gradlint.fixes.cure import find_cure
 from gradlint.oracle.higher_order import JUDGES
-from gradlint.oracle.judge import Verdict, judge
+from gradlint.oracle.judge import Verdict, judge, verdict_on_repeats
 from gradlint.oracle.reference.runs import Reference, reference_for
-from gradlint.results import FINDINGS, STATUSES, Case, Cause, Result
+from gradlint.results import FINDINGS, Case, Cause, Result
 from gradlint.scan.axes.rewrite import rewritten
 from gradlint.scan.axes.sizes import LARGEST_CASE
 from gradlint.scan.cases import probe_of, reference_key
@@ -103,13 +104,9 @@ def _judged(case: Case, device: torch.device) -> dict[str, Any]:
         # Draws depend on layout, so a reference that replays some serves one case only.
         if shared.reference is None or shared.reference.recording:
             shared.reference = reference_for(replace(shared.values.call(plain), ranks=case.ranks), runs[0], call)
-        distinct = [run for run in runs if run is runs[0] or not run.equals(runs[0])]
-        verdicts = [judge(call, run, shared.reference) for run in distinct]
-        verdict = min(verdicts, key=lambda each: STATUSES.index(each.status)).noting(notes[0])
-        # Half-precision atomics vary too, but their fault is the precision.
-        is_explained = call.is_step or verdict.cause == Cause.LOW_PRECISION_SUM
-        if verdict.status in FINDINGS and not is_explained and any(each.status == "pass" for each in verdicts):
-            verdict = replace(verdict, cause=Cause.VARIES_BETWEEN_RUNS)
+        verdict = verdict_on_repeats(runs, partial(judge, call, reference=shared.reference), call.is_step).noting(
+            notes[0]
+        )
         if backend_of(device).is_lazy and any(axis.endswith(".layout") for axis in case.axes):
             verdict = verdict.noting(f"tensors on {device.type} have no strides, so the layout changed nothing")
 

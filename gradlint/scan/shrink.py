@@ -8,6 +8,7 @@ from math import inf, isqrt
 from typing import Any
 
 from gradlint.errors import InputError
+from gradlint.probes import Probe
 from gradlint.probes.registry import installed
 from gradlint.results import PASSING_EXCESS, Case, Cause, Kind, Onset, Result
 from gradlint.scan.cases import configured, make_case, probe_of
@@ -29,9 +30,9 @@ class Search:
     reproducer will show it on another machine.
     """
 
-    def __init__(self, finding: Result, every_size: bool) -> None:
+    def __init__(self, finding: Result, every_size: bool, probe: type[Probe] | None = None) -> None:
         self.finding = self.smallest = self.clear = finding
-        self._probe = type(probe_of(finding))
+        self._probe = probe or type(probe_of(finding))
         self._defaults = {name: self._probe.model_fields[name].default for name in self._probe.param_names()}
         self._every_size, self._done = every_size, False
         # The params and axes without which the finding went away, with the result that showed it; and what
@@ -154,13 +155,16 @@ def shrinkable(result: Result) -> bool:
         return False
 
 
-def shrink(findings: Iterable[Result], run: Run, seconds: float, *, every_size: bool = False) -> list[Search]:
+def shrink(
+    findings: Iterable[Result], run: Run, seconds: float, *, every_size: bool = False, probe: type[Probe] | None = None
+) -> list[Search]:
     """Searches in step, a trial of each at a time, until all are done or `seconds` have passed.
 
-    No trial is much larger than its finding, so one that has begun is waited for.
+    No trial is much larger than its finding, so one that has begun is waited for. `probe` is for
+    findings of one that is not installed.
     """
     deadline = time.monotonic() + seconds
-    searches = [Search(finding, every_size) for finding in findings]
+    searches = [Search(finding, every_size, probe) for finding in findings]
     waiting: dict[Trials, Any] = {search.trials(): None for search in searches}
     while waiting:
         asked = {}

@@ -4,7 +4,7 @@ from types import SimpleNamespace
 
 import pytest
 
-from gradlint.cli import progress
+from gradlint.report import progress
 from gradlint.results import Result
 
 

@@ -1,19 +1,23 @@
-"""Shows how far a scan has come and how long it will take: as a bar in a terminal, and as a line a minute in a log."""
+"""Shows how far a scan or a sweep has come, on stderr: as a bar in a terminal, and as a line a minute in a log."""
 
 from __future__ import annotations
 
 import sys
 import time
 from collections.abc import Callable, Iterator
-from contextlib import contextmanager
+from contextlib import contextmanager, suppress
 
-from gradlint.cli import output
 from gradlint.report import wording
 from gradlint.results import Result
 
 LOG_SECONDS = 60.0
 # An estimate from less than this is mostly the time that workers take to start.
 _SETTLING_SECONDS = 3.0
+
+
+def say(message: str) -> None:
+    with suppress(OSError, ValueError):
+        print(f"gradlint: {wording.printable(message)}", file=sys.stderr, flush=True)
 
 
 def _duration(seconds: float) -> str:
@@ -49,7 +53,7 @@ def _logging(tally: _Tally) -> Callable[[Result], None]:
         tally.add(result)
         if time.monotonic() - logged >= LOG_SECONDS:
             logged = time.monotonic()
-            output.say(f"{tally.done:,} of {tally.total:,} cases, {tally.outlook()}")
+            say(f"{tally.done:,} of {tally.total:,} cases, {tally.outlook()}")
 
     return on_result
 

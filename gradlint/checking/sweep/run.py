@@ -1,0 +1,100 @@
+"""Runs the cases of a sweep, and then searches for the smallest case of each finding."""
+
+from __future__ import annotations
+
+import time
+from collections.abc import Sequence
+
+import torch
+
+from gradlint.call.binding import BoundFunction
+from gradlint.checking.sweep.cases import SIZE_AXES, cases_of, probe_for, small_sizes
+from gradlint.checking.sweep.example import Example
+from gradlint.checking.sweep.remainders import remainder
+from gradlint.checking.sweep.trial import Trials
+from gradlint.checking.verdict import Subject
+from gradlint.probes import Probe
+from gradlint.report import summary
+from gradlint.report.progress import progress
+from gradlint.results import Case, Onset, Result
+from gradlint.scan.axes.sizes import LONG
+from gradlint.scan.shrink import shrink
+
+# Unless its axis was asked for by name, a long case is skipped if it is likely to take more than this many seconds.
+_MOST_SECONDS = 30.0
+# The search for the smallest cases may take this share of the time of the sweep, and no less than this many seconds.
+_SEARCH_SHARE, _LEAST_SEARCH_SECONDS = 0.5, 3.0
+
+
+def _skip(case: Case, reason: str) -> Result:
+    return Result(**dict(case), status="skip", message=reason)
+
+
+def _too_slow(case: Case, done: Sequence[Result]) -> str:
+    """Estimates the time of a long case from the longest that has run. Returns why it is skipped, or ""."""
+    for name, length in case.params.items():
+        timed = [(other, r.seconds) for r in done if r.tensors and isinstance(other := r.params.get(name), int)]
+        if isinstance(length, int) and length >= LONG and timed:
+            longest = max(other for other, _ in timed)
+            if min(seconds for other, seconds in timed if other == longest) * length / longest > _MOST_SECONDS:
+                axis = "long_sum" if length == LONG else "threshold"
+                return f"it would take over {_MOST_SECONDS:.0f} s; to run it all the same, pass sweep=[{axis!r}]"
+    return ""
+
+
+def _with_onsets(results: list[Result], probe: type[Probe], trials: Trials, seconds: float) -> list[Result]:
+    groups = [group for group in summary.groups(results) if group.status != "error"]
+    searches = shrink(
+        [group.simplest for group in groups],
+        lambda cases: [trials.result(probe, case) for case in cases],
+        seconds,
+        every_size=True,
+        probe=probe,
+    )
+    passes, onsets = [result for result in results if result.status == "pass"], {}
+    for group, search in zip(groups, searches, strict=True):
+        found = search.onset()
+        trigger = remainder(group.results, passes) or found.trigger
+        onsets[id(group.simplest)] = Onset(case=search.clear.case, trigger=trigger, complete=found.complete)
+    return [r.model_copy(update={"onset": onsets[id(r)]}) if id(r) in onsets else r for r in results]
+
+
+def _fixed_sizes(given: Result, example: Example, probe: type[Probe]) -> list[Result]:
+    """Returns a skip for each size that the sweep cannot move, or cannot make small."""
+    reasons = {}
+    for length, name in example.sizes.items():
+        if name not in probe.model_fields:
+            reasons[name] = f"{name} stays {length:,}, since the function refuses other sizes or has too many"
+        elif (least := next(rule.ge for rule in probe.model_fields[name].metadata if hasattr(rule, "ge"))) > 1:
+            reasons[name] = f"{name} stays at least {least:,}, since the function refuses half of that"
+    return [_skip(given.case.model_copy(update={"id": f"{given.id}/{name}"}), text) for name, text in reasons.items()]
+
+
+def swept(
+    subject: Subject, bound: BoundFunction, given: Result, outputs: frozenset[str], axes: Sequence[str], is_named: bool
+) -> list[Result]:
+    """Returns the results of a sweep, after `given`, which is that of the example itself.
+
+    `outputs` names those that had a grad_output there, and `is_named` says that the user has listed the axes.
+    """
+    started, example = time.perf_counter(), Example(bound.inputs)
+    trials = Trials(subject, bound, example, outputs)
+    weights = [name for name, tensor in bound.originals.items() if isinstance(tensor, torch.nn.Parameter)]
+    probe = probe_for(example, given.target, given.dtype, *small_sizes(example, trials.refuses), weights)
+    cases = [case for case in cases_of(probe, example, axes) if case.id != given.id]
+    results: list[Result] = []
+    with progress(len(cases)) as on_result:
+        for case in cases:
+            if results and (results[-1].status == "error" or results[-1].cause == "crashed"):
+                results.append(
+                    _skip(case, "the device faulted in an earlier case").model_copy(update={"cause": "crashed"})
+                )
+            elif not is_named and (reason := _too_slow(case, results)):
+                results.append(_skip(case, reason))
+            else:
+                results.append(trials.result(probe, case))
+            on_result(results[-1])
+    if not any(result.status == "error" for result in results):
+        seconds = max(_LEAST_SEARCH_SECONDS, _SEARCH_SHARE * (time.perf_counter() - started))
+        results = _with_onsets(results, probe, trials, seconds)
+    return [given, *results, *(_fixed_sizes(given, example, probe) if set(axes) & set(SIZE_AXES) else ())]

@@ -1,0 +1,116 @@
+"""Runs one case of a sweep on the user's function, in this process."""
+
+from __future__ import annotations
+
+import re
+import time
+from dataclasses import replace
+
+import torch
+from torch import Tensor
+
+from gradlint.call import draws
+from gradlint.call.binding import BoundFunction
+from gradlint.call.layouts import draw_values, lay_out
+from gradlint.call.replay import Named
+from gradlint.call.tensors import drawn_grad_output, generator_for
+from gradlint.call.workload import Input, Workload
+from gradlint.checking.sweep import special
+from gradlint.checking.sweep.example import Example, Lengths
+from gradlint.checking.verdict import GradOutputs, Subject, call_on, judged
+from gradlint.device.refusals import is_device_fault
+from gradlint.errors import Unsupported, first_line
+from gradlint.oracle.higher_order import JUDGES
+from gradlint.oracle.judge import Verdict, verdict_on_repeats
+from gradlint.probes import Probe
+from gradlint.results import Case, Cause, Result
+from gradlint.scan.axes.rewrite import rewritten
+
+
+class _DeclaredGradOutputs(GradOutputs):
+    """The grad_output that a workload declares, for the outputs that take part in the example's backward pass."""
+
+    def __init__(self, declared: Input, names: frozenset[str]) -> None:
+        super().__init__(None)
+        self._declared, self._names = declared, names
+
+    def drawn(self, name: str, output: Tensor) -> Tensor | None:
+        if name not in self._names:
+            return None
+        if self._declared.draw is draws.normal:
+            values = drawn_grad_output(name, output)
+        else:
+            values = draw_values(f"grad_{name}", tuple(output.shape), self._declared.draw, output.dtype, 0)
+        if not values.isfinite().all():
+            raise Unsupported(f"its {name} is {output.dtype}, which cannot hold a grad_output this large")
+        return lay_out(values, self._declared.layout, output.device)
+
+
+def _refusal(error: Exception) -> str:
+    """Numbers are left out, so that the refusals of many sizes are one reason."""
+    return f"it refuses these inputs ({re.sub(r'(?<![A-Za-z0-9])[0-9]+', 'N', first_line(error))})"
+
+
+class Trials:
+    """Judges the user's function on inputs that are made from its example."""
+
+    def __init__(self, subject: Subject, bound: BoundFunction, example: Example, outputs: frozenset[str]) -> None:
+        self.subject, self.bound, self.example, self.outputs = subject, bound, example, outputs
+
+    def _tensor(self, name: str, declared: Input | None, lengths: Lengths, dtype: str | None) -> Tensor:
+        original, layout = self.example.tensors[name], declared.layout if declared else "dense"
+        if declared is None or declared.draw in (draws.normal, self.example.values):
+            values = self.example.values(name, lengths, generator_for(f"sweep {name}"))
+        else:
+            values = draw_values(name, declared.shape, declared.draw, original.dtype, 0).to(original.device)
+        if dtype and (declared is None or declared.dtype is None) and values.is_floating_point():
+            values = values.to(getattr(torch, dtype))
+        laid_out = (
+            self.example.in_own_order(name, values) if layout == "dense" else lay_out(values, layout, values.device)
+        )
+        return laid_out.requires_grad_(declared.grad if declared else original.requires_grad)
+
+    def _tensors(self, workload: Workload, dtype: str | None) -> Named:
+        lengths = workload.options["lengths"]
+        return {name: self._tensor(name, workload.inputs.get(name), lengths, dtype) for name in self.example.tensors}
+
+    def refuses(self, lengths: Lengths) -> bool:
+        """Returns whether the function's forward raises at these sizes."""
+        tensors = {name: self._tensor(name, None, lengths, None) for name in self.example.tensors}
+        try:
+            with call_on(self.subject, self.bound, tensors, GradOutputs(None)) as call:
+                call.forward({})
+        except Exception:
+            return True
+        return False
+
+    def _verdict(self, probe: Probe, case: Case) -> Verdict:
+        workload = rewritten(probe, {axis: level for axis, level in case.axes.items() if axis != special.AXIS})
+        dtype = None if case.dtype == probe.dtypes[0] else case.dtype
+        tensors, grad_outputs = self._tensors(workload, dtype), _DeclaredGradOutputs(workload.grad_output, self.outputs)
+        if special.AXIS in case.axes:
+            special.move_to(case.axes[special.AXIS], tensors)
+        with call_on(self.subject, self.bound, tensors, grad_outputs) as call:
+            if workload.earlier:
+                earlier = replace(call, inputs=self._tensors(workload.earlier, dtype), grad_output=GradOutputs(None))
+                call = replace(call, earlier=earlier)
+            runs = [call.run() for _ in range(workload.repeats)]
+            if axis := next((axis for axis in JUDGES if axis in case.axes), None):
+                return JUDGES[axis](call, runs[0])
+            return verdict_on_repeats(runs, lambda run: judged(call, run))
+
+    def result(self, probe: type[Probe], case: Case) -> Result:
+        """Never raises for what the function does: that is a `skip`, or an `error` if the device itself has faulted."""
+        started = time.perf_counter()
+        try:
+            verdict = self._verdict(probe(**case.params, target=case.target, dtype=case.dtype), case)
+        except Unsupported as reason:
+            verdict = Verdict("skip", message=str(reason))
+        except Exception as error:
+            is_fault = is_device_fault(error)
+            verdict = (
+                Verdict("error", Cause.CRASHED, first_line(error))
+                if is_fault
+                else Verdict("skip", message=_refusal(error))
+            )
+        return Result(**dict(case), **verdict.fields(), seconds=time.perf_counter() - started)
