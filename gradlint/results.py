@@ -58,6 +58,7 @@ class Cause(str, Enum):
     WRONG_STEP = "wrong step"
     ILL_CONDITIONED = "ill-conditioned"
     GARBAGE_VALUES = "garbage values"
+    OVERWRITE = "overwrite"
     LOST_UPDATES = "lost updates"
     NON_FINITE_INPUT = "non-finite input"
     NON_FINITE_MATHS = "non-finite maths"

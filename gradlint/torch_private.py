@@ -229,6 +229,11 @@ def leaf_of(node: Any) -> torch.Tensor | None:
     return node.variable if type(node).__name__ == "AccumulateGrad" else None
 
 
+def function_of(node: Any) -> Any:
+    """Returns the custom Function whose backward an autograd node runs, or None for a node of torch's own."""
+    return getattr(node, "_forward_cls", None)
+
+
 def is_cast_node(node: Any) -> bool:
     """Returns whether this autograd node is the backward of a cast, such as autocast makes."""
     return bool(node.name() == "ToCopyBackward0")

@@ -407,3 +407,14 @@ def test_the_store_can_be_read_until_the_process_group_ends():
     with torch_private.before_process_group_ends(lambda: read.append(torch_private.default_store().get("key"))):
         dist.destroy_process_group()
     assert read == [b"value"] and sum(hasattr(dist.ProcessGroup, name) for name in torch_private.GATHER_METHODS) >= 2
+
+
+def test_function_of_names_the_custom_function_of_a_node():
+    class Same(torch.autograd.Function):
+        @staticmethod
+        def forward(ctx, x):
+            return x.clone()
+
+    x = torch.ones(2, requires_grad=True)
+    assert torch_private.function_of(Same.apply(x).grad_fn) is Same
+    assert torch_private.function_of(x.sin().grad_fn) is None

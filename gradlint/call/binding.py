@@ -127,6 +127,10 @@ class BoundFunction:
             for name, t in self.originals.items()
         }
 
+    @property
+    def buffers(self) -> set[str]:
+        return {name for _, _, name, tensor in self._slots if not isinstance(tensor, torch.nn.Parameter)}
+
     def __enter__(self) -> BoundFunction:
         return self
 

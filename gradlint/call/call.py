@@ -10,9 +10,12 @@ from typing import Any
 import torch
 from torch import Tensor
 
+from gradlint.call.allocations import GuardedAllocations
+from gradlint.call.guards import can_guard
 from gradlint.call.layouts import dirty_memory, sizes_like
 from gradlint.call.replay import GradOutput, Named, named_tensors, replay
 from gradlint.call.tensors import strided_copy
+from gradlint.call.writes import Writes
 from gradlint.device.backends import backend_of
 from gradlint.device.fallback import cpu_fallbacks
 from gradlint.device.generators import GeneratorStates
@@ -35,9 +38,14 @@ class Run:
     grad_outputs: Named = field(default_factory=dict)
     # The ops that the backend ran on the CPU, because the device has no kernel for them.
     fell_back: tuple[str, ...] = ()
+    # A sentence for each tensor that it should not have changed, and for each that it wrote outside of.
+    overwrites: tuple[str, ...] = ()
+    overruns: tuple[str, ...] = ()
 
     def equals(self, other: Run) -> bool:
         """Returns whether `other` has the same values for all of this run's tensors. NaN equals NaN."""
+        if (self.overwrites, self.overruns) != (other.overwrites, other.overruns):
+            return False
         pairs = [(tensor, other.outputs[name]) for name, tensor in self.outputs.items()]
         pairs += [(tensor, other.gradients[name]) for name, tensor in self.gradients.items()]
         return all(torch.equal(a.cpu().nan_to_num(), b.to("cpu", a.dtype).nan_to_num()) for a, b in pairs)
@@ -81,6 +89,13 @@ class Call:
     # The observed run was of compiled code, for which `fn` is the eager graph.
     stands_for_compiled: bool = False
 
+    # Its tensors get guard bands, and a run reports the writes that it should not have made.
+    watches_writes: bool = False
+    # So do the tensors that a custom Function allocates. That takes a dispatch mode, and so eager code.
+    guards_allocations: bool = False
+    # These inputs are a module's buffers, which it may update.
+    buffers: Collection[str] = ()
+
     # What it should give. `formula` has the signature of `fn` and shares no code with it.
     formula: Callable[..., Any] | None = None
     # `fn` is known to cast, capture and draw nothing, so it runs in float64 unaided, which is faster.
@@ -111,7 +126,8 @@ class Call:
 
     def forward(self, changed: Named) -> Named:
         """Returns the outputs alone, with these tensors in place of some inputs. It may overwrite those tensors."""
-        leaves = {name: self._leaf(name, changed.get(name)) for name in self.inputs}
+        writes = Writes(compares=False)
+        leaves = {name: self._leaf(name, writes, changed.get(name)) for name in self.inputs}
         if self.generators:
             self.generators.restore()
         autocast = torch.autocast(*self.autocast_region, cache_enabled=False) if self.autocast_region else nullcontext()
@@ -119,9 +135,16 @@ class Call:
         with self.context(), torch.enable_grad(), autocast:
             return {name: output.detach() for name, output in named_tensors(self.fn(**leaves)).items()}
 
-    def _leaf(self, name: str, values: Tensor | None = None) -> Tensor:
+    def _is_guarded(self, tensor: Tensor) -> bool:
+        return self.watches_writes and can_guard(tensor) and not backend_of(self.device).is_lazy
+
+    def _leaf(self, name: str, writes: Writes, values: Tensor | None = None) -> Tensor:
         tensor = self.inputs[name]
-        if values is None:
+        source = tensor if values is None else values
+        if self._is_guarded(source):
+            with unobserved():
+                values = writes.input(name, source, self.placement.get(name, source.device))
+        elif values is None:
             values = tensor if name in self.read_only else strided_copy(tensor, device=self.placement.get(name))
         return values.detach().requires_grad_(tensor.requires_grad)
 
@@ -129,7 +152,10 @@ class Call:
         if self.earlier is not None:
             with suppress(Exception):  # that shape is another case's business
                 self.earlier._run()
-        leaves = {name: self._leaf(name) for name in self.inputs}
+        # A call with no backward pass, such as an optimizer's step or a collective, is there to change its inputs.
+        is_differentiated = any(tensor.requires_grad for tensor in self.inputs.values())
+        writes = Writes(self.watches_writes and is_differentiated and not self.guards_allocations, self.buffers)
+        leaves = {name: self._leaf(name, writes) for name in self.inputs}
         grad_outputs: Named = {}
 
         def copied_grad_output(name: str, output: Tensor) -> Tensor | None:
@@ -138,7 +164,12 @@ class Call:
                 return None
             grad_outputs[name] = given
             # A custom backward may write into its grad_output.
-            copy = strided_copy(given.to(output.dtype), given, output.device)
+            if self._is_guarded(given):
+                with unobserved():
+                    copy = writes.grad_output(name, given.to(output.dtype), given, output.device)
+                copy = copy.detach()  # a tracer knows only the memory that it has seen an op return
+            else:
+                copy = strided_copy(given.to(output.dtype), given, output.device)
             self._dirty_freed_memory(output, *leaves.values())
             return copy
 
@@ -149,11 +180,14 @@ class Call:
         if self.generators:
             self.generators.restore()
         self._dirty_freed_memory(*leaves.values())
-        with cpu_fallbacks(self.device) as fell_back:
-            outputs, gradients = replay(fn, leaves, copied_grad_output, self.autocast_region)
+        allocations = GuardedAllocations(writes) if self.guards_allocations else nullcontext()
+        with cpu_fallbacks(self.device) as fell_back, writes.watching(fn) as watched, allocations:
+            outputs, gradients = replay(watched, leaves, copied_grad_output, self.autocast_region)
         compute(self.device, (*outputs.values(), *gradients.values()))
         _last_output_sizes[self.device] = sizes_like(outputs.values())
-        return Run(outputs, gradients, grad_outputs, tuple(dict.fromkeys(fell_back)))
+        with unobserved():
+            overwrites, overruns = writes.overwrites(), writes.overruns()
+        return Run(outputs, gradients, grad_outputs, tuple(dict.fromkeys(fell_back)), overwrites, overruns)
 
     def _dirty_freed_memory(self, *tensors: Tensor) -> None:
         """Fills the free blocks that results may get. A device's allocator recycles them with their old values."""

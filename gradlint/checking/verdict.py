@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 from collections.abc import Callable
+from contextlib import suppress
 from dataclasses import dataclass, replace
 from functools import partial
 from typing import Any
@@ -15,10 +16,12 @@ from gradlint.call.binding import BoundFunction
 from gradlint.call.call import Call, Run
 from gradlint.call.replay import Named, graph_nodes, named_tensors
 from gradlint.call.tensors import device_of, drawn_grad_output
+from gradlint.call.writes import same_values
 from gradlint.device.generators import generators_preserved
 from gradlint.errors import InputError, Unsupported, first_line
-from gradlint.oracle.closed.judge import judge_closed
+from gradlint.oracle.closed.judge import is_repeated, judge_closed
 from gradlint.oracle.judge import Verdict, judge
+from gradlint.oracle.overwrites import bad_writes
 from gradlint.oracle.reference.runs import reference_for
 from gradlint.oracle.tracing import Trace, trace
 from gradlint.results import FINDINGS, STATUSES, Cause
@@ -78,6 +81,12 @@ def _against_own_forward(call: Call, observed: Run, why: str, traced: Trace) -> 
 
 def _judged(call: Call, grad_outputs: GradOutputs) -> Verdict:
     """Runs the call and judges it. An exception from the real run reaches the user as it is."""
+    # The trace comes first, because only it keeps a kernel that overruns its own results from corrupting the heap.
+    traced = trace(replace(call, guards_allocations=True))
+    if traced.run and traced.run.overruns:
+        return Verdict("skip").after_writes(traced.run.overruns)
+    first, traced = traced.run, replace(traced, run=None)
+    call = replace(call, is_closed=bool(traced.closed), watches_writes=not traced.communicates)
     observed = call.run()
     if not any(tensor.numel() for tensor in observed.gradients.values()):
         raise Unsupported("every tensor that requires a gradient is empty")
@@ -85,8 +94,46 @@ def _judged(call: Call, grad_outputs: GradOutputs) -> Verdict:
         raise InputError(f"grad_output names {sorted(unknown)}, but the outputs are {list(observed.outputs)}")
     if not observed.grad_outputs:
         raise Unsupported("no output depends on a tensor that requires a gradient")
-    traced = replace(trace(call), run=None)
-    call = replace(call, is_closed=bool(traced.closed))
+    if first and _is_like(first, observed):
+        first = None
+    verdict = _with_writes(call, observed, traced)
+    if first and verdict.status == "pass" and not _is_steady_in_eager(call, first):
+        # A fault of the first call alone is common: an autotuner's trials add to a buffer, or a cache is cold.
+        with suppress(Unsupported):
+            if (earlier := _by_best_route(call, first, traced)).status == "fail":
+                return replace(earlier, cause=Cause.VARIES_BETWEEN_RUNS)
+    return verdict
+
+
+def _is_like(first: Run, second: Run) -> bool:
+    def agree(ours: Named, theirs: Named) -> bool:
+        differing = {name: t for name, t in ours.items() if name not in theirs or not same_values(t, theirs[name])}
+        is_finite = all(tensor.isfinite().all() for tensor in differing.values())
+        return is_finite and is_repeated(differing, theirs)
+
+    return agree(first.outputs, second.outputs) and agree(first.gradients, second.gradients)
+
+
+def _is_steady_in_eager(call: Call, first: Run) -> bool:
+    """Returns whether the traced run differs from the real one only because a trace does not compile."""
+    eager = variations.eager(call) or call
+    return all(_is_like(first, eager.run()) for _ in range(2))
+
+
+def _with_writes(call: Call, observed: Run, traced: Trace) -> Verdict:
+    """`judge` takes account of bad writes. This does so where the call was judged another way, or not at all."""
+    try:
+        verdict = _by_best_route(call, observed, traced)
+    except Unsupported as error:
+        if not (observed.overwrites or observed.overruns):
+            raise
+        verdict = Verdict("skip", message=str(error))
+    if verdict.route not in (None, "own forward"):
+        return verdict
+    return verdict.after_writes(bad_writes(call, observed, is_wrong=verdict.status == "fail"))
+
+
+def _by_best_route(call: Call, observed: Run, traced: Trace) -> Verdict:
     if call.is_closed and not call.formula:
         return _against_own_forward(call, observed, traced.closed, traced)
     try:
@@ -162,6 +209,7 @@ def verdict_on(subject: Subject, bound: BoundFunction, tensors: Named, grad_outp
     with generators_preserved(device) as generators:
         call = Call(real, tensors, grad_outputs, device, may_be_compiled=True, generators=generators)
         call = replace(call, formula=formula, derivative=subject.derivative, reference_on_device=True)
+        call = replace(call, watches_writes=True, buffers=bound.buffers)
         try:
             return _verdict(bound, call, grad_outputs, real)
         except Unsupported as error:

@@ -20,6 +20,7 @@ from gradlint.oracle.compare.budget import Budget
 from gradlint.oracle.compare.grading import Grade, grade, status_of, worst_test
 from gradlint.oracle.compare.measure import Measure, Part
 from gradlint.oracle.derivative import Cleared, Disagreement, Outcome, Unsure, against_differences
+from gradlint.oracle.overwrites import bad_writes
 from gradlint.oracle.reference.runs import Reference, element_count, following_real_run, reference_for
 from gradlint.results import FINDINGS, STATUSES, Cause, Comparison, Route, Status
 
@@ -55,6 +56,17 @@ class Verdict:
         if self.status == "pass":
             return Verdict("skip", message=f"{reason}, so its right result says nothing of the device")
         return self.noting(reason)
+
+    def after_writes(self, writes: Sequence[str]) -> Verdict:
+        """Takes account of writes that the call should not have made. They are to blame for whatever else is wrong."""
+        if not writes:
+            return self
+        message = writes[0] + (f" (and {len(writes) - 1} more such)" if len(writes) > 1 else "")
+        if self.status in FINDINGS:
+            message += f", and {self.message}"
+        elif self.status == "pass":
+            message += "; the results of this one call are right"
+        return replace(self, status="fail", cause=Cause.OVERWRITE, message=message)
 
 
 @dataclass(frozen=True)
@@ -203,7 +215,10 @@ def _graded_tensors(call: Call, observed: Run, reference: Reference) -> list[_Gr
 
 
 def _verdict(call: Call, observed: Run, reference: Reference, explain: bool) -> Verdict:
-    return _graded_verdict(call, observed, reference, explain).after_fallback(observed.fell_back)
+    is_explained = bool(observed.overwrites or observed.overruns)
+    verdict = _graded_verdict(call, observed, reference, explain and not is_explained)
+    writes = bad_writes(call, observed, is_wrong=explain and verdict.status == "fail")
+    return verdict.after_writes(writes).after_fallback(observed.fell_back)
 
 
 def _graded_verdict(call: Call, observed: Run, reference: Reference, explain: bool) -> Verdict:

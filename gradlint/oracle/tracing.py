@@ -47,6 +47,8 @@ class Trace:
     run: Run | None = None
     # These inputs may reach an op whose gradient is by convention not the derivative.
     conventional: tuple[str, ...] = ()
+    # It runs a collective, which changes its tensors by design and moves no version counter.
+    communicates: bool = False
 
 
 class _Checksum(NamedTuple):
@@ -78,7 +80,7 @@ class _Tracer(EagerDispatchMode):
     def __init__(self) -> None:
         super().__init__()
         self.closed = ""
-        self.in_torch_function = False
+        self.in_torch_function = self.communicates = False
         # The shapes of the embedding tables that have a convention, and whether any other op has one.
         self.tables: set[torch.Size] = set()
         self.has_other_convention = False
@@ -106,6 +108,7 @@ class _Tracer(EagerDispatchMode):
             self.tables.add(next(iter(given.values())).shape)
 
     def __torch_dispatch__(self, op: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
+        self.communicates |= "c10d" in op.namespace
         if is_foreign(op) or is_higher_order(op):
             self.closed = self.closed or f"it calls the op {op.name()}, which hides its kernel"
         elif not (in_function_forward() or in_backward()):
@@ -180,7 +183,9 @@ def trace(call: Call) -> Trace:
         with eagerly(), tracer.watching_pointers(), _TorchFunctions(tracer), tracer:
             run = replace(call, compile=False, earlier=None).run()
     except Exception:
-        return Trace(tracer.closed or "its ops cannot be traced")
+        if call.guards_allocations:  # a guarded tensor cannot be resized
+            return trace(replace(call, guards_allocations=False))
+        return Trace(tracer.closed or "its ops cannot be traced", communicates=tracer.communicates)
     tracer.finish([*run.outputs.values(), *run.gradients.values()])
     conventional = [name for name, t in call.inputs.items() if tracer.has_other_convention or t.shape in tracer.tables]
-    return Trace(tracer.closed, run, tuple(conventional))
+    return Trace(tracer.closed, run, tuple(conventional), tracer.communicates)

@@ -74,6 +74,12 @@ CAUSES: dict[Cause, tuple[str, str]] = {
         "The result is over a million times too large, or has NaN only where new memory does.",
         f"Suspect a read of uninitialised or out-of-bounds memory. {_REPORT}, and avoid the trigger.",
     ),
+    Cause.OVERWRITE: (
+        "The call changed an input or a saved tensor without autograd being told, changed its grad_output, or wrote "
+        "outside a tensor. Its own results may be right, but any other op that uses that memory gets wrong values.",
+        "Write to a new tensor, and mask each store. Declare a change to an input with ctx.mark_dirty, and one to a "
+        "saved tensor with torch.autograd.graph.increment_version. A grad_output may never be changed.",
+    ),
     Cause.LOST_UPDATES: (
         "Most of an optimizer's update, or of its weight decay, is smaller than the spacing of the weight's dtype, "
         "so it is rounded away.",

@@ -154,7 +154,12 @@ class _Writer:
             run.append(f"torch_xla.manual_seed({seed})")
         if workload.earlier:
             run.append(f"{self.source(layouts.dirty_memory_like)}(inputs.values(), DEVICE)")
-        run.append(f"return {self.source(harness.by_name)}(*{self.source(replay)}({arguments}))")
+        if self.result.cause == Cause.OVERWRITE:
+            from gradlint.call.writes import watched_replay  # it imports torch, which no other script waits for
+
+            run.append(f"return {self.source(watched_replay)}({arguments})")
+        else:
+            run.append(f"return {self.source(harness.by_name)}(*{self.source(replay)}({arguments}))")
         if workload.prepare:
             run = [block(f"with {self.source(workload.prepare)}(DEVICE)", *run)]
         return function(signature, _dictionary("inputs =", placed), *self._grad_output(workload, seed), *run)
@@ -237,6 +242,8 @@ class _Writer:
             trial.append(block(f"with {self.source(suppress)}(Exception)", "got_earlier(draw_earlier())"))
         if result.status == "error":
             trial.append("got(values)")
+        elif result.cause == Cause.OVERWRITE:
+            trial.append(block("for write in got(values)", "print('WRONG:', write)", "wrong = True"))
         else:
             trial += ["actual = got(values)", *on_rank_zero(*self._comparisons())]
         if repeats > 1:
@@ -254,14 +261,15 @@ class _Writer:
     def text(self) -> str:
         result, workload = self.result, self.workload
         self.source(workload.fn)
-        if workload.reference and result.status != "error":
+        is_compared = result.status != "error" and result.cause != Cause.OVERWRITE
+        if workload.reference and is_compared:
             self.source(workload.reference)
         the_call = self.listing.take_definitions()
         own = [self._draw("draw()", workload, "SEED"), self._got("got(values)", workload, "SEED", self.call.autocast)]
         if workload.earlier:
             own.append(self._draw("draw_earlier()", workload.earlier, "SEED + 1"))
             own.append(self._got("got_earlier(values)", workload.earlier, "SEED + 1", None))
-        if result.status != "error":
+        if is_compared:
             own.append(self._expected())
         own.append(self._main())
         device, start = self.environment.device, "raise SystemExit(main())"

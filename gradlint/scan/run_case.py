@@ -99,12 +99,15 @@ def _judged(case: Case, device: torch.device) -> dict[str, Any]:
     with _threads(1 if workload.elements <= LARGEST_CASE else threads):
         # Draws depend on layout, so a reference that replays some serves one case only.
         if shared.reference is None or shared.reference.recording:
-            shared.reference = reference_for(replace(shared.values.call(plain), ranks=case.ranks), runs[0], call)
+            try:
+                shared.reference = reference_for(replace(shared.values.call(plain), ranks=case.ranks), runs[0], call)
+            except Unsupported as error:
+                return Verdict("skip", message=str(error)).after_writes(runs[0].overruns + runs[0].overwrites).fields()
         distinct = [run for run in runs if run is runs[0] or not run.equals(runs[0])]
         verdicts = [judge(call, run, shared.reference) for run in distinct]
         verdict = min(verdicts, key=lambda each: STATUSES.index(each.status)).noting(notes[0])
         # Half-precision atomics vary too, but their fault is the precision.
-        is_explained = call.is_step or verdict.cause == Cause.LOW_PRECISION_SUM
+        is_explained = call.is_step or verdict.cause in (Cause.LOW_PRECISION_SUM, Cause.OVERWRITE)
         if verdict.status in FINDINGS and not is_explained and any(each.status == "pass" for each in verdicts):
             verdict = replace(verdict, cause=Cause.VARIES_BETWEEN_RUNS)
         if backend_of(device).is_lazy and any(axis.endswith(".layout") for axis in case.axes):

@@ -78,6 +78,7 @@ class Values:
             compile=workload.compiled,
             generators=self._generators,
             earlier=earlier,
+            watches_writes=True,
             formula=bound(formula) if formula else None,
             derivative=workload.derivative,
             forward_outputs=workload.outputs,
