@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 from collections.abc import Callable, Iterator
-from contextlib import contextmanager
+from contextlib import contextmanager, suppress
 from dataclasses import dataclass, replace
 from functools import partial
 from typing import Any
@@ -16,14 +16,19 @@ from gradlint.call.binding import BoundFunction
 from gradlint.call.call import Call, Run
 from gradlint.call.replay import Named, graph_nodes, named_tensors
 from gradlint.call.tensors import device_of, drawn_grad_output
+from gradlint.call.writes import same_values
 from gradlint.device.generators import generators_preserved
 from gradlint.errors import InputError, Unsupported, first_line
-from gradlint.oracle.closed.judge import judge_closed
-from gradlint.oracle.judge import Verdict, judge
+from gradlint.oracle.closed.judge import is_repeated, judge_closed
+from gradlint.oracle.judge import Verdict, judge, verdict_on_repeats
+from gradlint.oracle.kinks import is_at_kink
+from gradlint.oracle.overwrites import bad_writes
 from gradlint.oracle.reference.runs import reference_for
 from gradlint.oracle.tracing import Trace, trace
 from gradlint.results import FINDINGS, STATUSES, Cause
 from gradlint.torch_private import leaf_of
+
+_AT_A_KINK = "the reference has a kink at these inputs, so the gradients were held against the function's own forward"
 
 
 class GradOutputs:
@@ -48,6 +53,10 @@ class GradOutputs:
     def names(self) -> frozenset[str]:
         """The outputs that have had a grad_output so far."""
         return frozenset(self._chosen)
+
+    def require_names_among(self, outputs: Named) -> None:
+        if not self.is_single and (unknown := (self.given or {}).keys() - outputs.keys()):
+            raise InputError(f"grad_output names {sorted(unknown)}, but the outputs are {list(outputs)}")
 
     def _pick(self, given: Named, name: str, output: Tensor) -> Tensor | None:
         # A single tensor is for the first output, whatever its name.
@@ -85,22 +94,62 @@ def _against_own_forward(call: Call, observed: Run, why: str, traced: Trace) -> 
     return verdict
 
 
-def _judged(call: Call, grad_outputs: GradOutputs) -> Verdict:
+def judged(call: Call, repeats: int = 1) -> Verdict:
     """Runs the call and judges it. An exception from the real run reaches the user as it is."""
-    observed = call.run()
-    if not grad_outputs.is_single and (unknown := (grad_outputs.given or {}).keys() - observed.outputs.keys()):
-        raise InputError(f"grad_output names {sorted(unknown)}, but the outputs are {list(observed.outputs)}")
-    return judged(call, observed)
-
-
-def judged(call: Call, observed: Run) -> Verdict:
-    """Judges a run of the user's function, against float64 if it has a float64 run, and else against its forward."""
+    # The trace comes first, because only it keeps a kernel that overruns its own results from corrupting the heap.
+    traced = trace(replace(call, guards_allocations=True))
+    if traced.run and traced.run.overruns:
+        return Verdict("skip").after_writes(traced.run.overruns)
+    first, traced = traced.run, replace(traced, run=None)
+    call = replace(call, is_closed=bool(traced.closed), watches_writes=not traced.communicates)
+    runs = [call.run() for _ in range(repeats)]
+    observed = runs[0]
+    if isinstance(call.grad_output, GradOutputs):
+        call.grad_output.require_names_among(observed.outputs)
     if not any(tensor.numel() for tensor in observed.gradients.values()):
         raise Unsupported("every tensor that requires a gradient is empty")
     if not observed.grad_outputs:
         raise Unsupported("no output depends on a tensor that requires a gradient")
-    traced = replace(trace(call), run=None)
-    call = replace(call, is_closed=bool(traced.closed))
+    if first and _is_like(first, observed):
+        first = None
+    verdict = verdict_on_repeats(runs, lambda run: _with_writes(call, run, traced))
+    if first and verdict.status == "pass" and not _is_steady_in_eager(call, first):
+        # A fault of the first call alone is common: an autotuner's trials add to a buffer, or a cache is cold.
+        with suppress(Unsupported):
+            if (earlier := _by_best_route(call, first, traced)).status == "fail":
+                return replace(earlier, cause=Cause.VARIES_BETWEEN_RUNS)
+    return verdict
+
+
+def _is_like(first: Run, second: Run) -> bool:
+    def agree(ours: Named, theirs: Named) -> bool:
+        differing = {name: t for name, t in ours.items() if name not in theirs or not same_values(t, theirs[name])}
+        is_finite = all(tensor.isfinite().all() for tensor in differing.values())
+        return is_finite and is_repeated(differing, theirs)
+
+    return agree(first.outputs, second.outputs) and agree(first.gradients, second.gradients)
+
+
+def _is_steady_in_eager(call: Call, first: Run) -> bool:
+    """Returns whether the traced run differs from the real one only because a trace does not compile."""
+    eager = variations.eager(call) or call
+    return all(_is_like(first, eager.run()) for _ in range(2))
+
+
+def _with_writes(call: Call, observed: Run, traced: Trace) -> Verdict:
+    """`judge` takes account of bad writes. This does so where the call was judged another way, or not at all."""
+    try:
+        verdict = _by_best_route(call, observed, traced)
+    except Unsupported as error:
+        if not (observed.overwrites or observed.overruns):
+            raise
+        verdict = Verdict("skip", message=str(error))
+    if verdict.route not in (None, "own forward"):
+        return verdict
+    return verdict.after_writes(bad_writes(call, observed, is_wrong=verdict.status == "fail"))
+
+
+def _by_best_route(call: Call, observed: Run, traced: Trace) -> Verdict:
     if call.is_closed and not call.formula:
         return _against_own_forward(call, observed, traced.closed, traced)
     try:
@@ -114,6 +163,9 @@ def judged(call: Call, observed: Run) -> Verdict:
         if unused := [n for n in missing if observed.gradients[n].any() and not reference.exact.gradients[n].any()]:
             raise Unsupported(f"the reference's result does not depend on {', '.join(unused)} through torch ops")
     verdict = judge(call, observed, reference)
+    if call.formula and is_at_kink(verdict, reference):
+        # Either side of a kink is sound, whichever the formula takes. Differences of the call's own forward know that.
+        verdict = _by_best_route(replace(call, formula=None), observed, traced).noting(_AT_A_KINK)
     if verdict.cause in (Cause.CUT_GRAPH, Cause.STRAIGHT_THROUGH):
         return replace(verdict, message=f"{verdict.message}; if that is meant, pass derivative=False")
     return verdict
@@ -131,11 +183,11 @@ def _constant_weights(bound: BoundFunction) -> list[str]:
     return names
 
 
-def _with_other_values(verdict: Verdict, call: Call, grad_outputs: GradOutputs, names: list[str]) -> Verdict:
+def _with_other_values(verdict: Verdict, call: Call, names: list[str]) -> Verdict:
     """Judges the call again on other values, since a factor of 1 or 0 can hide a wrong backward."""
     listed = ", ".join(names[:3]) + (f" and {len(names) - 3} more" if len(names) > 3 else "")
     try:
-        other = _judged(variations.with_other_values(call, names), grad_outputs)
+        other = judged(variations.with_other_values(call, names))
     except Exception as error:
         other = Verdict("skip", message=first_line(error))
     if other.status == "skip":
@@ -145,14 +197,14 @@ def _with_other_values(verdict: Verdict, call: Call, grad_outputs: GradOutputs, 
     return verdict
 
 
-def _verdict(bound: BoundFunction, call: Call, grad_outputs: GradOutputs) -> Verdict:
+def _verdict(bound: BoundFunction, call: Call) -> Verdict:
     if bound.trains_sparse:
         raise Unsupported("a sparse or nested input requires a gradient; pass a dense one, and convert it in fn")
     if not any(tensor.requires_grad for tensor in call.inputs.values()):
         raise Unsupported("no input or parameter requires a gradient")
-    verdict = _judged(call, grad_outputs)
+    verdict = judged(call)
     if verdict.status != "fail" and (names := _constant_weights(bound)):
-        verdict = _with_other_values(verdict, call, grad_outputs, names)
+        verdict = _with_other_values(verdict, call, names)
     if isinstance(call.fn, _GraphReader) and (captured := (call.fn.reached or []).count(None)):
         note = f"fn captures {captured} more trainable tensors, which were not judged; pass them, or their module"
         return verdict.noting(note)
@@ -176,13 +228,14 @@ def call_on(subject: Subject, bound: BoundFunction, tensors: Named, grad_outputs
     formula = None if subject.reference is None else _GraphReader(partial(bound.call, subject.reference))
     with generators_preserved(device) as generators:
         call = Call(real, tensors, grad_outputs, device, may_be_compiled=True, generators=generators)
-        yield replace(call, formula=formula, derivative=subject.derivative, reference_on_device=True)
+        call = replace(call, formula=formula, derivative=subject.derivative, reference_on_device=True)
+        yield replace(call, watches_writes=True, buffers=bound.buffers)
 
 
 def verdict_on(subject: Subject, bound: BoundFunction, grad_outputs: GradOutputs) -> Verdict:
     """Judges the subject on the inputs that it was given."""
     with call_on(subject, bound, bound.inputs, grad_outputs) as call:
         try:
-            return _verdict(bound, call, grad_outputs)
+            return _verdict(bound, call)
         except Unsupported as error:
             return Verdict("skip", message=str(error))

@@ -41,7 +41,9 @@ def onset(group: Group) -> str:
     found = group.simplest.onset
     if not (found and found.trigger):
         return ""
-    return f"{'It shows' if len(group.results) == 1 else 'That case shows it'} {found.trigger}."
+    # What a sweep says is drawn from all of the group's cases.
+    is_of_group = len(group.results) == 1 or group.simplest.kind is Kind.CHECK
+    return f"{'It shows' if is_of_group else 'That case shows it'} {found.trigger}."
 
 
 def _smallest(group: Group) -> str:
@@ -51,7 +53,7 @@ def _smallest(group: Group) -> str:
         return ""
     settings = [f"{name} = {value}" for name, value in found.case.params.items()]
     settings += [conditions.in_words(axis, level) for axis, level in found.case.axes.items() if axis != "repeat"]
-    return f"The smallest failing case has {', '.join(settings)}." if settings else ""
+    return f"The smallest failing case has {', '.join(settings)}." if found.case.params else ""
 
 
 def known(result: Result) -> str:

@@ -103,10 +103,12 @@ def _judged(case: Case, device: torch.device) -> dict[str, Any]:
             return JUDGES[axis](call, runs[0]).noting(notes[0]).fields()
         # Draws depend on layout, so a reference that replays some serves one case only.
         if shared.reference is None or shared.reference.recording:
-            shared.reference = reference_for(replace(shared.values.call(plain), ranks=case.ranks), runs[0], call)
-        verdict = verdict_on_repeats(runs, partial(judge, call, reference=shared.reference), call.is_step).noting(
-            notes[0]
-        )
+            try:
+                shared.reference = reference_for(replace(shared.values.call(plain), ranks=case.ranks), runs[0], call)
+            except Unsupported as error:
+                return Verdict("skip", message=str(error)).after_writes(runs[0].overruns + runs[0].overwrites).fields()
+        judge_run = partial(judge, call, reference=shared.reference)
+        verdict = verdict_on_repeats(runs, judge_run, call.is_step).noting(notes[0])
         if backend_of(device).is_lazy and any(axis.endswith(".layout") for axis in case.axes):
             verdict = verdict.noting(f"tensors on {device.type} have no strides, so the layout changed nothing")
 

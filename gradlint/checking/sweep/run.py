@@ -53,9 +53,8 @@ def _with_onsets(results: list[Result], probe: type[Probe], trials: Trials, seco
     )
     passes, onsets = [result for result in results if result.status == "pass"], {}
     for group, search in zip(groups, searches, strict=True):
-        found = search.onset()
-        trigger = remainder(group.results, passes) or found.trigger
-        onsets[id(group.simplest)] = Onset(case=search.clear.case, trigger=trigger, complete=found.complete)
+        trigger, is_complete = remainder(group.results, passes), search.onset().complete
+        onsets[id(group.simplest)] = Onset(case=search.clear.case, trigger=trigger, complete=is_complete)
     return [r.model_copy(update={"onset": onsets[id(r)]}) if id(r) in onsets else r for r in results]
 
 

@@ -28,7 +28,7 @@ def levels(tensors: Named) -> list[str]:
 
 
 def _twin(tensors: Named, name: str) -> str | None:
-    """Returns a later floating-point input of the same shape, as the target of a loss or the other end of a distance."""
+    """Returns a later floating-point input of the same shape, such as the target of a loss."""
     later = list(tensors)[list(tensors).index(name) + 1 :]
     twins = (
         other for other in later if tensors[other].is_floating_point() and tensors[other].shape == tensors[name].shape

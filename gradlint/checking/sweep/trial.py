@@ -21,7 +21,8 @@ from gradlint.checking.verdict import GradOutputs, Subject, call_on, judged
 from gradlint.device.refusals import is_device_fault
 from gradlint.errors import Unsupported, first_line
 from gradlint.oracle.higher_order import JUDGES
-from gradlint.oracle.judge import Verdict, verdict_on_repeats
+from gradlint.oracle.judge import Verdict
+from gradlint.oracle.tracing import trace
 from gradlint.probes import Probe
 from gradlint.results import Case, Cause, Result
 from gradlint.scan.axes.rewrite import rewritten
@@ -37,7 +38,10 @@ class _DeclaredGradOutputs(GradOutputs):
     def drawn(self, name: str, output: Tensor) -> Tensor | None:
         if name not in self._names:
             return None
-        if self._declared.draw is draws.normal:
+        if self._declared.layout == "constant" and self._declared.draw is draws.normal:
+            # Like the 1 of `y.sum()`, this adds up exactly. Most constants make a long float32 sum drift in any kernel.
+            values = torch.full_like(output, 0.5)
+        elif self._declared.draw is draws.normal:
             values = drawn_grad_output(name, output)
         else:
             values = draw_values(f"grad_{name}", tuple(output.shape), self._declared.draw, output.dtype, 0)
@@ -49,6 +53,14 @@ class _DeclaredGradOutputs(GradOutputs):
 def _refusal(error: Exception) -> str:
     """Numbers are left out, so that the refusals of many sizes are one reason."""
     return f"it refuses these inputs ({re.sub(r'(?<![A-Za-z0-9])[0-9]+', 'N', first_line(error))})"
+
+
+def _within_range(verdict: Verdict) -> Verdict:
+    """The sweep chose these values. If the exact output does not fit its dtype, an overflow is no fault of the function."""
+    overflows = verdict.status == "fail" and any(found.nan or found.inf for found in verdict.gradients)
+    if overflows and any(output.status == "skip" and output.excess is None for output in verdict.outputs):
+        return Verdict("skip", message="at these values its exact output is not finite, or does not fit the dtype")
+    return verdict
 
 
 class Trials:
@@ -75,14 +87,14 @@ class Trials:
         return {name: self._tensor(name, workload.inputs.get(name), lengths, dtype) for name in self.example.tensors}
 
     def refuses(self, lengths: Lengths) -> bool:
-        """Returns whether the function's forward raises at these sizes."""
+        """Returns whether the function raises at these sizes."""
         tensors = {name: self._tensor(name, None, lengths, None) for name in self.example.tensors}
-        try:
-            with call_on(self.subject, self.bound, tensors, GradOutputs(None)) as call:
-                call.forward({})
-        except Exception:
-            return True
-        return False
+        with call_on(self.subject, self.bound, tensors, GradOutputs(None)) as call:
+            try:
+                # A guarded run is safe from a kernel that overruns its results. Some functions cannot be traced, though.
+                return not (trace(replace(call, guards_allocations=True)).run or call.run())
+            except Exception:
+                return True
 
     def _verdict(self, probe: Probe, case: Case) -> Verdict:
         workload = rewritten(probe, {axis: level for axis, level in case.axes.items() if axis != special.AXIS})
@@ -91,13 +103,16 @@ class Trials:
         if special.AXIS in case.axes:
             special.move_to(case.axes[special.AXIS], tensors)
         with call_on(self.subject, self.bound, tensors, grad_outputs) as call:
+            if axis := next((axis for axis in JUDGES if axis in case.axes), None):
+                unwatched = replace(call, watches_writes=False)
+                return JUDGES[axis](unwatched, unwatched.run())
             if workload.earlier:
                 earlier = replace(call, inputs=self._tensors(workload.earlier, dtype), grad_output=GradOutputs(None))
+                if (guarded := trace(replace(earlier, guards_allocations=True)).run) and guarded.overruns:
+                    return Verdict("skip").after_writes(guarded.overruns)
                 call = replace(call, earlier=earlier)
-            runs = [call.run() for _ in range(workload.repeats)]
-            if axis := next((axis for axis in JUDGES if axis in case.axes), None):
-                return JUDGES[axis](call, runs[0])
-            return verdict_on_repeats(runs, lambda run: judged(call, run))
+            verdict = judged(call, workload.repeats)
+        return _within_range(verdict)
 
     def result(self, probe: type[Probe], case: Case) -> Result:
         """Never raises for what the function does: that is a `skip`, or an `error` if the device itself has faulted."""

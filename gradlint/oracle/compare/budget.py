@@ -51,7 +51,7 @@ class Budget:
         reference, size = self.reference, self.measure.size.norm
         count = sum(tensor.numel() for tensor in reference.grad_outputs.values())
         terms = moved / self.unit
-        if size > constants.VANISHING * max(reference.grad_output_norm / math.sqrt(count or 1), terms):
+        if size > constants.VANISHING * max(reference.grad_output_norm / math.sqrt(count or 1) * self._root, terms):
             return
         allowed = max(constants.ROUNDING * self.unit, constants.VANISHING_BUDGET) * reference.grad_output_norm
         self.vanishes, self.allowed = True, self.allowed.at_least(Size(allowed, allowed, None))
