@@ -21,7 +21,7 @@ def _error(found: Comparison, exact: Tensor, reference: Reference) -> float:
 
 
 def is_at_kink(verdict: Verdict, reference: Reference) -> bool:
-    """Returns whether each wrong gradient is finite, and the exact one jumps by about its error right beside the point."""
+    """Returns whether each wrong gradient is finite, and the exact one jumps by about its error beside the point."""
     wrong = [found for found in verdict.gradients if found.status in FINDINGS]
     if (
         not wrong

@@ -18,7 +18,7 @@ from gradlint.probes import Probe, size
 from gradlint.results import Case
 from gradlint.scan.axes import EAGER, HIGHER_ORDER
 from gradlint.scan.axes.choose import choose
-from gradlint.scan.axes.sizes import SMALL_CASE
+from gradlint.scan.axes.sizes import LONG, SMALL_CASE
 from gradlint.scan.cases import make_case
 from gradlint.scan.config.values import plain
 
@@ -28,6 +28,8 @@ DEFAULT_AXES = (*(axis for axis in EAGER if axis != "autocast"), special.AXIS, *
 AXES = (*DEFAULT_AXES, "dtype")
 # The layouts and gradients of this many tensors are varied, and this many sizes. A model has hundreds.
 _MOST_VARIED = 6
+# Most cases have few rows, since a kernel often starts a program for each.
+_FEW_ROWS = 4
 
 
 def chosen_axes(sweep: bool | str | Iterable[str]) -> tuple[str, ...]:
@@ -44,7 +46,7 @@ def chosen_axes(sweep: bool | str | Iterable[str]) -> tuple[str, ...]:
 
 
 def small_sizes(example: Example, refuses: Callable[[Lengths], bool]) -> tuple[dict[int, int], dict[int, int]]:
-    """Halves the example's sizes, largest first, until a case is small or the function refuses.
+    """Halves the example's leading sizes, and then any, largest first, until a case is small or the function refuses.
 
     Returns the small length of each size that can move, and the least length of each that the function stopped.
     """
@@ -54,7 +56,13 @@ def small_sizes(example: Example, refuses: Callable[[Lengths], bool]) -> tuple[d
     def elements() -> int:
         return sum(prod(example.shape(name, lengths)) for name in example.tensors)
 
-    while elements() > SMALL_CASE and (free := [old for old, new in lengths.items() if old not in least and new > 2]):
+    def shrinkable() -> list[int]:
+        free = [old for old, new in lengths.items() if old not in least and new > 2]
+        leading = [old for old in free if old not in widths and lengths[old] >= 2 * _FEW_ROWS]
+        return leading or (free if elements() > SMALL_CASE else [])
+
+    widths = {tensor.shape[-1] for tensor in example.tensors.values() if tensor.dim() and tensor.requires_grad}
+    while free := shrinkable():
         old = max(free, key=lengths.__getitem__)
         halved = max(lengths[old] // 2, 2)
         if refuses(lengths | {old: halved}):
@@ -99,12 +107,20 @@ def probe_for(
     return probe
 
 
-def _length(case: Case) -> int:
-    return max((length for length in case.params.values() if isinstance(length, int)), default=0)
+def _urgency(probe: Probe, axes: Mapping[str, str]) -> tuple[int, int]:
+    """Sorts the cases so that a sweep which runs out of time has tried each setting, and the smaller cases first."""
+    fields = type(probe).model_fields
+    lengths = [length for name in probe.size_names() if (length := getattr(probe, name)) != fields[name].default]
+    longest = max(lengths, default=0)
+    if longest >= LONG:
+        return (2 if longest == LONG else 4), 0
+    if not lengths and len(axes) <= 2:
+        return 0, 0
+    return (3 if axes else 1), probe.workload().elements
 
 
 def cases_of(probe: type[Probe], example: Example, axes: Sequence[str]) -> list[Case]:
-    """Returns the cases of a sweep. Those with a long dimension come last, the shorter first."""
+    """Returns the cases of a sweep. Each setting comes alone before any pair of them."""
     dtypes = probe.dtypes if "dtype" in axes else probe.dtypes[:1]
     by_dtype: Mapping[str, Probe] = {dtype: probe(target=probe.targets[0], dtype=dtype) for dtype in dtypes}
     default = by_dtype[dtypes[0]]
@@ -118,6 +134,5 @@ def cases_of(probe: type[Probe], example: Example, axes: Sequence[str]) -> list[
         rows += [
             (default, {axis: "on", special.AXIS: level}) for level in points if level.startswith(special.SOME_ZEROS)
         ]
-    cases = {case.id: case for case in (make_case(*row) for row in rows)}
-    longest_default = _length(make_case(default))
-    return sorted(cases.values(), key=lambda case: max(_length(case), longest_default, 256))
+    in_order = sorted(rows, key=lambda row: _urgency(*row))
+    return list({case.id: case for case in (make_case(*row) for row in in_order)}.values())

@@ -3,7 +3,9 @@
 from __future__ import annotations
 
 import time
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
+from functools import partial
+from math import inf
 
 import torch
 
@@ -16,30 +18,43 @@ from gradlint.checking.verdict import Subject
 from gradlint.probes import Probe
 from gradlint.report import summary
 from gradlint.report.progress import progress
-from gradlint.results import Case, Onset, Result
+from gradlint.results import Case, Cause, Onset, Result
 from gradlint.scan.axes.sizes import LONG
 from gradlint.scan.shrink import shrink
 
-# Unless its axis was asked for by name, a long case is skipped if it is likely to take more than this many seconds.
-_MOST_SECONDS = 30.0
+# Unless the axes were named, a sweep skips the cases that are left after this long, and any that is likely to take
+# more than a quarter of it.
+_MOST_SECONDS = 120.0
 # The search for the smallest cases may take this share of the time of the sweep, and no less than this many seconds.
-_SEARCH_SHARE, _LEAST_SEARCH_SECONDS = 0.5, 3.0
+_SEARCH_SHARE, _LEAST_SEARCH_SECONDS = 0.25, 3.0
 
 
-def _skip(case: Case, reason: str) -> Result:
-    return Result(**dict(case), status="skip", message=reason)
+def _skip(case: Case, reason: str, cause: Cause | None = None) -> Result:
+    return Result(**dict(case), status="skip", message=reason, cause=cause)
 
 
-def _too_slow(case: Case, done: Sequence[Result]) -> str:
-    """Estimates the time of a long case from the longest that has run. Returns why it is skipped, or ""."""
+def _estimated_seconds(case: Case, done: Sequence[Result]) -> float:
+    """Estimates the time of a case with a long dimension, from the longest that has run."""
     for name, length in case.params.items():
         timed = [(other, r.seconds) for r in done if r.tensors and isinstance(other := r.params.get(name), int)]
         if isinstance(length, int) and length >= LONG and timed:
             longest = max(other for other, _ in timed)
-            if min(seconds for other, seconds in timed if other == longest) * length / longest > _MOST_SECONDS:
-                axis = "long_sum" if length == LONG else "threshold"
-                return f"it would take over {_MOST_SECONDS:.0f} s; to run it all the same, pass sweep=[{axis!r}]"
-    return ""
+            return min(seconds for other, seconds in timed if other == longest) * length / longest
+    return 0.0
+
+
+def _results(cases: Sequence[Case], run: Callable[[Case], Result], seconds: float) -> list[Result]:
+    deadline, results = time.perf_counter() + seconds, list[Result]()
+    with progress(len(cases)) as on_result:
+        for case in cases:
+            if results and results[-1].cause == Cause.CRASHED:
+                results.append(_skip(case, "the device faulted in an earlier case", Cause.CRASHED))
+            elif time.perf_counter() > deadline or _estimated_seconds(case, results) > seconds / 4:
+                results.append(_skip(case, f"it does not fit in {seconds:.0f} s; a list of axes has no time limit"))
+            else:
+                results.append(run(case))
+            on_result(results[-1])
+    return results
 
 
 def _with_onsets(results: list[Result], probe: type[Probe], trials: Trials, seconds: float) -> list[Result]:
@@ -81,18 +96,7 @@ def swept(
     weights = [name for name, tensor in bound.originals.items() if isinstance(tensor, torch.nn.Parameter)]
     probe = probe_for(example, given.target, given.dtype, *small_sizes(example, trials.refuses), weights)
     cases = [case for case in cases_of(probe, example, axes) if case.id != given.id]
-    results: list[Result] = []
-    with progress(len(cases)) as on_result:
-        for case in cases:
-            if results and (results[-1].status == "error" or results[-1].cause == "crashed"):
-                results.append(
-                    _skip(case, "the device faulted in an earlier case").model_copy(update={"cause": "crashed"})
-                )
-            elif not is_named and (reason := _too_slow(case, results)):
-                results.append(_skip(case, reason))
-            else:
-                results.append(trials.result(probe, case))
-            on_result(results[-1])
+    results = _results(cases, partial(trials.result, probe), inf if is_named else _MOST_SECONDS)
     if not any(result.status == "error" for result in results):
         seconds = max(_LEAST_SEARCH_SECONDS, _SEARCH_SHARE * (time.perf_counter() - started))
         results = _with_onsets(results, probe, trials, seconds)

@@ -11,6 +11,7 @@ from torch import Tensor
 
 from gradlint.call import draws
 from gradlint.call.binding import BoundFunction
+from gradlint.call.call import Call
 from gradlint.call.layouts import draw_values, lay_out
 from gradlint.call.replay import Named
 from gradlint.call.tensors import drawn_grad_output, generator_for
@@ -26,6 +27,9 @@ from gradlint.oracle.tracing import trace
 from gradlint.probes import Probe
 from gradlint.results import Case, Cause, Result
 from gradlint.scan.axes.rewrite import rewritten
+
+
+_NEARLY_ALL_OF_THE_RANGE = 0.9
 
 
 class _DeclaredGradOutputs(GradOutputs):
@@ -55,12 +59,14 @@ def _refusal(error: Exception) -> str:
     return f"it refuses these inputs ({re.sub(r'(?<![A-Za-z0-9])[0-9]+', 'N', first_line(error))})"
 
 
-def _within_range(verdict: Verdict) -> Verdict:
-    """The sweep chose these values. If the exact output does not fit its dtype, an overflow is no fault of the function."""
-    overflows = verdict.status == "fail" and any(found.nan or found.inf for found in verdict.gradients)
-    if overflows and any(output.status == "skip" and output.excess is None for output in verdict.outputs):
-        return Verdict("skip", message="at these values its exact output is not finite, or does not fit the dtype")
-    return verdict
+def _leaves_its_range(call: Call, verdict: Verdict) -> bool:
+    """Returns whether an overflow follows from values that the sweep chose, at which the result itself hardly fits."""
+    if not any(found.nan or found.inf for found in verdict.gradients):
+        return False
+    if any(output.status == "skip" and output.excess is None for output in verdict.outputs):
+        return True
+    outputs = (output for output in call.forward({}).values() if output.numel() and output.isfinite().all())
+    return any(output.abs().max() > torch.finfo(output.dtype).max ** _NEARLY_ALL_OF_THE_RANGE for output in outputs)
 
 
 class Trials:
@@ -91,7 +97,7 @@ class Trials:
         tensors = {name: self._tensor(name, None, lengths, None) for name in self.example.tensors}
         with call_on(self.subject, self.bound, tensors, GradOutputs(None)) as call:
             try:
-                # A guarded run is safe from a kernel that overruns its results. Some functions cannot be traced, though.
+                # A traced run is safe from a kernel that overruns its results, but not every function can be traced.
                 return not (trace(replace(call, guards_allocations=True)).run or call.run())
             except Exception:
                 return True
@@ -104,7 +110,9 @@ class Trials:
             special.move_to(case.axes[special.AXIS], tensors)
         with call_on(self.subject, self.bound, tensors, grad_outputs) as call:
             if axis := next((axis for axis in JUDGES if axis in case.axes), None):
-                unwatched = replace(call, watches_writes=False)
+                # A special point may be a kink, where the reference and the function may take different sides.
+                formula = None if special.AXIS in case.axes else call.formula
+                unwatched = replace(call, watches_writes=False, formula=formula)
                 return JUDGES[axis](unwatched, unwatched.run())
             if workload.earlier:
                 earlier = replace(call, inputs=self._tensors(workload.earlier, dtype), grad_output=GradOutputs(None))
@@ -112,7 +120,11 @@ class Trials:
                     return Verdict("skip").after_writes(guarded.overruns)
                 call = replace(call, earlier=earlier)
             verdict = judged(call, workload.repeats)
-        return _within_range(verdict)
+            if _leaves_its_range(call, verdict):
+                return Verdict(
+                    "skip", message="at these values its exact result hardly fits the dtype, or is not finite"
+                )
+        return verdict
 
     def result(self, probe: type[Probe], case: Case) -> Result:
         """Never raises for what the function does: that is a `skip`, or an `error` if the device itself has faulted."""
