@@ -270,7 +270,8 @@
   is_precision: true
   size: [rows]
   probes: [nll_loss, cross_entropy]
-  when: *rounded
+  # The total weight divides every element, so its rounding looks like a constant factor.
+  when: {<<: *half, cause: [low-precision sum, scaled]}
 
 - name: adaptive-sum
   op: adaptive pools
