@@ -14,7 +14,7 @@ from gradlint.report.stock.kinds import kinds as shipped_kinds
 from gradlint.results import Cause, Result, Status
 
 # Beyond one case for each kind, a probe's own sort of finding is kept if a case shows it in this many seconds.
-AFFORDABLE_SECONDS = 0.12
+AFFORDABLE_SECONDS = 0.06
 CONDITION_SECONDS = 0.003
 
 
