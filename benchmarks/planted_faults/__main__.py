@@ -62,7 +62,7 @@ def main() -> None:
         command.add_argument("cache", type=Path)
         command.set_defaults(run=run)
     choosing.add_argument("--seconds", type=float, default=33.0, help="the budget, in processor time")
-    choosing.add_argument("--faults", type=int, default=2000, help="faults to draw for each kind and target")
+    choosing.add_argument("--faults", type=int, default=1000, help="faults to draw for each kind and target")
     checking.add_argument("--faults", type=int, default=30, help="faults to draw for each kind and target")
     checking.add_argument("--seed", type=int, default=0, help="take a new one after any change to the choice")
     checking.add_argument("--against", type=Path, metavar="REPORT", help="compare with the cases of this scan instead")

@@ -71,6 +71,7 @@ KINDS = (
     Kind("class-weight", "nll_loss cross_entropy", _SUM, {"weighted": True}),
     Kind("log-softmax-sum", "log_softmax", _SUM),
     Kind("glu-gate", "glu", _SUM),
+    Kind("replicated-border", "pad", _SUM),
     Kind("fused-sgd-bfloat16", "sgd", (Cause.WRONG_STEP,)),
     Kind("bag-frequencies", "embedding_bag", _FORMULA + _ZEROS, {"scale_grad_by_freq": True}),
     Kind("group-norm-crash", "group_norm", (Cause.CRASHED,)),
