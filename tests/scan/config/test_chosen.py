@@ -44,7 +44,7 @@ def test_the_case_that_shows_a_simulated_fault_is_chosen(fault):
 @pytest.mark.parametrize(
     ("name", "target", "dtype", "shape"),
     [
-        ("attention", "cudnn", "bfloat16", lambda params: params["queries"] > 128),
+        ("attention", "cudnn", "float16", lambda params: params["queries"] > 128),
         ("masked_attention", "efficient", "float16", lambda params: params["keys"] % 128 == 64),
         ("copy", "to_device", "float16", lambda params: params["rows"] > 2**16),
         ("roi_align", "torchvision", "bfloat16", lambda params: params["rois"] > 4096),
