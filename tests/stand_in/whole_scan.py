@@ -1,4 +1,4 @@
-"""Runs the default scan on one profile, and sorts its findings. It takes too long for CI.
+"""Runs every eager case on one profile, and sorts its findings. It takes too long for CI.
 
 python -m tests.stand_in.whole_scan h100
 """
@@ -16,7 +16,7 @@ from tests.stand_in.launch import PROFILES, python
 
 def main(profile):
     with tempfile.TemporaryDirectory() as folder:
-        finished = python(profile, "-m", "gradlint", "scan", "--json", cwd=folder)
+        finished = python(profile, "-m", "gradlint", "scan", "--axes", "eager", "--json", cwd=folder)
     if finished.returncode not in (0, 1):
         sys.exit(finished.stderr)
     report = store.parse(finished.stdout.encode(), profile)

@@ -1,4 +1,4 @@
-"""A seeded slice of the default scan has no error and no false alarm. whole_scan.py runs all of it."""
+"""A seeded slice of the default scan has no error and no false alarm. whole_scan.py runs every eager case."""
 
 import random
 
