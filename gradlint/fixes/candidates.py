@@ -111,7 +111,7 @@ def candidates(seen: SeenOp, call: Call, observed: Run | None, cause: Cause | No
     others = [cure(Remedy.FORMULA)] if has_formula(seen.overload) else []
     if seen.name == ATTENTION:
         backends = (Remedy(f"{name}-attention") for name in (*backend_of(call.device).attention_kernels, "math"))
-        others = [cure(backend, mask_kind(seen.given)) for backend in backends if _takes(backend, seen)]
+        others[:0] = [cure(backend, mask_kind(seen.given)) for backend in backends if _takes(backend, seen)]
 
     if cause in (Cause.LAYOUT_DEPENDENT, Cause.RAISED):
         in_order = [*layouts, *upcast, *others]
@@ -121,4 +121,4 @@ def candidates(seen: SeenOp, call: Call, observed: Run | None, cause: Cause | No
         in_order = [*upcast, *others, *layouts]
     yield from ([each] for each in in_order)
     # A call in half precision may lose precision on top of another fault.
-    yield from ([first, second] for first in upcast for second in (*layouts[-1:], *others[-1:]))
+    yield from ([first, second] for first in upcast for second in (*layouts[-1:], *others[-2:]))

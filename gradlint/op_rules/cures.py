@@ -5,6 +5,8 @@ from __future__ import annotations
 from collections.abc import Callable
 from typing import Any, NamedTuple
 
+import torch
+
 from gradlint.torch_private import Given
 
 # Takes an op's arguments by name, and returns its result.
@@ -45,6 +47,15 @@ def _transposed_if_one_pixel_wide(kernel: Kernel, given: Given) -> Any:
     return kernel(given | {"self": given["self"].mT, "output_size": given["output_size"][::-1]} | scales).mT
 
 
+def _with_no_empty_row(kernel: Kernel, given: Given) -> Any:
+    """A query that may attend to nothing gives NaN in some kernels. Here it attends to all, and its result is zeroed."""
+    if (mask := given.get("attn_mask")) is None:
+        return kernel(given)
+    is_bool = mask.dtype == torch.bool
+    is_empty = (~mask if is_bool else mask.isneginf()).all(-1, keepdim=True)
+    return kernel(given | {"attn_mask": mask.masked_fill(is_empty, is_bool)}).masked_fill(is_empty, 0)
+
+
 class Rewrite(NamedTuple):
     """Computes what an op does through the same op, on arguments for which that is sound."""
 
@@ -56,6 +67,7 @@ class Rewrite(NamedTuple):
 _TRANSPOSED = Rewrite(_transposed_if_one_pixel_wide, "y = interpolate(x.mT, size=(width, height), ...).mT")
 # The equivalent form of any other op is torch's own decomposition of it, if there is one.
 REWRITES = {
+    ATTENTION: Rewrite(_with_no_empty_row, "let each query attend to some key, and zero the rows of y that had none"),
     "scatter_reduce": Rewrite(_on_the_src_that_is_read, "src = src[tuple(slice(n) for n in index.shape)]"),
     "_upsample_bilinear2d_aa": _TRANSPOSED,
     "_upsample_bicubic2d_aa": _TRANSPOSED,

@@ -66,6 +66,7 @@ def is_upcast(dtype=torch.bfloat16):
             {},
             "scaled_dot_product_attention/cpu/float32/math-attention:float-mask",
         ),
+        ("masked_attention", {"mask": "empty-rows"}, {}, "scaled_dot_product_attention/cpu/float32/formula"),
         ("adamw", {"target": "fused"}, {"grad.layout": "transposed"}, "AdamW/cpu/float32/unfused:strided"),
         ("grad_scaler", {"target": "fused", "skip_first": True}, {}, "SGD/cpu/float32/unfused:scaler"),
         ("scatter_reduce", {"reduce": "prod", "short_index": True}, {}, "scatter_reduce/cpu/float32/formula"),

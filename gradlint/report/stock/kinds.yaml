@@ -91,8 +91,7 @@
   words: an index of one row, not contiguous
   absent_from: "2.11"
   probes: [scatter_reduce]
-  when: {cause: [layout-dependent]}
-  either: [short_index: [true], indices: [1]]
+  when: {indices: [1], index.layout: [transposed]}
 
 - name: batch-norm-strides
   op: batch_norm_1d
@@ -310,11 +309,4 @@
   is_precision: true
   size: [rows, columns]
   probes: [log_softmax]
-  when: *rounded
-
-- name: glu-gate
-  op: glu
-  words: at any size
-  is_precision: true
-  probes: [glu]
   when: *rounded
