@@ -13,6 +13,7 @@ from torch import Tensor
 from gradlint.call.allocations import GuardedAllocations
 from gradlint.call.guards import can_guard
 from gradlint.call.layouts import dirty_memory, sizes_like
+from gradlint.call.precision import Precision
 from gradlint.call.replay import GradOutput, Named, named_tensors, replay
 from gradlint.call.tensors import strided_copy
 from gradlint.call.writes import Writes
@@ -104,6 +105,8 @@ class Call:
     only_reads_captured: bool = False
     # Its float64 runs may be made on the device, with each tensor where the real run has it, and not on the host.
     reference_on_device: bool = False
+    # The user says that it works in these formats by design, whatever the dtypes of its tensors.
+    precision: Precision | None = None
     # False where the gradient is by design not the derivative.
     derivative: bool = True
     # A `detach` or a `no_grad` block inside `fn` is meant.

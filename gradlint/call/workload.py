@@ -55,6 +55,8 @@ class Workload:
     fixed: Callable[..., Any] | None = None
     # False where the gradient is by design not the derivative of the forward.
     derivative: bool = True
+    # The format that `fn` works in by design, as for `check`: "tf32", a dtype's name, or a pair for the two passes.
+    precision: str | tuple[str, str] | None = None
     # Where `fn` returns named tensors: the names that are forward results rather than gradients or updates.
     outputs: tuple[str, ...] = ()
     # The named tensors are what an optimizer or scaler step changed, so a finding is a wrong step.

@@ -14,6 +14,7 @@ from torch import Tensor
 from gradlint.call import variations
 from gradlint.call.binding import BoundFunction
 from gradlint.call.call import Call, Run
+from gradlint.call.precision import Precision
 from gradlint.call.replay import Named, graph_nodes, named_tensors
 from gradlint.call.tensors import device_of, drawn_grad_output
 from gradlint.call.writes import same_values
@@ -22,6 +23,7 @@ from gradlint.errors import InputError, Unsupported, first_line
 from gradlint.oracle.closed.judge import is_repeated, judge_closed
 from gradlint.oracle.judge import Verdict, judge
 from gradlint.oracle.overwrites import bad_writes
+from gradlint.oracle.precision import likely_format
 from gradlint.oracle.reference.runs import reference_for
 from gradlint.oracle.tracing import Trace, trace
 from gradlint.results import FINDINGS, STATUSES, Cause
@@ -102,6 +104,9 @@ def _judged(call: Call, grad_outputs: GradOutputs) -> Verdict:
         with suppress(Unsupported):
             if (earlier := _by_best_route(call, first, traced)).status == "fail":
                 return replace(earlier, cause=Cause.VARIES_BETWEEN_RUNS)
+    if name := likely_format(call, verdict, traced.casts):
+        advice = f'if it works in {name} by design, pass precision="{name}"'
+        return replace(verdict, message=f"{verdict.message}; {advice}")
     return verdict
 
 
@@ -199,6 +204,7 @@ class Subject:
     fn: Callable[..., Any]
     reference: Callable[..., Any] | None = None
     derivative: bool = True
+    precision: Precision | None = None
 
 
 def verdict_on(subject: Subject, bound: BoundFunction, tensors: Named, grad_outputs: GradOutputs) -> Verdict:
@@ -209,7 +215,7 @@ def verdict_on(subject: Subject, bound: BoundFunction, tensors: Named, grad_outp
     with generators_preserved(device) as generators:
         call = Call(real, tensors, grad_outputs, device, may_be_compiled=True, generators=generators)
         call = replace(call, formula=formula, derivative=subject.derivative, reference_on_device=True)
-        call = replace(call, watches_writes=True, buffers=bound.buffers)
+        call = replace(call, watches_writes=True, buffers=bound.buffers, precision=subject.precision)
         try:
             return _verdict(bound, call, grad_outputs, real)
         except Unsupported as error:

@@ -30,6 +30,11 @@ FLOAT32_NOISE = 16 * FLOAT32_ROUNDOFF
 DRIFT_PER_TERM = FLOAT32_ROUNDOFF / 4
 DRIFT_CAP = 2.0**-12
 
+# PASS times an 8-bit rounding would hide most faults. There the norm of the error is held to the whole movement, times
+# EIGHT_BIT_MARGIN + EIGHT_BIT_CHANCE / √n for n independent roundings. The next coarser format costs twice as much.
+EIGHT_BIT_MARGIN = 1.4
+EIGHT_BIT_CHANCE = 2.5
+
 # A gradient under VANISHING of its terms is float64's roundoff around zero. Its budget is a share of those terms.
 VANISHING = 1e-12
 VANISHING_BUDGET = 2.0**-14

@@ -57,6 +57,17 @@ class Verdict:
             return Verdict("skip", message=f"{reason}, so its right result says nothing of the device")
         return self.noting(reason)
 
+    def at_precision(self, call: Call) -> Verdict:
+        """Says how coarse the verdict is, if the user declared a precision."""
+        if call.precision is None:
+            return self
+        note = f"it was held to its declared precision, {call.precision}"
+        tensors = self.gradients + self.outputs
+        resolution = max((tensor.resolution or 0.0 for tensor in tensors), default=0.0)
+        if resolution and all(tensor.status == "pass" for tensor in tensors):
+            note += f", at which an error under {100 * resolution:.2g}% may not show"
+        return self.noting(note)
+
     def after_writes(self, writes: Sequence[str]) -> Verdict:
         """Takes account of writes that the call should not have made. They are to blame for whatever else is wrong."""
         if not writes:
@@ -231,7 +242,7 @@ def _graded_verdict(call: Call, observed: Run, reference: Reference, explain: bo
         reference_device=str(reference.device),
         gradients=tuple(graded.comparison() for graded in gradients),
         outputs=tuple(graded.comparison() for graded in everything if graded.is_forward),
-    )
+    ).at_precision(call)
 
     if findings := [graded for graded in everything if graded.grade.status in FINDINGS]:
         worst = min(findings, key=lambda graded: graded.rank)
@@ -250,7 +261,7 @@ def _graded_verdict(call: Call, observed: Run, reference: Reference, explain: bo
         reason = f"{unjudged[0].name(call)} could not be judged{others}: {unjudged[0].grade.reason}"
         # A forward result that is swamped, such as a sum that cancels, says nothing against gradients that were judged.
         if gradients and all(graded.is_forward for graded in unjudged):
-            return replace(verdict, note=reason)
+            return verdict.noting(reason)
         return replace(verdict, status="skip", message=reason)
     return verdict
 

@@ -49,6 +49,8 @@ class Trace:
     conventional: tuple[str, ...] = ()
     # It runs a collective, which changes its tensors by design and moves no version counter.
     communicates: bool = False
+    # The names of the dtypes that it casts to.
+    casts: frozenset[str] = frozenset()
 
 
 class _Checksum(NamedTuple):
@@ -81,6 +83,7 @@ class _Tracer(EagerDispatchMode):
         super().__init__()
         self.closed = ""
         self.in_torch_function = self.communicates = False
+        self.casts: set[str] = set()
         # The shapes of the embedding tables that have a convention, and whether any other op has one.
         self.tables: set[torch.Size] = set()
         self.has_other_convention = False
@@ -109,6 +112,8 @@ class _Tracer(EagerDispatchMode):
 
     def __torch_dispatch__(self, op: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
         self.communicates |= "c10d" in op.namespace
+        if op is torch.ops.aten._to_copy.default:
+            self.casts.add(str((kwargs or {}).get("dtype")).removeprefix("torch."))
         if is_foreign(op) or is_higher_order(op):
             self.closed = self.closed or f"it calls the op {op.name()}, which hides its kernel"
         elif not (in_function_forward() or in_backward()):
@@ -188,4 +193,4 @@ def trace(call: Call) -> Trace:
         return Trace(tracer.closed or "its ops cannot be traced", communicates=tracer.communicates)
     tracer.finish([*run.outputs.values(), *run.gradients.values()])
     conventional = [name for name, t in call.inputs.items() if tracer.has_other_convention or t.shape in tracer.tables]
-    return Trace(tracer.closed, run, tuple(conventional), tracer.communicates)
+    return Trace(tracer.closed, run, tuple(conventional), tracer.communicates, frozenset(tracer.casts))

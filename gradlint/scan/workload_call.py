@@ -14,6 +14,7 @@ from torch import Tensor
 
 from gradlint.call.call import Call
 from gradlint.call.layouts import draw_values, lay_out
+from gradlint.call.precision import Precision
 from gradlint.call.replay import then_sum
 from gradlint.call.workload import Input, Workload
 from gradlint.device.backends import backend_of
@@ -81,6 +82,7 @@ class Values:
             watches_writes=True,
             formula=bound(formula) if formula else None,
             derivative=workload.derivative,
+            precision=Precision.of(workload.precision),
             forward_outputs=workload.outputs,
             is_step=workload.step,
         )

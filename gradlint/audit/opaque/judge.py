@@ -26,6 +26,7 @@ from gradlint.audit.settings import Settings
 from gradlint.call import variations
 from gradlint.call.call import Call, Run
 from gradlint.call.isolation import OutOfRoom, Refused, ReplayGuard, isolated
+from gradlint.call.precision import Precision
 from gradlint.call.python_state import PythonState
 from gradlint.call.replay import Named
 from gradlint.call.rollback import Rollback
@@ -140,6 +141,7 @@ def _function_verdict(capture: Capture, settings: Settings) -> Verdict:
     (call, captured), formula = call_of(capture), formula_of(capture, settings)
     traced = trace(call)
     call = replace(call, formula=formula, is_closed=bool(traced.closed), may_rerun=True)
+    call = replace(call, precision=Precision.of(getattr(capture.call.owner, "gradlint_precision", None)))
     observed, note = _run_to_judge(call, captured, traced.run, capture.is_disturbed)
     why, conventional = "" if formula else traced.closed, traced.conventional
     del traced  # Its run takes memory.

@@ -10,6 +10,7 @@ import torch
 from torch import Tensor
 
 from gradlint.call.call import Call, Run
+from gradlint.call.precision import is_8_bit
 from gradlint.call.replay import Named
 from gradlint.call.tensors import strided_copy
 from gradlint.errors import Unsupported, first_line
@@ -100,6 +101,8 @@ def judge_closed(call: Call, observed: Run, *, memory: float = math.inf, cut: Co
         raise Unsupported("it had no backward pass, and only a reference can judge its forward")
     if not call.derivative:
         raise Unsupported("its gradient is not the derivative, so only a reference can judge it")
+    if call.precision and is_8_bit(call.precision.coarsest):
+        raise Unsupported(f"{call.precision.coarsest} is too coarse for differences of its own forward")
     point = _point(call, observed)
     broken = {name: _non_finite(point, name) for name, tensor in point.gradients.items() if not tensor.isfinite().all()}
     point.gradients = {name: tensor for name, tensor in point.gradients.items() if name not in broken}
@@ -125,7 +128,7 @@ def judge_closed(call: Call, observed: Run, *, memory: float = math.inf, cut: Co
         others = sum(each.status == "skip" for each in comparisons) - 1
         more = f" (nor {others} more)" if others else ""
         return replace(verdict, message=f"the gradient of {worst.name} could not be judged{more}: {outcome.reason}")
-    verdict = verdict.noting(OWN_FORWARD)
+    verdict = verdict.noting(OWN_FORWARD).at_precision(call)
     if resolution := max(each.resolution or 0.0 for each in comparisons):
         verdict = verdict.noting(f"an error under {100 * resolution:.2g}% of a gradient may not show")
     if any(isinstance(each, Agrees) and each.on_kink for each in outcomes.values()):

@@ -48,9 +48,10 @@ def rms(values: Iterable[float]) -> float:
 
 
 def unit_of(call: Call, run: Run) -> float:
-    """Returns the unit roundoff of the coarsest dtype on the gradients' path."""
+    """Returns the unit roundoff of the coarsest dtype on the gradients' path, or of a declared precision."""
     dtypes = [tensor.dtype for tensor in (*(run.gradients or run.outputs).values(), *run.grad_outputs.values())]
-    return constants.roundoff(constants.coarsest([*dtypes, call.autocast or torch.float64]))
+    unit = constants.roundoff(constants.coarsest([*dtypes, call.autocast or torch.float64]))
+    return max(unit, call.precision.unit if call.precision else 0.0)
 
 
 def _rounding(after: Tensor, before: Tensor, grad_output: Tensor) -> float:

@@ -8,6 +8,7 @@ from dataclasses import replace
 from torch import Tensor
 
 from gradlint.call.call import Run
+from gradlint.call.precision import ROUNDOFFS, is_8_bit
 from gradlint.oracle import constants
 from gradlint.oracle.compare.measure import Measure, Size
 from gradlint.oracle.reference.runs import Reference
@@ -45,6 +46,25 @@ class Budget:
             self.slope = max(self.slope, math.sqrt(self._slope_squares))
         if measure.part == "gradients" and measure.size.norm <= constants.PASS * movement.norm:
             self._allow_vanishing(movement.norm)
+
+    def narrow(self, name: str) -> None:
+        """Holds the norm to what the declared format `name` really costs. All rounded runs must have been added."""
+        measure, reference = self.measure, self.reference
+        if self._squares is None or self.is_zero:
+            return
+        moved = math.sqrt(float(self._squares.sum()))
+        unit = max(ROUNDOFFS[name], reference.unit_of_sums, constants.roundoff(measure.dtype))
+        floor = constants.floor(unit) * measure.size.norm
+        allowed = max(moved, floor)
+        if is_8_bit(name):
+            # The rounding of a small operand is shared by many elements, and does not average out.
+            operands = [t for t in reference.call.inputs.values() if t.requires_grad]
+            sizes = [tensor.numel() for tensor in (*operands, *reference.grad_outputs.values()) if tensor.numel()]
+            margin = (
+                constants.EIGHT_BIT_MARGIN + constants.EIGHT_BIT_CHANCE / min([measure.effective_count, *sizes]) ** 0.5
+            )
+            allowed = margin * max(moved / constants.MOVEMENT_SHARE, floor) / constants.PASS
+        self.allowed = replace(self.allowed, norm=max(allowed, self.underflow * self._root))
 
     def _allow_vanishing(self, moved: float) -> None:
         """Allows a rounding of the terms that cancel, if the gradient is zero, as that of a bias before a norm is."""

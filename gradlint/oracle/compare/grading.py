@@ -9,6 +9,7 @@ from dataclasses import dataclass, replace
 import torch
 from torch.linalg import vector_norm
 
+from gradlint.call.precision import is_8_bit
 from gradlint.oracle import constants
 from gradlint.oracle.compare.budget import Budget
 from gradlint.results import STATUSES, Status, Test
@@ -47,7 +48,9 @@ def _row_test(budget: Budget) -> Iterator[Grade]:
         return
     # A row that cancels to nearly zero keeps a rounding of its terms, which are like those of the other rows.
     typical = measure.size.norm / math.sqrt(errors.numel())
-    least = max(constants.ACCUMULATION * typical, budget.underflow * measure.got.shape[-1] ** 0.5)
+    precision = budget.reference.call.precision
+    share = constants.floor(precision.unit) if precision else constants.ACCUMULATION
+    least = max(share * typical, budget.underflow * measure.got.shape[-1] ** 0.5)
     budgets = allowed[wrong].clamp(min=least)
     worst = (errors[wrong] / budgets).argmax()
     yield _graded("row", float(errors[wrong][worst]), float(budgets[worst]), 0.0)
@@ -90,11 +93,19 @@ def grade(budget: Budget, at_floor: Grade | None = None) -> Grade:
     if measure.undefined:
         return Grade("skip", None, reason="the exact result is not finite, or does not fit the dtype")
     found, runs = at_floor or worst_test(budget), budget.reference.rounded_runs()
+    precision = budget.reference.call.precision
+    if precision and (is_8_bit(precision.coarsest) or precision.forward != precision.backward):
+        for rounded in runs:
+            budget.add(rounded)
+        is_output = measure.part == "outputs" and bool(budget.reference.grad_outputs)
+        budget.narrow(precision.forward if is_output else precision.coarsest)
+        found = worst_test(budget)
     while found.status != "pass" and (run := next(runs, None)):
         budget.add(run)
         found = worst_test(budget)
     if found.status != "pass":
-        return found
+        # A warning says that precision is being lost. More loss than was declared breaks the declaration.
+        return replace(found, status="fail") if precision else found
     if measure.shared_nan:
         return Grade("skip", found.excess, reason=f"{measure.shared_nan:,} of its elements are NaN, in float64 too")
     error = measure.error.norm

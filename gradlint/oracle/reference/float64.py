@@ -181,6 +181,8 @@ class Float64(EagerDispatchMode):
             return {name: self.promote(part) for name, part in value.items()}
         if kind is torch.dtype and value in _NARROW:
             return torch.complex128 if value.is_complex else torch.float64
+        if kind is torch.dtype and self.call.precision and value.is_floating_point:  # a cast to 8 bits
+            return torch.float64
         is_elsewhere = kind is torch.device and value.type != "meta" and not self.call.reference_on_device
         return _HOST if is_elsewhere else value
 

@@ -15,6 +15,7 @@ import torch
 from torch import Tensor
 
 from gradlint.call.call import Call
+from gradlint.call.precision import ROUNDOFFS
 from gradlint.call.tensors import address, overlaps
 from gradlint.device.arithmetic import flushes_subnormals, rounded_partial_sums
 from gradlint.op_rules.arithmetic import (
@@ -82,6 +83,8 @@ class Rounded(Float64):
         self._truncates = index == 1
         # The others shift each value's noise by equal steps, so that together they push it both ways.
         self._shift = (2 * index - 1) % (2 * constants.ROUNDED_RUNS - 2) * 2**63 // (constants.ROUNDED_RUNS - 1) - 2**63
+        # An 8-bit kernel scales its operands, which moves the grid that they are rounded to. So each run has its own.
+        self._grid = 2 ** (index / constants.ROUNDED_RUNS)
         self._dtypes: dict[int, torch.dtype | None] = {}
         # The storages that a custom Function wrote, which are rounded once they leave it.
         self._unrounded: set[int] = set()
@@ -105,6 +108,18 @@ class Rounded(Float64):
             shaken = (part * (1 + constants.FLOAT32_NOISE * self._noise(part))).float()
             part.copy_(part.where(is_exact | ~shaken.isfinite(), shaken))
         return tensor
+
+    def _in_format(self, value: Any, name: str) -> Any:
+        """Rounds an operand to the digits of a format that the user declares."""
+        if not (isinstance(value, Tensor) and value.dtype == torch.float64 and value.layout == torch.strided):
+            return value
+        truncates = self._truncates and name == "tf32"
+        return _shortened(value * self._grid, ROUNDOFFS[name], truncates=truncates, flushes=False) / self._grid
+
+    def store_as(self, tensor: Tensor, name: str) -> None:
+        """Rounds an input or a grad_output in place to a declared format. Only products work in TF32."""
+        if name != "tf32":
+            tensor.copy_(self._in_format(tensor, name))
 
     def widen_outsider(self, tensor: Tensor) -> Tensor:
         wide, self._made = super().widen_outsider(tensor), tensor.dtype.to_real()
@@ -166,6 +181,9 @@ class Rounded(Float64):
 
     def _operands(self, name: str, args: Any, dtype: torch.dtype | None) -> Any:
         """Returns the arguments of a product as autocast and the device hand them to its multipliers."""
+        if precision := self.call.precision:
+            declared = precision.backward if in_backward() else precision.forward
+            args = tuple(self._in_format(value, declared) for value in args)
         unit, flushes = self.operand_unit(name, dtype), self._flushes(name, self.autocast or dtype)
         if not (unit or flushes):
             return args

@@ -73,6 +73,9 @@ class Reference:
         self.unit = max(self._exact_mode.declared_unit, constants.roundoff(self.dtype), recorded)
         # A ring rounds its partial sum at every rank.
         self.unit *= math.sqrt(max(call.ranks / 2, 1))
+        # A precision that the user declares is that of the operands, and not that in which their terms are summed.
+        self.unit_of_sums = self.unit
+        self.unit = max(self.unit, call.precision.unit if call.precision else 0.0)
 
     @property
     def device(self) -> torch.device:
@@ -156,8 +159,14 @@ class Reference:
                 mode.admit(tensor, real_dtype(self.inputs[name]), is_constant=is_constant)
         for name, tensor in grad_outputs.items():
             mode.admit(tensor, real_dtype(self.grad_outputs[name]))
+        if precision := self.call.precision:
+            for name in self._differentiated or inputs:
+                mode.store_as(inputs[name], precision.forward)
+            for tensor in grad_outputs.values():
+                mode.store_as(tensor, precision.backward)
         # A kernel may round each term of a sum, and so be off by a share of the terms where they cancel.
-        generator, share = generator_for(f"rounding {index}"), constants.floor(self.unit) / constants.MOVEMENT_SHARE
+        generator = generator_for(f"rounding {index}")
+        share = constants.floor(self.unit_of_sums) / constants.MOVEMENT_SHARE
         for tensor in self._linear_parts(inputs, grad_outputs):
             tensor.addcmul_(tensor, random_signs(tensor, generator), value=share)
         try:
