@@ -5,6 +5,8 @@ A reproducer prints this code.
 
 from __future__ import annotations
 
+import ctypes
+import sys
 from functools import cache
 from math import prod
 
@@ -31,9 +33,8 @@ def guard_bits(dtype: torch.dtype) -> tuple[torch.dtype, int]:
 
 
 @cache
-def intact_bands(dtype: torch.dtype, device: torch.device) -> Tensor:
-    integers, bits = guard_bits(dtype)
-    return torch.full((2, BAND), bits, dtype=integers, device=device)
+def band_bytes(dtype: torch.dtype) -> bytes:
+    return guard_bits(dtype)[1].to_bytes(dtype.itemsize, sys.byteorder) * BAND
 
 
 def can_guard(tensor: Tensor) -> bool:
@@ -44,30 +45,29 @@ def can_guard(tensor: Tensor) -> bool:
 class Guarded:
     """`tensor` is a copy of `values` with the strides and the alignment of `like`. Its gaps are guarded too.
 
-    On the host its storage leaves out the bands, so no code can tell. Other devices may not be able to slice a storage,
-    and a storage offset would change what `as_strided` means, so there both bands come after the tensor.
+    On the host it lies inside a bytearray, whose bands are no part of its storage, and cost no torch op to fill or to
+    compare. On a device, a storage offset would change what `as_strided` means, so the only band comes after it.
     """
 
     def __init__(self, values: Tensor, like: Tensor, device: torch.device) -> None:
         shape, stride, offset = values.shape, like.stride(), int(like.storage_offset()) % 64
-        integers, self.bits = guard_bits(values.dtype)
-        self.intact = intact_bands(values.dtype, device)
+        dtype, width = values.dtype, values.element_size()
         # A stride of 0 repeats one slice.
         distinct, span = shape, values.numel()
         if offset or not like.is_contiguous():
             distinct = torch.Size(size if step else 1 for size, step in zip(shape, stride, strict=True))
             span = offset + 1 + sum((size - 1) * step for size, step in zip(shape, stride, strict=True))
-        start = BAND if device.type == "cpu" else 0
+        self.span, self.elements = span, (distinct, stride, offset) if span > prod(distinct) else None
 
-        self.memory = torch.empty(span + 2 * BAND, dtype=integers, device=device)
-        self.bands = self.memory.as_strided((2, BAND), (span + BAND if start else BAND, 1), 0 if start else span)
-        self.elements = (distinct, stride, start + offset) if span > prod(distinct) else None
-        (self.memory if self.elements else self.bands).fill_(self.bits)
-
-        storage, width = self.memory.untyped_storage(), values.element_size()
-        if start:
-            storage = storage[start * width : (start + span) * width]
-        self.tensor = torch.empty(0, dtype=values.dtype, device=device).set_(storage, offset, shape, stride)
+        self.buffer = None
+        if device.type == "cpu":
+            self.buffer = bytearray(band_bytes(dtype)[:width]) * (span + 2 * BAND + 64)
+            self.start = BAND * width + -ctypes.addressof(ctypes.c_char.from_buffer(self.buffer)) % 64
+            self.memory = torch.frombuffer(self.buffer, dtype=dtype, count=span, offset=self.start)
+        else:
+            integers, bits = guard_bits(dtype)
+            self.memory = torch.full((span + BAND,), bits, dtype=integers, device=device).view(dtype)
+        self.tensor = self.memory.as_strided(shape, stride, offset)
         if distinct == shape:
             self.tensor.copy_(values.detach())
         else:
@@ -76,13 +76,20 @@ class Guarded:
 
     def breach(self) -> str:
         """Says where something was written outside the tensor, or returns "" if nothing was."""
-        if self.memory.untyped_storage().nbytes() != self.memory.nbytes:  # the function resized or freed it
+        dtype = self.memory.dtype
+        integers, bits = guard_bits(dtype)
+        if self.buffer is not None:
+            band = band_bytes(dtype)
+            if not self.buffer.startswith(band, self.start + self.span * dtype.itemsize):
+                return "past the end"
+            if not self.buffer.startswith(band, self.start - len(band)):
+                return "before the start"
+        elif self.memory.untyped_storage().nbytes() != self.memory.nbytes:  # the function resized or freed it
             return ""
-        if not torch.equal(self.bands, self.intact):
-            is_before = self.memory.is_cpu and torch.equal(self.bands[1], self.intact[1])
-            return "before the start" if is_before else "past the end"
+        elif (self.memory.view(integers)[self.span :] != bits).any():
+            return "past the end"
         if self.elements:
-            changed = self.memory != self.bits
+            changed = self.memory.view(integers) != bits
             changed.as_strided(*self.elements).fill_(False)
             if changed.any():
                 return "between the elements"

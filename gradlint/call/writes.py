@@ -27,7 +27,8 @@ def same_values(before: Tensor, now: Tensor) -> bool:
     """NaN equals NaN. A tensor that has been given another shape or dtype was replaced, and not overwritten."""
     if before.shape != now.shape or before.dtype != now.dtype or storage_of(now) is None:
         return True
-    before = before.to(now.device)
+    if before.device != now.device:
+        before = before.to(now.device)
     if now.element_size() == 1:  # few ops take float8
         before, now = before.view(torch.uint8), now.view(torch.uint8)
     return torch.equal(before, now) or bool(((before == now) | (before.isnan() & now.isnan())).all())
@@ -50,8 +51,8 @@ class Writes:
         self._guarded: list[tuple[str, Guarded]] = []
         # Each has the sentence for a change, the old values, the tensor, and its version unless no change is allowed.
         self._expected: list[tuple[str, Tensor, Tensor, int | None]] = []
-        # The addresses of the storages that are accounted for.
-        self._known: set[int] = set()
+        # The inputs and the grad_outputs, whose memory is accounted for.
+        self._known: list[Tensor] = []
         self._saved: list[tuple[Any, tuple[Any, ...]]] = []
         self._found: list[str] = []
 
@@ -67,7 +68,7 @@ class Writes:
     def input(self, name: str, values: Tensor, device: torch.device) -> Tensor:
         """Returns a guarded copy. A constant with one axis or none may be a running statistic or a counter."""
         tensor = self.guarded(name, values, values, device)
-        self._known.add(tensor.untyped_storage().data_ptr())
+        self._known.append(tensor)
         is_state = not values.requires_grad and (name in self.state or sum(size > 1 for size in values.shape) <= 1)
         if self.compares and not is_state:
             self._expected.append((f"it overwrites its input {name} {UNTOLD}", values, tensor, version(tensor)))
@@ -76,7 +77,7 @@ class Writes:
     def grad_output(self, name: str, values: Tensor, like: Tensor, device: torch.device) -> Tensor:
         label = "grad_output" if name == "output" else f"the grad_output of {name}"
         tensor = self.guarded(label, values, like, device)
-        self._known.add(tensor.untyped_storage().data_ptr())
+        self._known.append(tensor)
         if self.compares:
             sentence = f"its backward overwrites {label}, which autograd may also hand to other ops"
             self._expected.append((sentence, values, tensor, None))
@@ -84,11 +85,12 @@ class Writes:
 
     def _copies(self, tensors: tuple[Any, ...]) -> list[tuple[int, Tensor, Tensor]]:
         """Returns the position, a copy and the tensor itself, for each tensor that is not accounted for."""
+        known = {tensor.untyped_storage().data_ptr() for tensor in self._known}
         storages = [storage_of(tensor) if isinstance(tensor, Tensor) else None for tensor in tensors]
         return [
             (index, tensor.detach().clone(), tensor)
             for index, (tensor, storage) in enumerate(zip(tensors, storages, strict=True))
-            if storage is not None and storage.data_ptr() not in self._known
+            if storage is not None and storage.data_ptr() not in known
         ]
 
     def _watch_node(self, node: Any, saved: tuple[Any, ...], hooks: ExitStack) -> None:
@@ -114,7 +116,7 @@ class Writes:
 
     def _compare(self, expected: list[tuple[str, Tensor, Tensor, int | None]]) -> None:
         for sentence, before, tensor, old_version in expected:
-            if old_version in (None, version(tensor)) and not same_values(before.detach(), tensor.detach()):
+            if old_version in (None, version(tensor)) and not same_values(before, tensor):
                 self._found.append(sentence)
         expected.clear()
 

@@ -116,7 +116,7 @@ def _judged(case: Case, device: torch.device) -> dict[str, Any]:
         fields = verdict.fields()
         if plain.fixed is not None and shared.control is None:
             fixed = replace(shared.values.call(replace(plain, fn=plain.fixed)), context=lambda: _threads(threads))
-            shared.control = _control(fixed, shared.reference)
+            shared.control = _control(replace(fixed, watches_writes=False), shared.reference)
         if shared.control is not None:
             fields = _beside(verdict, shared.control, device)
         if verdict.status in FINDINGS and may_be_cured:
