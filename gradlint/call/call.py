@@ -145,8 +145,7 @@ class Call:
         tensor = self.inputs[name]
         source = tensor if values is None else values
         if self._is_guarded(source):
-            with unobserved():
-                values = writes.input(name, source, self.placement.get(name, source.device))
+            values = writes.input(name, source, self.placement.get(name, source.device))
         elif values is None:
             values = tensor if name in self.read_only else strided_copy(tensor, device=self.placement.get(name))
         return values.detach().requires_grad_(tensor.requires_grad)
@@ -168,9 +167,7 @@ class Call:
             grad_outputs[name] = given
             # A custom backward may write into its grad_output.
             if self._is_guarded(given):
-                with unobserved():
-                    copy = writes.grad_output(name, given.to(output.dtype), given, output.device)
-                copy = copy.detach()  # a tracer knows only the memory that it has seen an op return
+                copy = writes.grad_output(name, given.to(output.dtype), given, output.device).detach()
             else:
                 copy = strided_copy(given.to(output.dtype), given, output.device)
             self._dirty_freed_memory(output, *leaves.values())
@@ -188,8 +185,7 @@ class Call:
             outputs, gradients = replay(watched, leaves, copied_grad_output, self.autocast_region)
         compute(self.device, (*outputs.values(), *gradients.values()))
         _last_output_sizes[self.device] = sizes_like(outputs.values())
-        with unobserved():
-            overwrites, overruns = writes.overwrites(), writes.overruns()
+        overwrites, overruns = writes.overwrites(), writes.overruns()
         return Run(outputs, gradients, grad_outputs, tuple(dict.fromkeys(fell_back)), overwrites, overruns)
 
     def _dirty_freed_memory(self, *tensors: Tensor) -> None:

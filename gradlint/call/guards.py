@@ -60,7 +60,7 @@ class Guarded:
         self.span, self.elements = span, (distinct, stride, offset) if span > prod(distinct) else None
 
         self.buffer = None
-        if device.type == "cpu":
+        if device.type == "cpu" and not device.index:
             self.buffer = bytearray(band_bytes(dtype)[:width]) * (span + 2 * BAND + 64)
             self.start = BAND * width + -ctypes.addressof(ctypes.c_char.from_buffer(self.buffer)) % 64
             self.memory = torch.frombuffer(self.buffer, dtype=dtype, count=span, offset=self.start)
