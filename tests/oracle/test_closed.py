@@ -134,12 +134,13 @@ def test_a_loss_that_is_too_coarse_for_differences_is_a_skip_until_it_has_a_refe
     assert (result(closed(loss), x, reference=loss).status, result(closed(loss), leaf(48, 64)).status) == ("pass",) * 2
 
 
-def test_a_kernel_may_overwrite_its_input_and_its_grad_output():
+def test_a_kernel_that_overwrites_its_arguments_still_has_its_gradient_judged():
     def squared(x):
         return x.data.square_().clone() if x.data_ptr() else x
 
     x = leaf(40).detach().abs().requires_grad_()
-    assert result(custom(squared, lambda g, squares: g.mul_(2 * squares.sqrt())), x).status == "pass"
+    found = result(custom(squared, lambda g, squares: g.mul_(2 * squares.sqrt())), x)
+    assert (found.cause, found.gradients[0].status) == ("overwrite", "pass")
     assert result(custom(squared, lambda g, squares: g.mul_(2 * squares)), x).status == "fail"
 
 
