@@ -9,6 +9,7 @@ from typing import Any
 import torch
 
 from gradlint.call.binding import BoundFunction
+from gradlint.call.precision import Precision
 from gradlint.call.tensors import device_of
 from gradlint.checking.verdict import GradOutputs, Subject, verdict_on
 from gradlint.device.description import describe
@@ -26,6 +27,7 @@ def check(
     reference: Callable[..., Any] | None = None,
     derivative: bool = True,
     sweep: bool | Iterable[str] = False,
+    precision: Any = None,
 ) -> Report:
     """Judge the gradients of `fn(*inputs)`: those of each tensor, and each module parameter, that requires one.
 
@@ -35,6 +37,8 @@ def check(
     held against its own forward, which is less sharp.
     `derivative=False` is for a gradient that is by design not the derivative, such as a straight-through one.
     `sweep=True` also tries other sizes, layouts, values, and other derivatives; a list of axes picks some of those.
+    `precision` is for a kernel that by design works in fewer digits than its tensors have. It is "tf32", a dtype such
+    as `torch.float8_e4m3fn` or its name, or a pair of those for the forward and the backward pass.
     """
     started = time.perf_counter()
     for name, given in (("fn", fn), ("reference", reference or fn)):
@@ -47,7 +51,7 @@ def check(
         from gradlint.checking.sweep.run import swept
 
         axes = chosen_axes(sweep)
-    subject, grad_outputs = Subject(fn, reference, derivative), GradOutputs(grad_output)
+    subject, grad_outputs = Subject(fn, reference, derivative, Precision.of(precision)), GradOutputs(grad_output)
     with torch.inference_mode(False), BoundFunction(fn, inputs, reference) as bound:
         verdict, tensors = verdict_on(subject, bound, grad_outputs), bound.inputs.values()
         dtype = str(coarsest(tensor.dtype for tensor in tensors if tensor.requires_grad)).removeprefix("torch.")
@@ -66,10 +70,19 @@ def assert_gradients(
     reference: Callable[..., Any] | None = None,
     derivative: bool = True,
     sweep: bool | Iterable[str] = False,
+    precision: Any = None,
 ) -> Report:
     """`check`, but it raises AssertionError with the table unless the report is `ok`."""
     __tracebackhide__ = True
-    report = check(fn, *inputs, grad_output=grad_output, reference=reference, derivative=derivative, sweep=sweep)
+    report = check(
+        fn,
+        *inputs,
+        grad_output=grad_output,
+        reference=reference,
+        derivative=derivative,
+        sweep=sweep,
+        precision=precision,
+    )
     if not report.ok:
         worst = min(report.results, key=summary.simplicity)
         raise AssertionError(f"{worst.message}\n\n{report}")
