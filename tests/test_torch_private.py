@@ -221,7 +221,38 @@ def test_a_mode_can_scale_a_tensor_that_has_no_memory():
 
     with Passing():
         scaled = torch.ops.aten.mul.Scalar(torch._efficientzerotensor(3), 2.0)
-    assert scaled.tolist() == [0, 0, 0]
+    assert (scaled + torch.zeros(3)).tolist() == [0, 0, 0]
+
+
+def test_tangents_and_values_are_read_under_torch_func():
+    x, seen = torch.arange(6.0).view(2, 3), {}
+
+    class Applied(torch.overrides.TorchFunctionMode):
+        def __torch_function__(self, fn, types, args=(), kwargs=None):
+            seen["function"] = seen.get("function") or torch_private.applied_function(fn, args)
+            return fn(*args, **kwargs or {})
+
+    class Twice(torch.autograd.Function):
+        generate_vmap_rule = True
+        forward = staticmethod(lambda x: 2 * x)
+        setup_context = staticmethod(lambda ctx, inputs, output: None)
+        jvp = staticmethod(lambda ctx, tangent: 2 * tangent)
+
+    def read(column):
+        assert torch_private.is_plain_forward_mode()
+        tangent = torch_private.tangent_of(column)
+        with torch_private.outside_transforms():
+            (whole, dims), (moves, _) = map(torch_private.unwrapped, (column, tangent))
+            seen.update(values=(whole.movedim(dims[0], 1) + 0).tolist(), tangent=float(moves.sum()))
+        with Applied():
+            return Twice.apply(column)
+
+    torch.vmap(lambda column: torch.func.jvp(read, (column,), (2 * column,))[1], in_dims=1)(x)
+    assert seen == {"values": x.tolist(), "tangent": 30.0, "function": Twice}
+    torch.func.jvp(
+        torch.vmap(lambda row: row * seen.setdefault("plain", torch_private.is_plain_forward_mode())), (x,), (x,)
+    )
+    assert seen["plain"] is False
 
 
 def test_a_scaler_hands_its_state_to_a_fused_optimizer_for_one_step():

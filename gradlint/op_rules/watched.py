@@ -43,6 +43,8 @@ _UNWATCHED_PACKAGES = (
 # The autograd Functions in these only pass tensors on, or run other calls, which are then recorded one by one.
 _PLUMBING_PACKAGES = ("torch.nn.modules", "torch.nn.parallel", "torch.distributed", "torch.utils.checkpoint")
 _NOT_PLUMBING = ("SyncBatchNorm", "CrossMapLRN2d")
+# These join a tensor and its tangent, or part them, and compute nothing.
+DUAL_PLUMBING = ("_make_dual", "_unpack_dual")
 
 
 def _is_defined_in(fn: Any, packages: tuple[str, ...]) -> bool:

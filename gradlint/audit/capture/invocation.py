@@ -17,6 +17,7 @@ from torch.nn import Parameter
 
 from gradlint.audit.capture.tensors import is_plain, plain
 from gradlint.call.arguments import Slot, filled, positional_parameters, split
+from gradlint.call.isolation import COLLECTIVE
 from gradlint.call.replay import Named
 from gradlint.call.tensors import device_of, writable
 from gradlint.device.flags import autocast_dtype
@@ -30,6 +31,8 @@ Kind = Literal["torch", "function", "op", "script", "compiled"]
 _DATA = (int, float, complex, str, bytes, type(None), type(...), range, numpy.generic, torch.Size, Enum)
 _IMMUTABLE = (*_DATA, torch.dtype, torch.device, torch.layout, torch.memory_format)
 _LEAVES = (Slot, *_IMMUTABLE)
+# `make_graphed_callables` wraps its replays in a Function of this name. A second run would repeat their side effects.
+_GRAPHED = "Graphed"
 
 
 @lru_cache(maxsize=4096)
@@ -166,3 +169,15 @@ class Invocation:
             tensors = {name: writable(leaf) for name, leaf in tensors.items()}
         tensors |= {name: torch.view_as_complex(tensors[name].contiguous()) for name in self.complex_inputs}
         return self.with_tensors(tensors)
+
+
+def describe_function(function: Any, args: Any, kwargs: Any) -> Invocation:
+    """Returns the call of a custom Function. It looks up `forward` past the hook that is on that lookup."""
+    forward = type.__getattribute__(function, "forward")
+    call = Invocation("function", function.__name__, function.apply, args, kwargs, signature_of=forward)
+    call.owner = function
+    if any(type(value).__name__.startswith(("ProcessGroup", "DeviceMesh")) for value in call.objects):
+        call.obstacle = COLLECTIVE
+    elif function.__name__ == _GRAPHED:
+        call.obstacle = "it replays a captured graph, which cannot run on other tensors"
+    return call

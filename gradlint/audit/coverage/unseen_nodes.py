@@ -31,7 +31,9 @@ from gradlint.torch_private import (
 # with the id of a weight. A loop that runs for longer has no new links.
 Link = tuple[str, str | int]
 
-_OUT_OF_SIGHT = "it was made out of sight: in TorchScript, another thread, a second derivative or compiled code"
+_OUT_OF_SIGHT = (
+    "it was made out of sight: in TorchScript, another thread, torch.func, a second derivative or compiled code"
+)
 _RECORDED = "gradlint recorded"
 # A graph of a familiar size is read on one pass in this many. It is a prime, so that alternating passes all get a turn.
 READ_EVERY = 31
@@ -153,6 +155,13 @@ class UnseenNodes:
     def note_code(self, code: Link, recording: bool) -> None:
         """Notes an optimizer with its weights, or a compiled graph. Either may be new in a pass that looks familiar."""
         self.has_compiled_code |= not code[0].endswith(".step")
+        self._note(code, recording)
+
+    def note_forward_mode(self, source: str, recording: bool) -> None:
+        """Notes the line of the program that begins forward-mode differentiation."""
+        self._note((f"forward mode at {source}", ""), recording)
+
+    def _note(self, code: Link, recording: bool) -> None:
         if recording:
             self._known.add(code)
         elif code not in self._known:

@@ -14,27 +14,15 @@ from unittest.mock import patch
 
 from torch.autograd.function import Function, FunctionCtx
 
-from gradlint.audit.capture.invocation import Invocation
+from gradlint.audit.capture.invocation import describe_function
 from gradlint.audit.coverage.unseen_nodes import mark_recorded
 from gradlint.audit.hooks.for_rules import comparing_outputs
 from gradlint.audit.hooks.torch_functions import RecordingMode
-from gradlint.call.isolation import COLLECTIVE
+from gradlint.audit.step.dual_call import is_dual_call
 from gradlint.op_rules.watched import is_plumbing
-from gradlint.torch_private import next_sequence_number
+from gradlint.torch_private import is_forward_mode, next_sequence_number
 
 _DEFAULT_SETUP = Function.setup_context
-# `make_graphed_callables` wraps its replays in a Function of this name. A second run would repeat their side effects.
-_GRAPHED = "Graphed"
-
-
-def _describe(function: Any, forward: Any, args: Any, kwargs: Any) -> Invocation:
-    call = Invocation("function", function.__name__, function.apply, args, kwargs, signature_of=forward)
-    call.owner = function
-    if any(type(value).__name__.startswith(("ProcessGroup", "DeviceMesh")) for value in call.objects):
-        call.obstacle = COLLECTIVE
-    elif function.__name__ == _GRAPHED:
-        call.obstacle = "it replays a captured graph, which cannot run on other tensors"
-    return call
 
 
 def _is_checkpoint(function: Any) -> bool:
@@ -69,9 +57,14 @@ class FunctionHook:
                 args = (*args[: len(args) - len(inputs)], block, *inputs[1:])
             result = forward(*args, **kwargs)
             self._awaiting_node = partial(self._follow_into_backward, function, result)
+        elif is_forward_mode() and self.recorder.context.guarded(is_dual_call)(inputs, kwargs):
+            with self.mode.suspended():
+                dual = self.recorder.before_dual_call(partial(describe_function, function), inputs, kwargs)
+                result = forward(*args, **kwargs)
+            self._awaiting_node = self.recorder.context.guarded(dual.returned_from_forward) if dual else None
         else:
             with self.mode.suspended():
-                running = self.recorder.before_call(partial(_describe, function, forward, inputs, kwargs))
+                running = self.recorder.before_call(partial(describe_function, function, inputs, kwargs))
                 result = forward(*args, **kwargs)
             self._awaiting_node = partial(self.recorder.after_function, running, result)
         if node is not None:

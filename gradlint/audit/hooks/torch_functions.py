@@ -14,13 +14,22 @@ import torch
 from torch import Tensor
 from torch.overrides import TorchFunctionMode
 
-from gradlint.audit.capture.invocation import Invocation
+from gradlint.audit.capture.invocation import Invocation, describe_function
 from gradlint.audit.optimizer.trace import StepTrace, tensor_leaves
+from gradlint.audit.step.dual_call import is_dual_call, list_nested, mark_views
 from gradlint.audit.step.recorder import Recorder
 from gradlint.op_rules.dataflow import AUTOGRAD_GRAD, TO_PYTHON, WITH_SIDE_EFFECTS
 from gradlint.op_rules.names import public_name
-from gradlint.op_rules.watched import is_watched
-from gradlint.torch_private import function_modes, is_default_device_mode, optimizer_step_depth, set_function_modes
+from gradlint.op_rules.watched import DUAL_PLUMBING, is_watched
+from gradlint.torch_private import (
+    applied_function,
+    function_modes,
+    is_default_device_mode,
+    is_forward_mode,
+    next_sequence_number,
+    optimizer_step_depth,
+    set_function_modes,
+)
 
 _BACKWARD = (Tensor.backward, torch.autograd.backward, torch.autograd.grad)
 
@@ -81,6 +90,11 @@ class RecordingMode(TorchFunctionMode):
             return fn(*args, **kwargs)
         if self.step_trace and self._is_part_of_step(args, kwargs):
             return self.step_trace.call(fn, args, kwargs, partial(self._record_in_step, fn, args, kwargs))
+        if is_forward_mode():
+            if public_name(fn) in DUAL_PLUMBING:
+                return self._pass_on_dual(fn, args, kwargs)
+            if is_watched(fn) and self.recorder.context.guarded(is_dual_call)(args, kwargs):
+                return self._record_dual(fn, args, kwargs)
         if kwargs.get("out") is not None or not is_watched(fn):
             result, name = fn(*args, **kwargs), public_name(fn)
             # Most of these only ask for a size or a dtype.
@@ -107,10 +121,24 @@ class RecordingMode(TorchFunctionMode):
         describe = partial(Invocation, "torch", public_name(fn), fn, args, inputs)
         return self.recorder.record(describe, partial(fn, *args, **kwargs), (public_name(fn), args, kwargs))
 
+    def _record_dual(self, fn: Any, args: Any, kwargs: Any) -> Any:
+        run = partial(fn, *args, **kwargs)
+        if function := applied_function(fn, args):
+            return self.recorder.record_dual(partial(describe_function, function), args[1:], kwargs, run)
+        return self.recorder.record_dual(partial(Invocation, "torch", public_name(fn), fn), args, kwargs, run)
+
+    def _pass_on_dual(self, fn: Any, args: Any, kwargs: Any) -> Any:
+        first_number = next_sequence_number()
+        result = fn(*args, **kwargs)
+        self.recorder.context.guarded(mark_views)(result, first_number)
+        return result
+
     def _backward(self, fn: Any, args: Any, kwargs: Any) -> Any:
         if self.in_backward:
             return fn(*args, **kwargs)
         recorder = self.recorder
+        if is_forward_mode():
+            list_nested(recorder.context)
         self.in_backward = True
         try:
             result = fn(*args, **kwargs)

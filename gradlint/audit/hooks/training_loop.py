@@ -1,4 +1,4 @@
-"""The hooks that stay on for every step, checked or not: on backward passes, optimizer steps and GradScaler updates."""
+"""The hooks that stay on for every step, checked or not: on backward passes, forward mode, steps and GradScaler."""
 
 from __future__ import annotations
 
@@ -12,6 +12,7 @@ from unittest.mock import patch
 
 import torch
 from torch import Tensor
+from torch.autograd import forward_ad
 from torch.optim import Optimizer
 from torch.optim.optimizer import register_optimizer_step_post_hook, register_optimizer_step_pre_hook
 from torch.utils.weak import WeakIdKeyDictionary
@@ -23,6 +24,7 @@ from gradlint.audit.hooks.optional import install_optional
 from gradlint.audit.optimizer.lost_updates import LostUpdates
 from gradlint.audit.optimizer.step import RecordedStep, record_step, step_name
 from gradlint.audit.step.schedule import FIRST_STEPS, Schedule
+from gradlint.call.source_location import calling_code
 from gradlint.torch_private import (
     BACKWARD_ENTRY,
     before_process_group_ends,
@@ -64,6 +66,7 @@ class TrainingLoopHooks:
         install_optional(stack, self.queue, "backward passes", self._backward_hook, hides_gradients=True)
         install_optional(stack, self.queue, "optimizer steps", self._step_hooks)
         install_optional(stack, self.queue, "GradScaler.update", self._scaler_hook)
+        install_optional(stack, self.queue, "forward mode", self._forward_mode_hook)
         ending = partial(before_process_group_ends, self._before_process_group_ends)
         install_optional(stack, self.queue, "destroy_process_group", ending)
 
@@ -96,6 +99,22 @@ class TrainingLoopHooks:
             scale_updated(scaler)
 
         return patch.object(torch.amp.GradScaler, "update", hooked_update)
+
+    def _forward_mode_hook(self) -> AbstractContextManager[Any]:
+        enter, note = forward_ad.enter_dual_level, _eager(self._note_forward_mode)
+
+        @wraps(enter)
+        def hooked_enter() -> Any:
+            note()
+            return enter()
+
+        return patch.object(forward_ad, "enter_dual_level", hooked_enter)
+
+    def _note_forward_mode(self) -> None:
+        """A tangent may reach the loss and leave no autograd node, so nothing else shows one that went unwatched."""
+        if not self.context.in_own_code:
+            is_seen = self.call_hooks.mode.sees_calls and not self.recorder.over_limit
+            self.recorder.unseen_nodes.note_forward_mode(calling_code().source, is_seen)
 
     def _before_process_group_ends(self) -> None:
         """Compares the ranks, and runs the checks that wait, since a Function may ask for its rank."""

@@ -11,10 +11,17 @@ from gradlint.audit.coverage.call_site import IGNORED
 from gradlint.audit.coverage.unseen_nodes import grad_fns, mark_recorded
 from gradlint.audit.dataflow.events import Op
 from gradlint.audit.step.context import AuditContext
+from gradlint.audit.step.dual_call import Describe, DualCall, list_nested
 from gradlint.audit.step.new_shapes import NewShapes
 from gradlint.audit.step.recorded_call import RecordedCall
 from gradlint.call.replay import Named
-from gradlint.torch_private import is_transforming, next_sequence_number, sequence_number, tree_flatten
+from gradlint.torch_private import (
+    is_plain_forward_mode,
+    is_transforming,
+    next_sequence_number,
+    sequence_number,
+    tree_flatten,
+)
 
 T = TypeVar("T")
 # A call that is running has its record and its input tensors.
@@ -122,6 +129,25 @@ class Recorder:
         # The inputs count as results, since a call may change them in place.
         nodes = self.context.guarded(_mark_nodes)([result, *inputs], input_nodes, first_number, running[0])
         self.context.guarded(self._tell_rules)(running, given, result, nodes or [])
+        return result
+
+    def before_dual_call(self, describe: Describe, args: Any, kwargs: Any) -> DualCall | None:
+        """Starts to record a call whose arguments carry tangents."""
+        if self.over_limit or self.context.meets_graph_capture():
+            self.queue.list_unchecked("forward mode", self.queue.advice, has_backward=True)
+        elif not is_plain_forward_mode():
+            list_nested(self.context)
+        else:
+            self._calls += 1
+            return self.context.guarded(DualCall)(self.context, describe, args, kwargs)
+        return None
+
+    def record_dual(self, describe: Describe, args: Any, kwargs: Any, run: Callable[[], T]) -> T:
+        """Returns `run()`, and records it as the call that `describe` makes of these arguments."""
+        record = self.before_dual_call(describe, args, kwargs)
+        result = run()
+        if record:
+            self.context.guarded(record.returned)(args[0] if record.call.target and args else result)
         return result
 
     def after_backward(self, whole_backward: bool) -> None:

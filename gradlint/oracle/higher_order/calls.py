@@ -12,7 +12,7 @@ from torch import Tensor
 
 from gradlint.call.call import Call, Run
 from gradlint.call.derivatives import gradients_of, nestable_tangents_of, tangents_of
-from gradlint.call.replay import Named
+from gradlint.call.replay import Named, named_tensors
 from gradlint.call.tensors import drawn_grad_output, generator_for, overlaps, random_signs, tiled_random, writable
 from gradlint.device.refusals import is_fault
 from gradlint.errors import Unsupported, first_line
@@ -95,6 +95,10 @@ def with_gradients(call: Call, grad_outputs: Named, *, trains_grad_outputs: bool
     arguments = {name: f"grad_{name}" for name in grad_outputs}
     more = {arguments[name]: t.detach().requires_grad_(trains_grad_outputs) for name, t in grad_outputs.items()}
     derived = _derived(call, lambda fn: gradients_of(fn, trained(call), arguments), more, dict.fromkeys(more))
+    return with_second_backward(derived)
+
+
+def with_second_backward(derived: Call) -> Call:
     return replace(derived, grad_output=drawn_grad_output, gradient_name="the second derivative by {}")
 
 
@@ -117,15 +121,40 @@ def attempted(call: Call, mode: str) -> Run:
         raise Unsupported(f"it does not support {mode} ({first_line(error)})") from error
 
 
+def prepared(call: Call, observed: Run) -> tuple[Call, Run]:
+    """Returns the call marked as closed if it is, and with only the outputs that took part in its backward pass.
+
+    Any other output, such as the saved mean of a norm, is by design not differentiable.
+    """
+    names: list[str] = []
+
+    def noting_outputs(**tensors: Tensor) -> Named:
+        outputs = named_tensors(call.fn(**tensors))
+        names[:] = [name for name in observed.grad_outputs if outputs[name].requires_grad]
+        return outputs
+
+    def narrowed(fn: Callable[..., Any]) -> Callable[..., Named]:
+        return lambda **tensors: chosen(named_tensors(fn(**tensors)))
+
+    def chosen(tensors: Named) -> Named:
+        return {name: tensor for name, tensor in tensors.items() if name in names}
+
+    noting = replace(call, fn=noting_outputs, compile=False)
+    is_closed = call.is_closed or bool(trace(noting).closed)
+    if not names:
+        noting.forward({})
+    if not (names and observed.gradients):
+        raise Unsupported("it has no gradient of its own to differentiate")
+    call = replace(call, fn=narrowed(call.fn), formula=call.formula and narrowed(call.formula), is_closed=is_closed)
+    return call, replace(observed, outputs=chosen(observed.outputs), grad_outputs=chosen(observed.grad_outputs))
+
+
 def by_best_reference(call: Call, observed: Run, judge_it: Callable[[Call, Run], Verdict]) -> Verdict:
-    """Calls `judge_it` with the call, with or without its formula, and marked as closed if it is.
+    """Calls `judge_it` with the call, with or without its formula.
 
     A formula need not have the mode, and may take the other side where a second derivative jumps. So an open call that
     agrees with its formula is its own reference, which differences confirm.
     """
-    if not (observed.gradients and observed.grad_outputs):
-        raise Unsupported("it has no gradient of its own to differentiate")
-    call = replace(call, is_closed=call.is_closed or bool(trace(call).closed))
     alone = replace(call, formula=None)
     if call.formula and call.derivative and not call.is_closed:
         with suppress(Unsupported):

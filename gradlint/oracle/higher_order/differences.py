@@ -37,6 +37,8 @@ class Slope:
     error: Tensor
     roundoff: Tensor
     smooth_share: float
+    # A forward such as 1 + erf(x) is off by a rounding of 1, however small its result, which hides a slope under this.
+    smallest: float
 
 
 class Differences:
@@ -64,6 +66,7 @@ class Differences:
         sides = [self._one_sided(self.directions, factor * self.step) for factor in (1, -1, _FAR, -_FAR)]
         # An output may be what is left of terms that cancel, and float64 has the digits to allow for the largest.
         largest = max(map(_rms, self.here.values())) if self.unit < constants.FLOAT32_ROUNDOFF else 0.0
+        smallest = 16 * min(self.unit, constants.FLOAT32_ROUNDOFF) / self.step
         found, share = {}, min(max(_SMOOTH_STEPS * self.step, _SMOOTH[0]), _SMOOTH[1])
         for name, here in self.here.items():
             up, down, far_up, far_down = (side[name] for side in sides)
@@ -71,7 +74,7 @@ class Differences:
             # Curvature parts the two sides in proportion to the step, and a kink parts them at any step.
             kink = (up - down - (far_up - far_down) / _FAR).abs()
             error = kink + (up + down - far_up - far_down).abs() / 2 + roundoff
-            found[name] = Slope((up + down) / 2, error, roundoff, share)
+            found[name] = Slope((up + down) / 2, error, roundoff, share, smallest)
         return found
 
     def add_nonlinearity(self, others: Iterable[Named]) -> None:
@@ -99,6 +102,8 @@ class Agreement:
     nan: int
     inf: int
     examined: float
+    # A gap under this may be a slope that the forward hides.
+    smallest_gap: float
 
     @property
     def allowed(self) -> float:
@@ -106,7 +111,7 @@ class Agreement:
 
     @property
     def convicts(self) -> bool:
-        return bool(self.nan or self.inf) or self.gap > self.allowed
+        return bool(self.nan or self.inf) or self.gap > max(self.allowed, self.smallest_gap)
 
     @property
     def is_zero(self) -> bool:
@@ -144,4 +149,5 @@ def agreement(tangent: Tensor, slopes: Sequence[Slope], *, nan_counts: bool = Tr
         nan=nan,
         inf=inf,
         examined=int(is_smooth.sum()) / count if count else float(not tangent.numel()),
+        smallest_gap=slopes[0].smallest * math.sqrt(count),
     )

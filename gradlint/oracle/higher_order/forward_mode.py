@@ -24,6 +24,7 @@ from gradlint.oracle.higher_order.calls import (
     by_best_reference,
     drawn_directions,
     outputs_run,
+    prepared,
     trained,
     with_tangents,
 )
@@ -112,7 +113,7 @@ def _comparison(name: str, found: Agreement) -> Comparison:
     if found.convicts:
         return comparison.model_copy(update={"status": "warn" if error and error < constants.FAIL_ERROR else "fail"})
     resolution = None if found.is_zero else found.allowed / found.size
-    if found.examined < _LEAST_EXAMINED or (resolution or 0.0) > _COARSEST:
+    if found.gap > found.allowed or found.examined < _LEAST_EXAMINED or (resolution or 0.0) > _COARSEST:
         return Comparison(name=name, status="skip", ratio=None, error=None, excess=None)
     return comparison.model_copy(update={"resolution": resolution, "examined": found.examined})
 
@@ -227,4 +228,5 @@ def judge_forward_mode(call: Call, observed: Run) -> Verdict:
 
     `observed` is the call's first-order run. Raises Unsupported, with the reason, if the function has no forward mode.
     """
+    call, observed = prepared(call, observed)
     return by_best_reference(call, observed, lambda best, run: judge_tangents(best, run, trained(best), "forward mode"))

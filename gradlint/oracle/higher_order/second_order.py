@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable
+from collections.abc import Callable, Collection
 from dataclasses import replace
 from functools import partial
 
@@ -16,8 +16,10 @@ from gradlint.oracle.higher_order.calls import (
     by_best_reference,
     drawn_directions,
     outputs_run,
+    prepared,
     trained,
     with_gradients,
+    with_second_backward,
     with_tangents,
 )
 from gradlint.oracle.higher_order.custom_functions import CustomFunctions, custom_functions
@@ -32,26 +34,41 @@ FORWARD_OVER_REVERSE = "forward-over-reverse"
 FORWARD_OVER_FORWARD = "forward-over-forward"
 
 
-def _reverse_over_reverse(call: Call, observed: Run, *, trains_grad_outputs: bool = True) -> Verdict:
-    derived = with_gradients(call, observed.grad_outputs, trains_grad_outputs=trains_grad_outputs)
+def _by_backward(derived: Call) -> Verdict:
+    """Judges the backward pass of a call whose outputs are first derivatives."""
     run = attempted(derived, "a second backward pass")
-    # Its outputs are the first gradients, which have their own verdict.
+    # The first derivatives have their own verdict.
     second = replace(run, outputs={})
     reference = None
-    if call.formula or not call.is_closed:
+    if derived.formula or not derived.is_closed:
         try:
             reference = reference_for(derived, run)
         except Unsupported as error:
-            if call.formula:
+            if derived.formula:
                 raise FormulaLacksMode from error
     if reference is None:
         verdict = judge_closed(derived, run, cut=trace(derived).conventional)
     else:
-        if call.formula:
-            _require_second_backward(call, observed)
         verdict = judge(derived, second, reference)
     renamed = (each.model_copy(update={"name": f"second derivative by {each.name}"}) for each in verdict.gradients)
     return replace(verdict, gradients=tuple(renamed))
+
+
+def _reverse_over_reverse(call: Call, observed: Run, *, trains_grad_outputs: bool = True) -> Verdict:
+    if call.formula:
+        _require_second_backward(call, observed)
+    return _by_backward(with_gradients(call, observed.grad_outputs, trains_grad_outputs=trains_grad_outputs))
+
+
+def judge_reverse_over_forward(call: Call, observed: Run, moving: Collection[str]) -> Verdict:
+    """Judges the gradients of the tangents that these inputs give, as a loss that holds a tangent needs them."""
+
+    def judged(best: Call, run: Run) -> Verdict:
+        drawn = drawn_directions(best, moving, "first tangent", CONVENTIONS.keys())
+        derived = with_tangents(best, {name: direction.requires_grad_() for name, direction in drawn.items()})
+        return _by_backward(replace(with_second_backward(derived), derivative=best.derivative))
+
+    return by_best_reference(*prepared(call, observed), judged)
 
 
 def _require_second_backward(call: Call, observed: Run) -> None:
@@ -110,9 +127,7 @@ def judge_second_order(call: Call, observed: Run) -> Verdict:
 
     `observed` is the call's first-order run. Raises Unsupported, with the reason, if the function has none.
     """
-    if not (observed.gradients and observed.grad_outputs):
-        raise Unsupported("it has no gradient of its own to differentiate")
-    call = replace(call, is_closed=call.is_closed or bool(trace(call).closed))
+    call, observed = prepared(call, observed)
     functions = custom_functions(call, observed)
     if functions.without_graph:
         return _without_graph(call, observed, functions.without_graph[0])

@@ -31,7 +31,7 @@ class BaseRun:
 
 
 def _holds_finite_mask(value: Any) -> bool:
-    is_float = isinstance(value, Tensor) and value.is_floating_point()
+    is_float = isinstance(value, Tensor) and value.is_floating_point() and not value.is_meta
     return is_float and bool(((value <= constants.MASK) & value.isfinite()).any())
 
 
