@@ -10,6 +10,7 @@ from collections.abc import Callable, Collection
 from contextlib import nullcontext
 from dataclasses import replace
 from enum import Enum
+from functools import partial
 from typing import Any
 
 from gradlint.audit import judge, opaque
@@ -79,6 +80,6 @@ def check(
     elif part is Part.TANGENT:
         fields = _verdict(capture, settings, moving, judge_forward_mode).fields()
     else:
-        names = {*moving, *trained}
-        fields = _verdict(capture, settings, names, lambda *run: judge_reverse_over_forward(*run, moving)).fields()
+        judge_it = partial(judge_reverse_over_forward, moving=moving)
+        fields = _verdict(capture, settings, {*moving, *trained}, judge_it).fields()
     return fields | {"note": "; ".join(filter(None, (fields["note"], _RERUN)))}

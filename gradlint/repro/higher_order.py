@@ -56,7 +56,7 @@ def derivatives(fn: Callable[..., Any], modes: list[str], /, **inputs: Tensor) -
         moves = {f"along {name}": direction(f"along {name}", tensors[name]) for name in moving}
         if mode == "reverse-over-reverse":
             first = lower(**tensors)
-            total = sum((first[f"gradient of {name}"] * moves[f"along {name}"]).sum() for name in moving)
+            total = torch.stack([(first[f"gradient of {n}"] * moves[f"along {n}"]).sum() for n in moving]).sum()
             leaves = {name: tensor for name, tensor in tensors.items() if tensor.requires_grad}
             second = torch.autograd.grad(total, list(leaves.values()), materialize_grads=True)
             found |= {f"second derivative by {name}": each for name, each in zip(leaves, second, strict=True)}

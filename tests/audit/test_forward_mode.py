@@ -4,6 +4,7 @@ import pytest
 import torch
 from torch import nn
 from torch.autograd import forward_ad
+from torch.nn.attention import SDPBackend, sdpa_kernel
 
 import gradlint
 
@@ -108,6 +109,15 @@ def test_the_gradient_of_a_norms_tangent_fails_where_torch_is_wrong():
     is_right = torch.autograd.gradcheck(lambda x: by_jvp(norm, x, v)[1], x.requires_grad_(), raise_exception=False)
     found = [result.op for result in audited(by_jvp, norm, detach=False).findings]
     assert found == ([] if is_right else ["layer_norm (gradient of its tangent)"])
+
+
+def test_attention_is_judged_on_the_backend_that_the_program_chose():
+    def attention(x):
+        heads = x.view(1, 2, 8, 8)
+        with sdpa_kernel(SDPBackend.MATH):
+            return nn.functional.scaled_dot_product_attention(heads, heads, heads).reshape(8, 16)
+
+    assert statuses(audited(by_jvp, attention))["scaled_dot_product_attention (tangent)"] == "pass"
 
 
 def test_nested_tangents_are_listed():

@@ -162,6 +162,15 @@ def test_cumprod_fails_where_torch_is_wrong(dtype, second):
     assert is_right or verdict.message.startswith("in forward-over-forward mode")
 
 
+def test_an_output_that_is_not_differentiable_is_left_out():
+    verdict = judged(judge_forward_mode, lambda x: torch.native_layer_norm(x, [8], None, None, 1e-5), normal(6, 8))
+    assert [(each.name, each.status) for each in verdict.gradients] == [("tangent of output[0]", "pass")]
+
+
+def test_a_slope_that_the_forward_hides_convicts_nothing():
+    assert judged(judge_forward_mode, lambda x: 1 + x.erf(), torch.tensor([-6.0, -6.5])).status != "fail"
+
+
 def test_a_missing_mode_is_unsupported():
     with pytest.raises(Unsupported, match=r"does not support forward mode.*jvp"):
         judged(judge_forward_mode, power(3), normal(6, 8))

@@ -478,7 +478,74 @@ FURTHER = {
         overhanging_window,
     ),
 }
-KINDS = SCANNED | FURTHER
+
+
+def tangent_of(fn, along):
+    return lambda x: torch.func.jvp(fn, (x,), (along.to(x.dtype),))[1]
+
+
+def tangent_error(fn, x):
+    """The relative error of forward mode, against central differences in float64."""
+    along, wide = normal(*x.shape).to(x.dtype), x.double()
+    return distance(
+        tangent_of(fn, along)(x), (fn(wide + 1e-6 * along.double()) - fn(wide - 1e-6 * along.double())) / 2e-6
+    )
+
+
+def norm_tangent(norm):
+    return tangent_error(tangent_of(norm, normal(4, 3, 5)), normal(4, 3, 5).double())
+
+
+def second_backward_error(gradient, x):
+    """The relative error of the backward pass through `gradient`, against central differences of it."""
+    x, along = x.double().requires_grad_(), normal(*x.shape).double()
+    weights = torch.randn_like(first := gradient(x))
+    slopes = (gradient(x + 1e-6 * along) - gradient(x - 1e-6 * along)) / 2e-6
+    return distance((torch.autograd.grad(first, x, weights)[0] * along).sum(), (slopes * weights).sum())
+
+
+def weight_norm_second():
+    lengths, given = positive(4, 1).double(), normal(4, 3).double()
+
+    def gradient(v):
+        return torch.autograd.grad(torch._weight_norm(v, lengths, 0), v, given, create_graph=True)[0]
+
+    return second_backward_error(gradient, normal(4, 3))
+
+
+def frequency_second():
+    table = normal(2, 3).double().requires_grad_()
+
+    def gradient(given):
+        rows = F.embedding(torch.tensor([0, 0, 0, 1]), table, scale_grad_by_freq=True)
+        return torch.autograd.grad(rows, table, given, create_graph=True)[0]
+
+    return second_backward_error(gradient, normal(4, 3))
+
+
+def product_tangent():
+    index = torch.tensor([0, 0, 1, 2])
+    return tangent_error(lambda x: x.new_ones(3).scatter_reduce(0, index, x, "prod"), positive(4).double())
+
+
+def label_tangent():
+    """A sum that is rounded once is at most 0.4% off. These terms cancel, as tangents do."""
+    labels = torch.zeros(10, dtype=torch.int64)
+    return max(tangent_error(lambda x: F.nll_loss(x, labels), normal(10, 1, dtype=BF16)) for _ in range(100))
+
+
+SECOND, FORWARD = {"second_order": "on"}, {"forward_mode": "on"}
+HIGHER_ORDER = {
+    "layer-norm-tangent": ("layer_norm", {}, SECOND, lambda: norm_tangent(lambda x: F.layer_norm(x, [5]))),
+    "batch-norm-tangent": ("batch_norm_1d", {}, SECOND, lambda: norm_tangent(lambda x: batch_norm(x, None))),
+    "instance-norm-tangent": ("instance_norm", {}, SECOND, lambda: norm_tangent(F.instance_norm)),
+    "group-norm-tangent": ("group_norm", {}, SECOND, lambda: norm_tangent(lambda x: F.group_norm(x, 1))),
+    "weight-norm-second": ("weight_norm", {}, SECOND, weight_norm_second),
+    "frequency-second": ("embedding", {"scale_grad_by_freq": True}, SECOND, frequency_second),
+    "product-tangent": ("scatter_reduce", {"reduce": "prod"}, FORWARD, product_tangent),
+    "label-tangent": ("nll_loss", {"dtype": "bfloat16"}, FORWARD, label_tangent),
+}
+KINDS = SCANNED | FURTHER | HIGHER_ORDER
 
 
 def case_of(kind):

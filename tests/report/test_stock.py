@@ -115,6 +115,6 @@ def test_each_kind_is_measured_documented_and_about_params_that_exist():
         assert any(f"`{probe}`" in page for probe in kind.probes), kind.name
         params = {name for probe in kind.probes for name in installed().find(probe).model_fields}
         named = {*kind.size, *kind.when, *(name for conditions in kind.either for name in conditions)}
-        axes = {"cause", "status", "values", "requires_grad", "compile"}
+        axes = {"cause", "status", "values", "requires_grad", "compile", "second_order"}
         assert {name for name in named - params - axes if not name.endswith(".layout")} == set()
     assert all(cures.parse(name) for name in stock_cures("2.4.1") if "/" in name)

@@ -9,6 +9,7 @@ from typing import Any
 
 import torch
 from torch import Tensor
+from torch.nn.attention import SDPBackend, sdpa_kernel
 
 from gradlint.audit import forward_mode
 from gradlint.audit.capture.copies import Capture, NoRoom
@@ -55,6 +56,17 @@ def mark_views(result: Any, first_number: int) -> None:
     mark_recorded(_new_nodes(tensors_among(result), numbers), numbers=numbers)
 
 
+def _attention_backends() -> list[SDPBackend]:
+    flags = torch.backends.cuda
+    enabled = {
+        SDPBackend.MATH: flags.math_sdp_enabled(),
+        SDPBackend.FLASH_ATTENTION: flags.flash_sdp_enabled(),
+        SDPBackend.EFFICIENT_ATTENTION: flags.mem_efficient_sdp_enabled(),
+        SDPBackend.CUDNN_ATTENTION: flags.cudnn_sdp_enabled(),
+    }
+    return [backend for backend, is_on in enabled.items() if is_on]
+
+
 def _one_sample(tensor: Tensor) -> Tensor:
     """Returns a plain tensor with the values. Under `vmap`, those are of the first sample."""
     whole, batch_dims = unwrapped(tensor)
@@ -70,6 +82,7 @@ class DualCall:
 
     def __init__(self, context: AuditContext, describe: Describe, args: Any, kwargs: Any) -> None:
         self.context, self._first_number = context, next_sequence_number()
+        self._attention_backends = _attention_backends()
         has_tangent = {id(tensor) for tensor in tensors_among((args, kwargs)) if tangent_of(tensor) is not None}
         samples: dict[int, Tensor] = {}
 
@@ -118,9 +131,12 @@ class DualCall:
             site.give_up(self._obstacle)
         elif self._capture and is_wanted:
             site.turn += 1
-            arguments = (part, self.moving, self.call.trainable, self.context.settings)
-            run_check = partial(self._capture.as_it_ran, forward_mode.check, *arguments)
-            queue.add(Job(site, self.location, queue.step, run_check, use))
+            queue.add(Job(site, self.location, queue.step, partial(self._check, self._capture, part), use))
+
+    def _check(self, capture: Capture, part: Part) -> dict[str, Any]:
+        # Fused attention has no forward mode, so a program turns it off around its jvp.
+        with sdpa_kernel(self._attention_backends):
+            return capture.as_it_ran(forward_mode.check, part, self.moving, self.call.trainable, self.context.settings)
 
     def _follow(self, part: Part, tensors: list[Tensor]) -> None:
         """Claims the autograd nodes that the call made for these tensors, and checks `part` if a gradient meets one."""

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import warnings
 from collections.abc import Callable, Collection
 from contextlib import suppress
 from dataclasses import replace
@@ -114,7 +115,10 @@ def outputs_run(call: Call, mode: str) -> Run:
 def attempted(call: Call, mode: str) -> Run:
     """Runs a derived call. Its first-order call ran, so any error but a fault of torch is a refusal of `mode`."""
     try:
-        return call.run()
+        with warnings.catch_warnings():
+            # The first dual tensor makes torch script some of its own formulas.
+            warnings.filterwarnings("ignore", ".*torch.jit.script.* is deprecated")
+            return call.run()
     except Exception as error:
         if isinstance(error, Unsupported) or is_fault(error):
             raise

@@ -70,9 +70,8 @@ class _Subject:
         return found
 
 
-def _forwards(reference: Reference, point: Named) -> list[Forward]:
+def _forwards(reference: Reference, point: Named, base: BaseRun) -> list[Forward]:
     """Returns the plain float64 forward, and the one with torch's conventions. A tangent may be the slope of either."""
-    base = BaseRun()
 
     def plain(moved: Named) -> Named:
         return reference.forward(reference.mode(), wide_copies(reference.inputs | moved))
@@ -92,13 +91,16 @@ def _in_float64(subject: _Subject, forward: Reference, tangent: Reference) -> di
     unit, point = constants.roundoff(torch.float64), wide_copies({n: forward.inputs[n] for n in subject.directions})
     # Where reverse mode gives NaN too, that comes from the maths.
     nan_counts = bool(forward.grad_outputs) and all(g.isfinite().all() for g in forward.exact.gradients.values())
-    found = subject.agreements(_forwards(forward, point), point, tangent.exact.outputs, unit, nan_counts)
+    base = BaseRun()
+    found = subject.agreements(_forwards(forward, point, base), point, tangent.exact.outputs, unit, nan_counts)
+    if base.absorbs_row and any(each.convicts for each in found.values()):
+        raise Unsupported("a finite mask hides a whole row of scores, where differences see no slope")
     if any(each.convicts for each in found.values()) or all(each.examined > 0.99 for each in found.values()):
         return found
     point = {name: point[name] + _JITTER * along.to(point[name]) for name, along in subject.other(0).items()}
     try:
         tangents = tangent.forward(tangent.mode(), wide_copies(tangent.inputs | point))
-        nearby = subject.agreements(_forwards(forward, point), point, tangents, unit, nan_counts=False)
+        nearby = subject.agreements(_forwards(forward, point, BaseRun()), point, tangents, unit, nan_counts=False)
     except Exception:  # the point nearby is outside the function's domain
         return found
     return {name: max(found[name], nearby[name], key=lambda each: (each.convicts, each.examined)) for name in found}

@@ -28,6 +28,8 @@ class BaseRun:
     steps: dict[str, None] = field(default_factory=dict)
     # A finite mask hid a whole row of scores, and what it absorbed could not be followed to the softmax.
     has_masked_row: bool = False
+    # It hid a whole row, whether or not that could be followed.
+    absorbs_row: bool = False
 
 
 def _holds_finite_mask(value: Any) -> bool:
@@ -90,6 +92,7 @@ class WithConventions(Float64):
         top = scores.amax(dim, keepdim=True)
         if not _holds_finite_mask(top):
             return scores
+        self.base.absorbs_row = True
         if self._absorbed is None or not torch.equal(self._absorbed[0], scores):
             self.base.has_masked_row = True
             return scores

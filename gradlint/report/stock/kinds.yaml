@@ -149,6 +149,40 @@
   when: {status: [error], compile: ["on"], dtype: [float16, bfloat16]}
   message: expected scalar type Float
 
+- name: norm-tangent
+  op: norms
+  words: the derivative of a tangent
+  probes: [layer_norm, batch_norm, batch_norm_1d, instance_norm]
+  when: {second_order: ["on"]}
+  message: ^in forward-over-forward mode
+
+- name: weight-norm-second
+  op: weight_norm
+  words: a second derivative
+  probes: [weight_norm]
+  when: {second_order: ["on"], cause: [disagrees with its forward, over-accumulated, zeroed or dropped]}
+
+- name: frequency-second
+  op: embedding(_bag)
+  words: a second derivative with scale_grad_by_freq
+  probes: [embedding]
+  when: {second_order: ["on"], scale_grad_by_freq: [true]}
+
+- name: product-tangent
+  op: scatter_reduce
+  words: prod, in forward mode
+  probes: [scatter_reduce]
+  when: {reduce: [prod]}
+  message: the tangent of
+
+- name: label-tangent
+  op: cross_entropy
+  words: in forward mode
+  is_precision: true
+  probes: [nll_loss, cross_entropy]
+  when: {dtype: [float16, bfloat16], cause: [low-precision sum]}
+  message: the tangent of
+
 - name: embedding-sum
   op: embedding(_bag)
   words: repeated tokens among {size} or more

@@ -6,7 +6,7 @@ import pytest
 import torch
 
 from gradlint.probes import Input, Probe, Workload, registry, size
-from gradlint.scan.axes import ALL, EAGER
+from gradlint.scan.axes import ALL, EAGER, HIGHER_ORDER
 from gradlint.scan.cases import reference_key
 from gradlint.scan.plan import plan
 from gradlint.scan.run_case import examine
@@ -129,6 +129,14 @@ def test_a_param_that_the_user_set_stays_put():
 
 def test_the_deep_axes_add_compiled_and_largest_cases_for_one_seed():
     extra = [case for case in plan(Scaled, {}, axes=ALL, seeds=[0, 1]) if case.id not in {c.id for c in cases()}]
-    assert {case.seed for case in extra} == {0}
+    assert {case.seed for case in extra if not case.axes.keys() & HIGHER_ORDER} == {0}
     assert any(case.axes.get("then") == "sum" for case in extra)
     assert max(case.params["rows"] for case in extra) > 2**17
+
+
+@pytest.mark.parametrize("axis", HIGHER_ORDER)
+def test_a_higher_order_axis_adds_a_few_cases_and_none_to_the_eager_ones(axis):
+    extra = [case for case in plan(Scaled, {}, axes=[axis]) if case.axes]
+    assert 3 <= len(extra) <= 10 and all(case.axes[axis] == "on" for case in extra)
+    assert any(case.axes.get("values") == "zeros" for case in extra)
+    assert not any(axis in case.axes for case in cases())
