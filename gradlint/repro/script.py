@@ -167,7 +167,9 @@ class _Writer:
         workload = self.workload
         requires_grad = {name: declared.grad for name, declared in workload.inputs.items()}
         reference = f"{self.source(harness.in_float64)}(fn, values, {self.source(requires_grad)})"
-        fn = workload.fn if self.call.modes and self.result.route != "reference" else workload.reference or workload.fn
+        fn = (
+            workload.fn if self.call.modes and self.result.route == "differences" else workload.reference or workload.fn
+        )
         return function(
             "expected(values)",
             f"fn = {self._bound(fn, workload, differences=self.result.route == 'differences')}",
@@ -195,6 +197,7 @@ class _Writer:
             test, limit = harness.relative, 2 * comparison.resolution
         tensors = f"actual[{name!r}], exact[{name!r}]"
         if self.result.route == "differences":
+            limit = min(limit, 0.01)
             tensors = f"exact[{name!r}], exact[{f'differences for {name}'!r}]"
         limit_source = self.source(float(f"{limit:.2g}"))
         return f"wrong |= {self.source(harness.is_wrong)}({name!r}, {tensors}, {self.source(test)}, {limit_source})"

@@ -53,6 +53,19 @@ def test_a_script_follows_the_axes(axes, examined, exit_status):
     assert (result.status, exit_status(script_of(result, HERE))) == ("pass", 0)
 
 
+@pytest.mark.parametrize("axis", ["forward_mode", "second_order"])
+@pytest.mark.parametrize(
+    ("probe", "params"), [("softmax", {}), ("dropout", {}), ("layer_norm", {}), ("scatter_reduce", {"reduce": "prod"})]
+)
+def test_the_script_of_a_higher_derivative_ends_as_its_case_did(probe, params, axis, examined, exit_status, capsys):
+    """Released versions of torch fail some of these, and pass the others."""
+    result = examined(probe, {axis: "on"}, **params)
+    script = script_of(result, HERE)
+    assert imported(script) == {"torch"}
+    assert exit_status(script) == {"pass": 0, "fail": 1}[result.status]
+    assert "tangent of" in capsys.readouterr().out
+
+
 def only_in_half(change):
     return lambda grad: grad if grad.dtype == torch.float64 else change(grad)
 
