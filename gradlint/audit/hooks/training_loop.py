@@ -112,7 +112,11 @@ class TrainingLoopHooks:
 
     def _note_forward_mode(self) -> None:
         """A tangent may reach the loss and leave no autograd node, so nothing else shows one that went unwatched."""
-        if not self.context.in_own_code:
+        if self.context.in_own_code:
+            return
+        if self.call_hooks.mode.compiled_depth or not self.call_hooks.on_watched_thread:
+            self.queue.list_unchecked("forward mode", "it is in compiled code, or in another thread", has_backward=True)
+        else:
             is_seen = self.call_hooks.mode.sees_calls and not self.recorder.over_limit
             self.recorder.unseen_nodes.note_forward_mode(calling_code().source, is_seen)
 
