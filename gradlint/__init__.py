@@ -1,4 +1,7 @@
-"""Find out whether PyTorch computes gradients correctly on your device."""
+"""Find out whether PyTorch computes gradients correctly on your device.
+
+PYTEST_DONT_REWRITE keeps pytest from warning, in a program that imported this package first, that it came too late.
+"""
 
 from importlib import import_module
 from typing import TYPE_CHECKING, Any

@@ -9,7 +9,7 @@ import re
 import sys
 from collections.abc import Iterator
 from contextlib import AbstractContextManager, contextmanager, nullcontext
-from functools import cache
+from functools import cache, partial
 from importlib import import_module
 from typing import Any
 
@@ -385,6 +385,24 @@ def before_process_group_ends(callback: Any) -> AbstractContextManager[Any]:
         update(group)
 
     return patch.object(c10d, "_update_default_pg", hooked_update)
+
+
+def around_gradchecks(run: Any) -> AbstractContextManager[Any]:
+    """Inside this block, `gradcheck` and `gradgradcheck` call `run(check, arguments)`, where `check()` does their work.
+
+    `arguments` has those of `gradcheck` by name. Programs bind it at import, so a patch of its name would miss them.
+    """
+    from inspect import signature
+    from unittest.mock import patch
+
+    module = import_module("torch.autograd.gradcheck")
+    helper = module._gradcheck_helper
+
+    def hooked_helper(*args: Any, **kwargs: Any) -> Any:
+        __tracebackhide__ = True
+        return run(partial(helper, *args, **kwargs), signature(helper).bind(*args, **kwargs).arguments)
+
+    return patch.object(module, "_gradcheck_helper", hooked_helper)
 
 
 def default_store() -> Any:

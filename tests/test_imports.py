@@ -29,7 +29,7 @@ LAYERS = [
     {"scan"},
     {"repro"},
     {"audit"},
-    {"cli"},
+    {"cli", "pytest_plugin"},
     {"__init__", "__main__"},
 ]
 LEVEL = {part: level for level, parts in enumerate(LAYERS) for part in parts}
@@ -92,6 +92,8 @@ def test_private_torch_names_stay_behind_one_module():
     assert found == set()
 
 
-@pytest.mark.parametrize("part", ["cli", "scan.api", "probes.catalogue", "report.formats.html", "repro.script"])
+@pytest.mark.parametrize(
+    "part", ["cli", "scan.api", "probes.catalogue", "report.formats.html", "repro.script", "pytest_plugin.hooks"]
+)
 def test_the_parent_process_needs_no_torch(part):
     subprocess.run([sys.executable, "-c", f"import sys, gradlint.{part}; sys.exit('torch' in sys.modules)"], check=True)

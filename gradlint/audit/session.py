@@ -66,6 +66,11 @@ class Watcher:
         return self.queue.step - 1
 
     @property
+    def watched_passes(self) -> int:
+        """How many backward passes of the running step were recorded."""
+        return self._recorder.passes
+
+    @property
     def report(self) -> Report:
         if self._report is None:
             raise InputError("the report is ready once the `with gradlint.watch()` block has ended")

@@ -28,6 +28,8 @@ class Settings:
     # These are plain-torch formulas for custom Functions, and a Python file whose `REFERENCES` has more of them.
     references: Formulas = field(default_factory=dict)
     references_file: str | Path | None = None
+    # The program is a test: it is all one step, and only calls that a backward pass goes through are judged.
+    is_test: bool = False
     # This looks a formula up in both.
     formulas: References = field(init=False, repr=False, compare=False)
 

@@ -3,8 +3,8 @@
 from __future__ import annotations
 
 import warnings
-from collections.abc import Iterator
-from contextlib import ExitStack, contextmanager
+from collections.abc import Callable, Iterator
+from contextlib import AbstractContextManager, ExitStack, contextmanager, nullcontext
 from typing import Any
 
 import psutil
@@ -46,6 +46,17 @@ class ReplayGuard(TorchDispatchMode):
             if self.process.memory_info().rss > self.most:
                 raise OutOfRoom("its float64 run outgrows the memory limit")
         return result
+
+
+# While a test is audited, this holds the function that pauses its audit for a block.
+audit_pauses: list[Callable[[], AbstractContextManager[Any]]] = []
+
+
+@contextmanager
+def unaudited() -> Iterator[None]:
+    """Hides the backward passes of a check from the audit of the test that asked for it."""
+    with audit_pauses[-1]() if audit_pauses else nullcontext():
+        yield
 
 
 @contextmanager

@@ -13,6 +13,7 @@ from torch import Tensor
 from gradlint.call import variations
 from gradlint.call.binding import BoundFunction
 from gradlint.call.call import Call, Run
+from gradlint.call.isolation import unaudited
 from gradlint.call.replay import Named, graph_nodes, named_tensors
 from gradlint.call.tensors import device_of, drawn_grad_output
 from gradlint.device.generators import generators_preserved
@@ -154,6 +155,7 @@ class Subject:
     derivative: bool = True
 
 
+@unaudited()
 def verdict_on(subject: Subject, bound: BoundFunction, tensors: Named, grad_outputs: GradOutputs) -> Verdict:
     """Judges the subject on `tensors`, which are the inputs of `bound` or stand in for them."""
     device = device_of(tensors.values())

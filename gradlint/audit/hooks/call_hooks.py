@@ -6,6 +6,7 @@ import threading
 from collections.abc import Callable
 from contextlib import AbstractContextManager, ExitStack
 from functools import partial, wraps
+from types import FunctionType
 from typing import Any
 from unittest.mock import patch
 
@@ -23,6 +24,18 @@ from gradlint.torch_private import around_compiled_calls
 
 # In inference these modules use fused kernels, which give other bits, unless they find a function mode.
 _FAST_PATH_MODULES = ("MultiheadAttention", "TransformerEncoderLayer", "TransformerEncoder")
+
+
+def _scriptable(hook: Callable[..., Any], original: Any) -> Callable[..., Any]:
+    """Returns a function that calls `hook`, and that `torch.jit.script` compiles as it would `original`.
+
+    TorchScript takes the source from the wrapped function, but looks its names up in the globals of the wrapper.
+    """
+
+    def wrapper(*args: Any, **kwargs: Any) -> Any:
+        return hook(*args, **kwargs)
+
+    return wraps(original)(FunctionType(wrapper.__code__, original.__globals__, closure=wrapper.__closure__))
 
 
 class CallHooks:
@@ -91,7 +104,6 @@ class CallHooks:
         kind = getattr(nn, name)
         forward = kind.forward
 
-        @wraps(forward)
         def hooked_forward(module: nn.Module, *args: Any, **kwargs: Any) -> Any:
             if module.training or (torch.is_grad_enabled() and any(p.requires_grad for p in module.parameters())):
                 return forward(module, *args, **kwargs)
@@ -100,4 +112,4 @@ class CallHooks:
             with self.mode.suspended():
                 return forward(module, *args, **kwargs)
 
-        return patch.object(kind, "forward", hooked_forward)
+        return patch.object(kind, "forward", _scriptable(hooked_forward, forward))

@@ -40,7 +40,7 @@ def recording_graphs(current_mode: Callable[[], RecordingMode | None]) -> Abstra
 
         def run_graph(*arguments: Any) -> Any:
             mode = current_mode()
-            if mode is None:
+            if mode is None or mode.recorder.context.is_paused:
                 return compiled(*arguments)
             recording = mode.enabled and (mode.compiled_depth > 0 or mode.in_backward)
             if torch.is_grad_enabled() and any(getattr(value, "requires_grad", False) for value in arguments):

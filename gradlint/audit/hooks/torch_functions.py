@@ -25,6 +25,10 @@ from gradlint.torch_private import function_modes, is_default_device_mode, optim
 _BACKWARD = (Tensor.backward, torch.autograd.backward, torch.autograd.grad)
 
 
+def _makes_graph(args: Any, kwargs: Any) -> bool:
+    return torch.is_grad_enabled() and any(tensor.requires_grad for tensor in tensor_leaves(args, kwargs))
+
+
 class RecordingMode(TorchFunctionMode):
     """While it is not `enabled`, it only passes calls on."""
 
@@ -77,7 +81,7 @@ class RecordingMode(TorchFunctionMode):
             return fn(*args, **kwargs)
         if self.enabled and fn in _BACKWARD:
             return self._backward(fn, args, kwargs)
-        if not self.enabled:
+        if not self.enabled or self._precedes_gradients(args, kwargs):
             return fn(*args, **kwargs)
         if self.step_trace and self._is_part_of_step(args, kwargs):
             return self.step_trace.call(fn, args, kwargs, partial(self._record_in_step, fn, args, kwargs))
@@ -89,11 +93,18 @@ class RecordingMode(TorchFunctionMode):
             return result
         return self._record(fn, args, kwargs)
 
+    def _precedes_gradients(self, args: Any, kwargs: Any) -> bool:
+        """Most tests take no gradient, so in a test all calls are passed on until the first that could get one."""
+        context = self.recorder.context
+        if context.training_began or not context.settings.is_test:
+            return False
+        return not _makes_graph(args, kwargs)
+
     def _is_part_of_step(self, args: Any, kwargs: Any) -> bool:
         """A step that raised leaves its trace behind, and some steps make forward and backward passes of their own."""
         if self.in_backward or not optimizer_step_depth():
             return False
-        return not (torch.is_grad_enabled() and any(tensor.requires_grad for tensor in tensor_leaves(args, kwargs)))
+        return not _makes_graph(args, kwargs)
 
     def _record_in_step(self, fn: Any, args: Any, kwargs: Any) -> Any:
         if self.recorder.over_limit:
@@ -120,6 +131,10 @@ class RecordingMode(TorchFunctionMode):
             recorder.context.guarded(recorder.after_backward)(whole_backward)
             if recorder.over_limit:  # The program accumulates many gradients, or has no optimizer.
                 self.enabled = False
+        except Exception:
+            # The program may carry on, and the terms that have arrived must not be added to those of its next pass.
+            recorder.context.guarded(recorder.after_backward)(False)
+            raise
         finally:
             self.in_backward = False
         return result

@@ -62,8 +62,9 @@ class TrainingLoopHooks:
         """Adds the hooks until `stack` closes. Each is hidden from the compiler, which would otherwise trace it."""
         stack.callback(self._drop_running_step)
         install_optional(stack, self.queue, "backward passes", self._backward_hook, hides_gradients=True)
-        install_optional(stack, self.queue, "optimizer steps", self._step_hooks)
-        install_optional(stack, self.queue, "GradScaler.update", self._scaler_hook)
+        if not self.context.settings.is_test:
+            install_optional(stack, self.queue, "optimizer steps", self._step_hooks)
+            install_optional(stack, self.queue, "GradScaler.update", self._scaler_hook)
         ending = partial(before_process_group_ends, self._before_process_group_ends)
         install_optional(stack, self.queue, "destroy_process_group", ending)
 
@@ -127,6 +128,8 @@ class TrainingLoopHooks:
     def _before_backward(self, roots: Any, accumulates: bool) -> BackwardPass | None:
         """Returns the pass, if the step rules measure it."""
         if not self._in_training_loop or is_transforming():
+            if self.context.settings.is_test:
+                self._list_unwatched_pass()
             return None
         tensors = _tensors(roots)
         self._note_device(tensors)
@@ -135,6 +138,13 @@ class TrainingLoopHooks:
             return None
         is_followed = self.call_hooks.mode.enabled and not self.recorder.over_limit
         return self.context.guarded(self.context.rules.before_backward)(tensors, is_followed)
+
+    def _list_unwatched_pass(self) -> None:
+        """A test whose only backward pass is out of sight must not be counted as one that made none."""
+        if self.context.in_own_code or current_node() is not None or self.call_hooks.mode.compiled_depth:
+            return
+        where = "inside torch.func or a JIT trace" if self.call_hooks.on_watched_thread else "in another thread"
+        self.queue.list_unchecked("a backward pass", f"it ran {where}", has_backward=True)
 
     def _read_roots(self, roots: list[Tensor], accumulates: bool) -> None:
         mode = self.call_hooks.mode

@@ -71,7 +71,7 @@ class NanMonitor:
         return self._overflows >= SUSPICIOUS_OVERFLOWS and not self.collapsed
 
     def before_backward(self, roots: list[Tensor]) -> None:
-        if not self.findings.failed and not self.collapsed:
+        if not (self.findings.failed or self.collapsed or self.findings.settings.is_test):
             losses = [root.detach() for root in map(local_shard, roots) if root.numel() == 1 and is_plain(root)]
             self._add_readings(losses, is_loss=True)
 

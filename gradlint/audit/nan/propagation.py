@@ -61,6 +61,8 @@ class CallPropagation:
         target = tensors[call.target] if call.target and not call.obstacle else None
         # On a lazy device each read compiles and runs all that came before, so only a step that `--at` names has them.
         self._is_followed = tracker.findings.queue.every_use or not backend_of(call.device).is_lazy
+        # A test may make a NaN on purpose. One that a kernel is to blame for fails that call's own check.
+        self._is_followed &= not tracker.findings.settings.is_test
         self._target_before = nonfinite_kind(target if self._is_followed else None)
         # The inputs are known from host copies if a check made some, or else from the tensors and their versions.
         self.input_copies: Named | None = None

@@ -11,6 +11,7 @@ import torch
 from gradlint.audit.capture.copies import MemoryLimit
 from gradlint.audit.coverage.call_site import internal_failure
 from gradlint.audit.coverage.queue import CheckQueue
+from gradlint.audit.coverage.sampling_queue import SamplingQueue
 from gradlint.audit.coverage.unseen_nodes import UnseenNodes
 from gradlint.audit.nan.findings import NanFindings
 from gradlint.audit.nan.propagation import NanTracker
@@ -26,7 +27,8 @@ _CAPTURED = "nothing can be read while it is captured, and its replays run no Py
 
 class AuditContext:
     def __init__(self, settings: Settings) -> None:
-        self.settings, self.queue, self.locator = settings, CheckQueue(), Locator()
+        self.settings, self.locator = settings, Locator()
+        self.queue = SamplingQueue() if settings.is_test else CheckQueue()
         self.copies = MemoryLimit(settings.half_memory)
         self.unseen_nodes = UnseenNodes(self.queue, settings.ignore)
         self.nan_findings = NanFindings(self.queue, settings)
@@ -40,6 +42,8 @@ class AuditContext:
         # This counts the autograd nodes that it has made since the run began.
         self.own_nodes = 0
         self._guard_depth = 0
+        # The backward passes that run now are not the program's own: they are those of `check` or `gradcheck`.
+        self.is_paused = False
         self.rules = StepRules(settings, self.guarded)
 
     def note_training(self) -> None:
@@ -58,7 +62,7 @@ class AuditContext:
 
     @property
     def in_own_code(self) -> bool:
-        return self._guard_depth > 0
+        return self._guard_depth > 0 or self.is_paused
 
     def guarded(self, work: Callable[..., T]) -> Callable[..., T | None]:
         """Wraps gradlint's own code, so that the program's modes do not see it and its failure is only a `skip`.

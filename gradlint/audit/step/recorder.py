@@ -6,6 +6,8 @@ from collections.abc import Callable
 from typing import Any, TypeVar
 from weakref import WeakSet
 
+import torch
+
 from gradlint.audit.capture.invocation import Invocation
 from gradlint.audit.coverage.call_site import IGNORED
 from gradlint.audit.coverage.unseen_nodes import grad_fns, mark_recorded
@@ -27,6 +29,10 @@ ACTIVATION_BYTES = 256 << 20
 # Recording stops for the rest of a step after so many calls before one backward pass, or after so many passes. The
 # first number keeps a recorded graph under `replay.MOST_NODES`.
 MOST_CALLS, MOST_PASSES = 15_000, 8
+# A test is recorded until so many passes in a row have brought no new distinct call, and for so many passes in all.
+IDLE_TEST_PASSES, MOST_TEST_PASSES = 32, 512
+# After every so many calls of a test, the copies that no backward pass can reach any more are dropped.
+_PRUNE_EVERY = 64
 
 
 def _mark_nodes(results: list[Any], input_nodes: set[Any], first_number: int, record: RecordedCall) -> list[Any]:
@@ -45,6 +51,7 @@ class Recorder:
         self._carried_over: WeakSet[RecordedCall] = WeakSet()
         self._calls = self.passes = 0
         self.new_shapes = NewShapes()
+        self._most_passes, self._known_sites = IDLE_TEST_PASSES if context.settings.is_test else MOST_PASSES, 0
 
     def begin_step(self, keep_activations: bool) -> None:
         """`keep_activations` is for a step on which a NaN is expected, so that explaining it is worth more memory."""
@@ -56,7 +63,7 @@ class Recorder:
 
     @property
     def over_limit(self) -> bool:
-        return self._calls > MOST_CALLS or self.passes >= MOST_PASSES
+        return self._calls > MOST_CALLS or self.passes >= self._most_passes
 
     def _new_record(self, describe: Callable[[], Invocation]) -> Running | None:
         call = describe()
@@ -65,6 +72,11 @@ class Recorder:
             self.new_shapes.note(shape)
         if not any(tensor.is_floating_point() or tensor.is_complex() for tensor in tensors.values()):
             return None
+        if self.context.settings.is_test:
+            if self._calls % _PRUNE_EVERY == 0:
+                self.with_copies = [r for r in self.with_copies if r.awaits_backward or r.has_gradients]
+            if not (call.trainable and (torch.is_grad_enabled() or call.kind == "function")):
+                return None
         self.context.note_device(call.device)
         if self.context.meets_graph_capture():
             return None
@@ -126,8 +138,13 @@ class Recorder:
 
     def after_backward(self, whole_backward: bool) -> None:
         self.passes += 1
+        if self.context.settings.is_test and len(self.queue.sites) > self._known_sites:
+            self._known_sites = len(self.queue.sites)
+            self._most_passes = min(self.passes + IDLE_TEST_PASSES, MOST_TEST_PASSES)
         if self.over_limit:
-            self.queue.advice = f"only {MOST_PASSES} backward passes of a step are watched, {MOST_CALLS:,} calls each"
+            whose = "test" if self.context.settings.is_test else "step"
+            limit = f"only {self._most_passes} backward passes of a {whose} are watched"
+            self.queue.advice = f"{limit}, {MOST_CALLS:,} calls each"
         else:
             self._calls = 0
         for record in [record for record in self._records if record.has_gradients]:
