@@ -184,6 +184,12 @@ def is_transforming() -> bool:
     return bool(torch._C._are_functorch_transforms_active() or torch._C._is_tracing())
 
 
+def is_batched(tensor: torch.Tensor | None) -> bool:
+    """Returns whether vmap has wrapped this tensor, as it does the gradients under `is_grads_batched`."""
+    functorch = torch._C._functorch
+    return tensor is not None and (functorch.is_legacy_batchedtensor(tensor) or functorch.is_batchedtensor(tensor))
+
+
 def next_sequence_number() -> int:
     """Returns the number that the next autograd node made on this thread will have."""
     return int(torch._C._autograd._get_sequence_nr())

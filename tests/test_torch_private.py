@@ -407,3 +407,22 @@ def test_the_store_can_be_read_until_the_process_group_ends():
     with torch_private.before_process_group_ends(lambda: read.append(torch_private.default_store().get("key"))):
         dist.destroy_process_group()
     assert read == [b"value"] and sum(hasattr(dist.ProcessGroup, name) for name in torch_private.GATHER_METHODS) >= 2
+
+
+def test_a_batch_of_gradients_is_told_from_a_plain_one():
+    x, seen = torch.ones(2, requires_grad=True), []
+    y = 2 * x
+    y.register_hook(lambda grad: seen.append(torch_private.is_batched(grad)))
+    torch.autograd.grad(y, x, torch.ones(2), retain_graph=True)
+    torch.autograd.grad(y, x, torch.eye(2), retain_graph=True, is_grads_batched=True)
+    torch.vmap(lambda row: torch.autograd.grad(y, x, row))(torch.eye(2))
+    assert seen == [False, True, True]
+
+
+def test_a_gradcheck_that_was_bound_earlier_is_wrapped():
+    gradcheck, seen = torch.autograd.gradcheck, []
+    x = torch.ones(2, dtype=torch.float64, requires_grad=True)
+    with torch_private.around_gradchecks(lambda check, arguments: seen.append(arguments) or check()):
+        assert gradcheck(torch.sin, x)
+    assert gradcheck(torch.cos, x)
+    assert [(given["func"], given["inputs"], given["check_backward_ad"]) for given in seen] == [(torch.sin, x, True)]

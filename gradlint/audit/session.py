@@ -66,9 +66,9 @@ class Watcher:
         return self.queue.step - 1
 
     @property
-    def watched_passes(self) -> int:
-        """How many backward passes of the running step were recorded."""
-        return self._recorder.passes
+    def passes_over_limit(self) -> int:
+        """How many backward passes came too late to be recorded, in a program that is all one step."""
+        return max(self.queue.backward_passes - self._recorder.passes, 0) if self._recorder.over_limit else 0
 
     @property
     def report(self) -> Report:

@@ -109,9 +109,9 @@ class Audit:
             watcher.end(seconds)
             queue = watcher.queue
             queue.sites = {key: site for key, site in queue.sites.items() if site.has_backward}
-            if queue.sites:
+            if queue.sites and queue.backward_passes:
                 self._reports.append(watcher.report_so_far())
-                self._unwatched_passes += max(queue.backward_passes - watcher.watched_passes, 0)
+                self._unwatched_passes += watcher.passes_over_limit
 
     def abandon(self) -> None:
         """Removes the hooks, and judges nothing."""

@@ -145,6 +145,7 @@ class TrainingLoopHooks:
             return
         where = "inside torch.func or a JIT trace" if self.call_hooks.on_watched_thread else "in another thread"
         self.queue.list_unchecked("a backward pass", f"it ran {where}", has_backward=True)
+        self.queue.backward_passes += 1
 
     def _read_roots(self, roots: list[Tensor], accumulates: bool) -> None:
         mode = self.call_hooks.mode

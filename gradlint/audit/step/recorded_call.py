@@ -25,7 +25,7 @@ from gradlint.audit.step.second_order_pass import SecondOrderPass
 from gradlint.call.replay import Named, tensors_in
 from gradlint.device.generators import GeneratorStates
 from gradlint.errors import Unsupported
-from gradlint.torch_private import current_node, tree_flatten
+from gradlint.torch_private import current_node, is_batched, tree_flatten
 
 
 def _plain(tensors: Named) -> Named:
@@ -162,6 +162,9 @@ class RecordedCall:
         return self._hooked and not self._terms and self._callback() is not None
 
     def _on_grad_outputs(self, grad_outputs: dict[str, Tensor | None]) -> None:
+        if self._hooked and any(map(is_batched, grad_outputs.values())):
+            self._hooked, self.capture, self.site.has_backward = False, None, True
+            self.site.give_up("its backward pass ran under vmap, on a batch of gradients")
         for name, grad_output in grad_outputs.items():
             if self._hooked and grad_output is not None:
                 self.site.has_backward, self._grad_outputs[name] = True, plain(grad_output)
