@@ -309,6 +309,13 @@ def test_sound_compiled_once():
     assert backend.call_count == 1
 
 
+def test_sound_compiled_layer_of_torch():
+    graphs, layer = [], nn.TransformerEncoderLayer(4, 2, 8, dropout=0.0)
+    compiled = torch.compile(layer, backend=lambda graph, inputs: graphs.append(graph) or graph.forward)
+    compiled(leaf(3, 2, 4)).backward(leaf(3, 2, 4).detach())
+    assert len(graphs) == 1
+
+
 def scripted(x):
     return x.sin() * 2
 

@@ -26,16 +26,19 @@ from gradlint.torch_private import around_compiled_calls
 _FAST_PATH_MODULES = ("MultiheadAttention", "TransformerEncoderLayer", "TransformerEncoder")
 
 
-def _scriptable(hook: Callable[..., Any], original: Any) -> Callable[..., Any]:
-    """Returns a function that calls `hook`, and that `torch.jit.script` compiles as it would `original`.
+def _standing_in(hook: Callable[..., Any], original: Any) -> Callable[..., Any]:
+    """Returns a function that calls `hook`, and that both compilers take for `original`.
 
-    TorchScript takes the source from the wrapped function, but looks its names up in the globals of the wrapper.
+    TorchScript reads the wrapped function's source, but looks its names up in the wrapper's globals. `torch.compile`
+    goes by the file of a module's `forward`, and compiles nothing of one of torch's own that seems to be the user's.
     """
 
     def wrapper(*args: Any, **kwargs: Any) -> Any:
         return hook(*args, **kwargs)
 
-    return wraps(original)(FunctionType(wrapper.__code__, original.__globals__, closure=wrapper.__closure__))
+    place = original.__code__
+    code = wrapper.__code__.replace(co_filename=place.co_filename, co_firstlineno=place.co_firstlineno)
+    return wraps(original)(FunctionType(code, original.__globals__, closure=wrapper.__closure__))
 
 
 class CallHooks:
@@ -112,4 +115,4 @@ class CallHooks:
             with self.mode.suspended():
                 return forward(module, *args, **kwargs)
 
-        return patch.object(kind, "forward", _scriptable(hooked_forward, forward))
+        return patch.object(kind, "forward", _standing_in(hooked_forward, forward))
