@@ -36,7 +36,7 @@ class Audit:
         self._watcher: Watcher | None = None
         self._installed = ExitStack()
         self._reports: list[Report] = []
-        self._unwatched_passes = 0
+        self._unwatched_passes = self._repeats = 0
         self._checks_itself = self._has_failed_gradcheck = self._is_over = False
 
     def start(self) -> None:
@@ -112,6 +112,7 @@ class Audit:
             if queue.sites and queue.backward_passes:
                 self._reports.append(watcher.report_so_far())
                 self._unwatched_passes += watcher.passes_over_limit
+                self._repeats += sum(site.unjudged_uses for site in queue.sites.values())
 
     def abandon(self) -> None:
         """Removes the hooks, and judges nothing."""
@@ -129,6 +130,7 @@ class Audit:
             environment=self._reports[0].environment if self._reports else None,
             coverage=merged_coverage([report.coverage for report in self._reports if report.coverage]),
             unwatched_passes=self._unwatched_passes,
+            repeats=self._repeats,
             checks_itself=self._checks_itself,
             expects_failure=self._has_failed_gradcheck,
         )

@@ -14,6 +14,8 @@ class Outcome(Record):
     coverage: Coverage | None = None
     # This many backward passes came after the limit, and were only searched for new code.
     unwatched_passes: int = 0
+    # This many more uses of a call that was judged were not judged on their own values.
+    repeats: int = 0
     # It called `check` or `watch`, whose verdicts are the test's own business.
     checks_itself: bool = False
     # A marker turned its audit off.
@@ -27,7 +29,7 @@ class Outcome(Record):
 
     @property
     def has_gap(self) -> bool:
-        return bool(self.coverage and self.coverage.unjudged)
+        return bool(self.unwatched_passes or (self.coverage and self.coverage.unjudged))
 
     def failures(self, fail_on: str) -> list[Result]:
         """Returns the results that fail a test under this value of `--gradlint-fail-on`."""

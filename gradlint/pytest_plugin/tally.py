@@ -33,7 +33,7 @@ def _kind(outcome: Outcome) -> str:
 class Tally:
     def __init__(self) -> None:
         self._tests = Counter[str]()
-        self._unwatched_passes = 0
+        self._unwatched_passes = self._repeats = 0
         self._environment: Environment | None = None
         self._coverage: Coverage | None = None
         # Many tests make the same call. The report keeps the first result for each way in which it ended.
@@ -44,6 +44,7 @@ class Tally:
     def add(self, test: str, outcome: Outcome, has_failed: bool) -> None:
         self._tests[_kind(outcome)] += 1
         self._unwatched_passes += outcome.unwatched_passes
+        self._repeats += outcome.repeats
         if outcome.environment and (self._environment is None or self._environment.device == "cpu"):
             self._environment = outcome.environment
         self._coverage = merged_coverage([part for part in (self._coverage, outcome.coverage) if part])
@@ -73,11 +74,10 @@ class Tally:
         lines = paragraph(f"{text}.", style="bold")
         for kind in (_IN_PART, _UNJUDGED, _LEFT_OUT, _OWN_CHECK, _NO_BACKWARD):
             lines += paragraph(f"{count(self._tests[kind], 'test')} {kind}.", " ") if self._tests[kind] else []
-        if self._unwatched_passes:
-            text = (
-                f"Backward passes that came after their test's limit, and were not judged: {self._unwatched_passes:,}."
-            )
-            lines += paragraph(text, " ")
+        if passes := self._unwatched_passes:
+            lines += paragraph(f"Not judged: {passes:,} of the backward passes, which came after a test's limit.", " ")
+        if self._repeats:
+            lines += paragraph(f"Not judged on their own values: {count(self._repeats, 'repeat')} of those calls.", " ")
         return lines
 
     def lines(self) -> list[Line]:

@@ -95,7 +95,7 @@ def test_a_test_that_fails_anyway_keeps_its_failure_and_gains_the_finding(plain,
 
 
 @pytest.mark.parametrize("name", named("sound"))
-def test_a_sound_test_is_judged_whole(audited, name):
+def test_a_sound_test_has_every_distinct_call_judged(audited, name):
     audit = audited.tests[name]["audit"]
     assert audit["coverage"]["backward_checked"] and not audit["coverage"].get("unjudged")
     assert {result["status"] for result in audit["results"]} <= {"pass", "skip"}
@@ -112,12 +112,13 @@ def test_the_summary_counts_what_was_judged_and_what_was_not(audited):
     judged = len(named("wrong", "sound", "tolerated", "fails", "xfail", "xpass", "skips")) + 1
     for phrase in (
         f"Judged the backward passes of {judged} of {len(NAMES) - 1} tests",
-        "1 test judged in part",
+        "3 tests judged in part",
         "4 tests made a backward pass of which nothing was judged",
         "1 test left out by a marker",
         "4 tests only called gradlint's check or watch",
         "3 tests made no backward pass",
-        "came after their test's limit",
+        "came after a test's limit",
+        "repeats of those calls",
         "These findings did not fail their tests: fail Cube",
         "warn Round in float32: straight-through",
     ):
@@ -156,6 +157,12 @@ def test_a_bad_marker_is_an_error_of_its_test(tmp_path):
     run = run_pytest(tmp_path, "--gradlint", source="\n".join(["import pytest", *tests]))
     for number, cause in enumerate(causes.values()):
         assert cause in run.tests[f"test_{number}"]["text"]
+
+
+def test_the_examples_in_the_manual_pass(tmp_path):
+    examples = re.findall("```python\n(.*?)```", (ROOT / "docs/ci.md").read_text(encoding="utf-8"), re.DOTALL)
+    run = run_pytest(tmp_path, "--gradlint", source="\n".join(examples))
+    assert (run.status, len(run.tests)) == (0, 3), run.tests
 
 
 def test_xdist_workers_share_one_report(tmp_path):
