@@ -66,6 +66,11 @@ class Watcher:
         return self.queue.step - 1
 
     @property
+    def passes_over_limit(self) -> int:
+        """How many backward passes came too late to be recorded, in a program that is all one step."""
+        return max(self.queue.backward_passes - self._recorder.passes, 0) if self._recorder.over_limit else 0
+
+    @property
     def report(self) -> Report:
         if self._report is None:
             raise InputError("the report is ready once the `with gradlint.watch()` block has ended")

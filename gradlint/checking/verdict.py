@@ -14,6 +14,7 @@ from torch import Tensor
 from gradlint.call import variations
 from gradlint.call.binding import BoundFunction
 from gradlint.call.call import Call, Run
+from gradlint.call.isolation import unaudited
 from gradlint.call.precision import Precision
 from gradlint.call.replay import Named, graph_nodes, named_tensors
 from gradlint.call.tensors import device_of, drawn_grad_output
@@ -232,7 +233,7 @@ def call_on(subject: Subject, bound: BoundFunction, tensors: Named, grad_outputs
     device = device_of(tensors.values())
     real = _GraphReader(partial(bound.call, subject.fn))
     formula = None if subject.reference is None else _GraphReader(partial(bound.call, subject.reference))
-    with generators_preserved(device) as generators:
+    with unaudited(), generators_preserved(device) as generators:
         call = Call(real, tensors, grad_outputs, device, may_be_compiled=True, generators=generators)
         call = replace(call, formula=formula, derivative=subject.derivative, reference_on_device=True)
         yield replace(call, watches_writes=True, buffers=bound.buffers, precision=subject.precision)

@@ -6,6 +6,7 @@ import threading
 from collections.abc import Callable
 from contextlib import AbstractContextManager, ExitStack
 from functools import partial, wraps
+from types import FunctionType
 from typing import Any
 from unittest.mock import patch
 
@@ -23,6 +24,21 @@ from gradlint.torch_private import around_compiled_calls
 
 # In inference these modules use fused kernels, which give other bits, unless they find a function mode.
 _FAST_PATH_MODULES = ("MultiheadAttention", "TransformerEncoderLayer", "TransformerEncoder")
+
+
+def _standing_in(hook: Callable[..., Any], original: Any) -> Callable[..., Any]:
+    """Returns a function that calls `hook`, and that both compilers take for `original`.
+
+    TorchScript reads the wrapped function's source, but looks its names up in the wrapper's globals. `torch.compile`
+    goes by the file of a module's `forward`, and compiles nothing of one of torch's own that seems to be the user's.
+    """
+
+    def wrapper(*args: Any, **kwargs: Any) -> Any:
+        return hook(*args, **kwargs)
+
+    place = original.__code__
+    code = wrapper.__code__.replace(co_filename=place.co_filename, co_firstlineno=place.co_firstlineno)
+    return wraps(original)(FunctionType(code, original.__globals__, closure=wrapper.__closure__))
 
 
 class CallHooks:
@@ -91,7 +107,6 @@ class CallHooks:
         kind = getattr(nn, name)
         forward = kind.forward
 
-        @wraps(forward)
         def hooked_forward(module: nn.Module, *args: Any, **kwargs: Any) -> Any:
             if module.training or (torch.is_grad_enabled() and any(p.requires_grad for p in module.parameters())):
                 return forward(module, *args, **kwargs)
@@ -100,4 +115,4 @@ class CallHooks:
             with self.mode.suspended():
                 return forward(module, *args, **kwargs)
 
-        return patch.object(kind, "forward", hooked_forward)
+        return patch.object(kind, "forward", _standing_in(hooked_forward, forward))

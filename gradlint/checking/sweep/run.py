@@ -92,7 +92,7 @@ def swept(
     `outputs` names those that had a grad_output there, and `is_named` says that the user has listed the axes.
     """
     started, example = time.perf_counter(), Example(bound.inputs)
-    trials = Trials(subject, bound, example, outputs)
+    trials = Trials(subject, bound, example, outputs, wants_second_order=is_named)
     weights = [name for name, tensor in bound.originals.items() if isinstance(tensor, torch.nn.Parameter)]
     probe = probe_for(example, given.target, given.dtype, *small_sizes(example, trials.refuses), weights)
     cases = [case for case in cases_of(probe, example, axes) if case.id != given.id]

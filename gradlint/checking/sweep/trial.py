@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import re
 import time
-from dataclasses import replace
+from dataclasses import dataclass, replace
 
 import torch
 from torch import Tensor
@@ -22,12 +22,12 @@ from gradlint.checking.verdict import GradOutputs, Subject, call_on, judged
 from gradlint.device.refusals import is_device_fault
 from gradlint.errors import Unsupported, first_line
 from gradlint.oracle.higher_order import JUDGES
+from gradlint.oracle.higher_order.second_order import IF_NOT_MEANT
 from gradlint.oracle.judge import Verdict
 from gradlint.oracle.tracing import trace
 from gradlint.probes import Probe
 from gradlint.results import Case, Cause, Result
 from gradlint.scan.axes.rewrite import rewritten
-
 
 _NEARLY_ALL_OF_THE_RANGE = 0.9
 
@@ -54,9 +54,9 @@ class _DeclaredGradOutputs(GradOutputs):
         return lay_out(values, self._declared.layout, output.device)
 
 
-def _refusal(error: Exception) -> str:
-    """Numbers are left out, so that the refusals of many sizes are one reason."""
-    return f"it refuses these inputs ({re.sub(r'(?<![A-Za-z0-9])[0-9]+', 'N', first_line(error))})"
+def _without_numbers(reason: str) -> str:
+    """Makes one reason of the skips of many sizes."""
+    return re.sub(r"(?<![\w.])\d+(\.\d+)?(e[+-]\d+)?", "N", reason)
 
 
 def _leaves_its_range(call: Call, verdict: Verdict) -> bool:
@@ -69,11 +69,17 @@ def _leaves_its_range(call: Call, verdict: Verdict) -> bool:
     return any(output.abs().max() > torch.finfo(output.dtype).max ** _NEARLY_ALL_OF_THE_RANGE for output in outputs)
 
 
+@dataclass(frozen=True)
 class Trials:
     """Judges the user's function on inputs that are made from its example."""
 
-    def __init__(self, subject: Subject, bound: BoundFunction, example: Example, outputs: frozenset[str]) -> None:
-        self.subject, self.bound, self.example, self.outputs = subject, bound, example, outputs
+    subject: Subject
+    bound: BoundFunction
+    example: Example
+    # The outputs that had a grad_output in the example.
+    outputs: frozenset[str]
+    # The user has named that axis. Otherwise a backward that cannot be differentiated only lacks support for it.
+    wants_second_order: bool
 
     def _tensor(self, name: str, declared: Input | None, lengths: Lengths, dtype: str | None) -> Tensor:
         original, layout = self.example.tensors[name], declared.layout if declared else "dense"
@@ -134,10 +140,12 @@ class Trials:
         except Unsupported as reason:
             verdict = Verdict("skip", message=str(reason))
         except Exception as error:
-            is_fault = is_device_fault(error)
-            verdict = (
-                Verdict("error", Cause.CRASHED, first_line(error))
-                if is_fault
-                else Verdict("skip", message=_refusal(error))
-            )
+            if is_device_fault(error):
+                verdict = Verdict("error", Cause.CRASHED, first_line(error))
+            else:
+                verdict = Verdict("skip", message=f"it refuses these inputs ({first_line(error)})")
+        if verdict.status == "warn" and verdict.message.endswith(IF_NOT_MEANT) and not self.wants_second_order:
+            verdict = Verdict("skip", message=f"its second derivative is silently lost. {IF_NOT_MEANT}")
+        if verdict.status == "skip":
+            verdict = replace(verdict, message=_without_numbers(verdict.message))
         return Result(**dict(case), **verdict.fields(), seconds=time.perf_counter() - started)

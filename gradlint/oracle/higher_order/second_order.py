@@ -98,12 +98,14 @@ def _forward_over_forward(call: Call, observed: Run) -> Verdict:
     return judge_tangents(first, outputs_run(first, "forward mode"), trained(call), FORWARD_OVER_FORWARD, again)
 
 
+IF_NOT_MEANT = "If it is not meant for second derivatives, mark it with torch.autograd.function.once_differentiable"
+
+
 def _as_warning(verdict: Verdict, name: str) -> Verdict:
     """Most hand-written backward passes are not meant to be differentiated. Their fault is that they do not say so."""
     gradients = (c.model_copy(update={"status": "warn"}) if c.status == "fail" else c for c in verdict.gradients)
     message = (
-        f"{verdict.message}: autograd cannot follow all of the backward of {name}, and raises no error. "
-        "If it is not meant for second derivatives, mark it with torch.autograd.function.once_differentiable"
+        f"{verdict.message}: autograd cannot follow all of the backward of {name}, and raises no error. {IF_NOT_MEANT}"
     )
     return replace(verdict, status="warn", message=message, gradients=tuple(gradients))
 
