@@ -97,12 +97,18 @@ def _group_key(finding: Result) -> tuple[str, str | None, bool, bool]:
     return subject(finding), fault, finding.status == "error", finding.stock is None
 
 
+def _group_order(group: Group) -> tuple[bool, int, int]:
+    """One fault of a swept function can have several causes at its extremes, so there the commonest comes first."""
+    cases = len(group.results) if group.results[0].kind is Kind.CHECK else 0
+    return group.is_known, STATUSES.index(group.status), -cases
+
+
 def groups(results: Sequence[Result]) -> list[Group]:
     """Groups the findings by probe and cause. New ones come first, then the worst, and ties keep the run's order."""
     judged = Counter(subject(result) for result in results if result.status != "skip")
     found = grouped((result for result in results if result.is_finding), _group_key)
     every = (Group(results, judged[key[0]]) for key, results in found.items())
-    return sorted(every, key=lambda group: (group.is_known, STATUSES.index(group.status)))
+    return sorted(every, key=_group_order)
 
 
 def skips(results: Iterable[Result]) -> dict[str, list[Result]]:

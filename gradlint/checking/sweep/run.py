@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import time
 from collections.abc import Callable, Sequence
+from contextlib import suppress
 from functools import partial
 from math import inf
 
@@ -15,11 +16,13 @@ from gradlint.checking.sweep.example import Example
 from gradlint.checking.sweep.remainders import remainder
 from gradlint.checking.sweep.trial import Trials
 from gradlint.checking.verdict import Subject
+from gradlint.errors import InputError
 from gradlint.probes import Probe
 from gradlint.report import summary
 from gradlint.report.progress import progress
 from gradlint.results import Case, Cause, Onset, Result
 from gradlint.scan.axes.sizes import LONG
+from gradlint.scan.cases import configured, make_case
 from gradlint.scan.shrink import shrink
 
 # Unless the axes were named, a sweep skips the cases that are left after this long, and any that is likely to take
@@ -66,10 +69,18 @@ def _with_onsets(results: list[Result], probe: type[Probe], trials: Trials, seco
         every_size=True,
         probe=probe,
     )
-    passes, onsets = [result for result in results if result.status == "pass"], {}
+
+    def at_length(case: Case, name: str, length: int) -> Result:
+        resized = configured(probe, {**case.params, name: length, "dtype": case.dtype})
+        return trials.result(probe, make_case(resized, case.axes))
+
+    onsets = {}
     for group, search in zip(groups, searches, strict=True):
-        trigger, is_complete = remainder(group.results, passes), search.onset().complete
-        onsets[id(group.simplest)] = Onset(case=search.clear.case, trigger=trigger, complete=is_complete)
+        trigger = ""
+        # A size may have a least length, below which the function refuses it.
+        with suppress(InputError):
+            trigger = remainder(group.results, partial(at_length, search.clear))
+        onsets[id(group.simplest)] = Onset(case=search.clear.case, trigger=trigger, complete=search.onset().complete)
     return [r.model_copy(update={"onset": onsets[id(r)]}) if id(r) in onsets else r for r in results]
 
 
