@@ -48,7 +48,7 @@ def _transposed_if_one_pixel_wide(kernel: Kernel, given: Given) -> Any:
 
 
 def _with_no_empty_row(kernel: Kernel, given: Given) -> Any:
-    """A query that may attend to nothing gives NaN in some kernels. Here it attends to all, and its result is zeroed."""
+    """A query that may attend to nothing is NaN in some kernels. Here it attends to all, and its result is zeroed."""
     if (mask := given.get("attn_mask")) is None:
         return kernel(given)
     is_bool = mask.dtype == torch.bool
