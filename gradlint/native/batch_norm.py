@@ -4,11 +4,14 @@ Statistics and sums are in float32, or in float64 for float64 input.
 """
 
 import math
+from typing import Any
 
 import torch
 from torch import Tensor
 
+from gradlint.native import placement
 from gradlint.native.formats import accumulator
+from gradlint.native.formulas import batch_norm as formulas
 from gradlint.native.launch import combine, dense, launch, output, partial_sums, require_shape
 from gradlint.native.placement import kernel
 
@@ -17,10 +20,12 @@ from gradlint.native.placement import kernel
 _PIECE, _ROWS = 8192, 32
 
 
-@kernel()
+@kernel
 def batch_norm_stats(input: Tensor, eps: float) -> tuple[Tensor, Tensor]:
     """Returns this rank's mean and invstd."""
     input = laid_out(input)
+    if not placement.is_compiled(input):
+        return formulas.statistics(_in_three_axes(input, input), eps)
     outer, channels, inner = _axes(input)
     # The sums are centred on the mean of an eighth of the values, so that the variance does not cancel. That is within
     # √7 standard deviations of the true mean, which is near enough.
@@ -32,7 +37,7 @@ def batch_norm_stats(input: Tensor, eps: float) -> tuple[Tensor, Tensor]:
     return mean, invstd
 
 
-@kernel(3, 4)
+@kernel
 def batch_norm_gather_stats_with_counts(
     input: Tensor,
     mean: Tensor,
@@ -48,29 +53,34 @@ def batch_norm_gather_stats_with_counts(
         raise RuntimeError("Expected mean and invstd of shape [ranks, channels], and one count per rank")
     ranks, channels = mean.shape
     wide = accumulator(input.dtype)
-    merged_mean, merged_invstd = input.new_empty(channels, dtype=wide), input.new_empty(channels, dtype=wide)
     running = _per_channel(input, channels, running_mean=running_mean, running_var=running_var)
     inputs = (dense(mean, wide), dense(invstd, wide), dense(counts, wide))
-    scalars = (ranks, channels, float(momentum), float(eps))
-    launch("BatchNormMerge", input, channels, *inputs, merged_mean, merged_invstd, *running, *scalars)
+    if placement.is_compiled(input):
+        merged = input.new_empty(channels, dtype=wide), input.new_empty(channels, dtype=wide)
+        scalars = (ranks, channels, float(momentum), float(eps))
+        launch("BatchNormMerge", input, channels, *inputs, *merged, *running, *scalars)
+    else:
+        merged = formulas.merge(*inputs, running[0], running[1], momentum, eps)
     for buffer, updated in zip((running_mean, running_var), running, strict=True):
         if buffer is not None and updated is not None and updated is not buffer:
             buffer.copy_(updated)
-    return merged_mean, merged_invstd
+    return merged
 
 
-@kernel()
+@kernel
 def batch_norm_elemt(
     input: Tensor, weight: Tensor | None, bias: Tensor | None, mean: Tensor, invstd: Tensor, eps: float
 ) -> Tensor:
     input = laid_out(input)
     vectors = _per_channel(input, input.shape[1], mean=mean, invstd=invstd, weight=weight, bias=bias)
+    if not placement.is_compiled(input):
+        return _shaped_as(input, formulas.normalize(_in_three_axes(input, input), *vectors))
     normalized = output(torch.empty_like(input))
     launch("BatchNormForward", input, input.numel(), *_pieces(input, _axes(input), False), input, *vectors, normalized)
     return normalized
 
 
-@kernel()
+@kernel
 def batch_norm_backward_reduce(
     grad_out: Tensor,
     input: Tensor,
@@ -84,7 +94,12 @@ def batch_norm_backward_reduce(
     """Returns this rank's Σdy and Σdy·(x − mean), and its own dweight and dbias."""
     input = laid_out(input)
     centres, _ = _per_channel(input, input.shape[1], mean=mean, invstd=invstd)
-    sum_dy, sum_dy_xmu = _sums(input, _axes(input), _laid_out_as(input, grad_out), centres)
+    grad = _laid_out_as(input, grad_out)
+    if placement.is_compiled(input):
+        sum_dy, sum_dy_xmu = _sums(input, _axes(input), grad, centres)
+    else:
+        maps = _in_three_axes(input, grad), _in_three_axes(input, input)
+        sum_dy, sum_dy_xmu = formulas.gradient_sums(*maps, centres)
     dtype = sum_dy.dtype if weight is None else weight.dtype
     return (
         sum_dy if input_g else None,
@@ -94,7 +109,7 @@ def batch_norm_backward_reduce(
     )
 
 
-@kernel()
+@kernel
 def batch_norm_backward_elemt(
     grad_out: Tensor,
     input: Tensor,
@@ -110,8 +125,12 @@ def batch_norm_backward_elemt(
     vectors = _per_channel(
         input, input.shape[1], mean=mean, invstd=invstd, weight=weight, sum_dy=sum_dy, sum_dy_xmu=sum_dy_xmu
     )
+    grad, total = _laid_out_as(input, grad_out), count.sum(dtype=torch.int64)
+    if not placement.is_compiled(input):
+        maps = _in_three_axes(input, grad), _in_three_axes(input, input)
+        return _shaped_as(input, formulas.input_gradient(*maps, total, *vectors))
     grad_input = output(torch.empty_like(input))
-    inputs = (_laid_out_as(input, grad_out), input, *vectors, count.sum(dtype=torch.int64))
+    inputs = (grad, input, *vectors, total)
     launch("BatchNormBackward", input, 2 * input.numel(), *_pieces(input, _axes(input), False), *inputs, grad_input)
     return grad_input
 
@@ -127,10 +146,24 @@ def _laid_out_as(input: Tensor, grad: Tensor) -> Tensor:
     require_shape("grad_out", grad, input.shape)
     if grad.dtype != input.dtype:
         raise RuntimeError(f"Expected grad_out of dtype {input.dtype}, but got {grad.dtype}")
-    return grad.contiguous() if input.is_contiguous() else grad.movedim(1, -1).contiguous()
+    if grad.stride() == input.stride():
+        return grad
+    return grad.contiguous() if input.is_contiguous() else grad.movedim(1, -1).contiguous().movedim(-1, 1)
 
 
-def _per_channel(like: Tensor, channels: int, **vectors: Tensor | None) -> list[Tensor | None]:
+def _in_three_axes(input: Tensor, tensor: Tensor) -> Tensor:
+    """Views a tensor that has the input's layout as [outer, channels, inner]."""
+    return (tensor if input.is_contiguous() else tensor.movedim(1, -1)).reshape(_axes(input))
+
+
+def _shaped_as(input: Tensor, result: Tensor) -> Tensor:
+    """Undoes `_in_three_axes` for a result, which gets the input's layout."""
+    if input.is_contiguous():
+        return result.contiguous().view(input.shape)
+    return result.contiguous().view(input.movedim(1, -1).shape).movedim(-1, 1)
+
+
+def _per_channel(like: Tensor, channels: int, **vectors: Tensor | None) -> list[Any]:
     wide, shape, ready = accumulator(like.dtype), (channels,), []
     for name, vector in vectors.items():
         require_shape(name, vector, shape)

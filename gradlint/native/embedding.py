@@ -3,9 +3,18 @@
 import torch
 from torch import Tensor
 
+from gradlint.native import placement
 from gradlint.native.formats import accumulator
-from gradlint.native.indices import checked, group_by_counting, group_by_sorting, out_of_range, widened
-from gradlint.native.launch import dense, launch, output, require_shape
+from gradlint.native.formulas import embedding as formulas
+from gradlint.native.indices import (
+    group_by_counting,
+    group_by_sorting,
+    in_range,
+    out_of_range,
+    require_in_range,
+    widened,
+)
+from gradlint.native.launch import dense, holds, launch, output, require_shape
 from gradlint.native.placement import kernel
 
 SUM, MEAN, MAX = range(3)
@@ -13,11 +22,14 @@ SUM, MEAN, MAX = range(3)
 _BLOCK = 64
 
 
-@kernel()
+@kernel
 def embedding(weight: Tensor, indices: Tensor) -> Tensor:
     rows, columns = _table_shape(weight)
     flat = widened(indices, "indices")
     positions = flat.numel()
+    if not placement.is_compiled(weight):
+        require_in_range(weight, IndexError, indices=(flat, rows))
+        return weight.index_select(0, flat.flatten()).view(*indices.shape, columns)
     gathered = output(weight.new_empty(*indices.shape, columns))
     fields = (weight.contiguous(), flat, gathered, positions, rows, columns)
     if not launch("EmbeddingForward", weight, positions * columns, *fields):
@@ -25,15 +37,16 @@ def embedding(weight: Tensor, indices: Tensor) -> Tensor:
     return gathered
 
 
-@kernel()
+@kernel
 def embedding_backward(grad: Tensor, indices: Tensor, rows: int, padding: int, by_frequency: bool) -> Tensor:
     if grad.dim() == 0 or grad.numel() != indices.numel() * grad.shape[-1]:
         raise RuntimeError(f"Expected a row of grad for each of {indices.numel()} indices, but got {list(grad.shape)}")
-    flat = checked(indices, rows, "indices", grad, IndexError)
+    flat = widened(indices, "indices")
+    require_in_range(grad, IndexError, indices=(flat, rows))
     return _sum_by_row(grad, flat.numel(), flat, rows, padding, by_frequency)
 
 
-@kernel()
+@kernel
 def embedding_bag(
     weight: Tensor,
     indices: Tensor,
@@ -63,22 +76,55 @@ def embedding_bag(
     if bags < 0:
         raise RuntimeError("include_last_offset: number of offsets should be at least 1")
     require_shape("per_sample_weights", factors, (positions,))
+    factors = dense(factors, accumulator(weight.dtype))
+    if not placement.is_compiled(weight):
+        return _bag_by_formula(weight, flat.flatten(), bounds, bags, mode, factors, padding, with_bag_of)
     pooled, sizes = output(weight.new_empty(bags, columns)), flat.new_empty(bags)
     bag_of = (flat.new_empty if bags else flat.new_zeros)(positions if with_bag_of else 0)
     winners = output(flat.new_empty(bags, columns if mode == MAX else 0, dtype=torch.int32))
-    inputs = (weight.contiguous(), flat, bounds, dense(factors, accumulator(weight.dtype)))
+    inputs = (weight.contiguous(), flat, bounds, factors)
     results = (pooled, bag_of if with_bag_of else None, sizes, winners)
     shape = (positions, bounds.numel(), bags, rows, columns, padding, mode)
     accepted = launch("BagForward", weight, (positions + bags) * columns, *inputs, *results, *shape)
     # With no bags the kernel reads no offsets, so they are checked here.
     if not accepted or (not bags and bounds.any()):
-        if bounds[0] != 0 or bounds[-1] > positions or (bounds[1:] < bounds[:-1]).any():
-            raise RuntimeError(f"offsets must start at 0, never decrease, and not pass the {positions} indices")
-        raise RuntimeError(out_of_range(flat, rows, "indices"))
+        raise _refusal(flat, bounds, rows)
     return pooled, bag_of, sizes, winners
 
 
-@kernel()
+def _bag_by_formula(
+    weight: Tensor,
+    indices: Tensor,
+    offsets: Tensor,
+    bags: int,
+    mode: int,
+    factors: Tensor | None,
+    padding: int,
+    with_bag_of: bool,
+) -> tuple[Tensor, Tensor, Tensor, Tensor]:
+    is_valid = torch.cat([_in_order(offsets, len(indices)), in_range(indices, len(weight))])
+    if not holds(is_valid, "embedding_bag: an index is out of range, or the offsets are out of order"):
+        raise _refusal(indices, offsets, len(weight))
+    bag_of, targets, sizes = formulas.bags_of(indices, offsets, bags, padding)
+    if mode == MAX:
+        pooled, winners = formulas.bag_maxima(weight, indices, targets, sizes)
+    else:
+        pooled = formulas.bag_sums(weight, indices, targets, bags, factors, sizes if mode == MEAN else None)
+        winners = indices.new_empty(bags, 0, dtype=torch.int32)
+    return pooled, bag_of if with_bag_of else indices.new_empty(0), sizes, winners
+
+
+def _in_order(offsets: Tensor, positions: int) -> Tensor:
+    return torch.cat([offsets[:1] == 0, offsets[:-1] <= offsets[1:], offsets[-1:] <= positions])
+
+
+def _refusal(indices: Tensor, offsets: Tensor, rows: int) -> RuntimeError:
+    if _in_order(offsets, indices.numel()).all():
+        return RuntimeError(out_of_range(indices, rows, "indices"))
+    return RuntimeError(f"offsets must start at 0, never decrease, and not pass the {indices.numel()} indices")
+
+
+@kernel
 def embedding_bag_backward(
     grad: Tensor,
     indices: Tensor,
@@ -94,14 +140,13 @@ def embedding_bag_backward(
     bags, columns = grad.shape
     if bags == 0:
         return grad.new_zeros((rows, columns))
-    flat = checked(indices, rows, "indices", grad)
-    require_shape("offset2bag", bag_of, (flat.numel(),))
+    flat, bag_of = _places(grad, indices, bag_of, rows)
     require_shape("per_sample_weights", factors, (flat.numel(),))
     used_sizes, used_winners = sizes[:bags] if mode == MEAN else None, winners if mode == MAX else None
     require_shape("bag_size", used_sizes, (bags,))
     require_shape("maximum_indices", used_winners, grad.shape)
     terms = (
-        checked(bag_of, bags + 1, "offset2bag", grad),
+        bag_of,
         dense(used_sizes, torch.int64),
         dense(used_winners, torch.int32),
         dense(factors, accumulator(grad.dtype)),
@@ -109,7 +154,7 @@ def embedding_bag_backward(
     return _sum_by_row(grad, bags, flat, rows, padding, by_frequency, terms)
 
 
-@kernel()
+@kernel
 def embedding_bag_factor_backward(
     grad: Tensor, weight: Tensor, indices: Tensor, bag_of: Tensor, padding: int
 ) -> Tensor:
@@ -117,12 +162,21 @@ def embedding_bag_factor_backward(
     rows, columns = _table_shape(weight)
     bags, positions = len(grad), indices.numel()
     require_shape("grad", grad, (bags, columns))
-    require_shape("offset2bag", bag_of, (positions,))
+    flat, bag_of = _places(grad, indices, bag_of, rows)
+    if not placement.is_compiled(grad):
+        return formulas.factor_gradient(grad, weight, flat.flatten(), bag_of, padding)
     result = grad.new_empty(positions, dtype=accumulator(grad.dtype))
-    places = checked(indices, rows, "indices", grad), checked(bag_of, bags + 1, "offset2bag", grad)
-    fields = (grad.contiguous(), dense(weight, grad.dtype), *places, result, positions, bags, columns, padding)
+    fields = (grad.contiguous(), dense(weight, grad.dtype), flat, bag_of, result, positions, bags, columns, padding)
     launch("BagFactorBackward", grad, positions * columns, *fields)
     return result
+
+
+def _places(grad: Tensor, indices: Tensor, bag_of: Tensor, rows: int) -> tuple[Tensor, Tensor]:
+    """Checks each position's row of the table and its bag, and returns both widened."""
+    require_shape("offset2bag", bag_of, (indices.numel(),))
+    flat, bag_of = widened(indices, "indices"), widened(bag_of, "offset2bag")
+    require_in_range(grad, RuntimeError, indices=(flat, rows), offset2bag=(bag_of, len(grad) + 1))
+    return flat, bag_of
 
 
 def _sum_by_row(
@@ -135,6 +189,9 @@ def _sum_by_row(
     bag_terms: tuple[Tensor | None, ...] = (None,) * 4,
 ) -> Tensor:
     positions, columns = indices.numel(), grad.shape[-1]
+    if not placement.is_compiled(grad):
+        matrix = grad.reshape(sources, columns)
+        return formulas.table_gradient(matrix, indices.flatten(), rows, padding, by_frequency, *bag_terms)
     grad_weight = output(grad.new_empty(rows, columns))
     order, starts = (group_by_counting if grad.is_cpu else group_by_sorting)(indices, rows, grad)
     partials = grad.new_empty(positions // _BLOCK, columns, dtype=accumulator(grad.dtype))

@@ -7,7 +7,9 @@ from itertools import accumulate
 import torch
 from torch import Tensor
 
+from gradlint.native import placement
 from gradlint.native.formats import accumulator
+from gradlint.native.formulas import grad_scaler as formulas
 from gradlint.native.launch import dense, launch, require_device
 from gradlint.native.placement import kernel
 
@@ -46,10 +48,15 @@ def _in_memory_order(grad: Tensor) -> Tensor:
     return grad.permute(sorted(range(grad.dim()), key=grad.stride, reverse=True))
 
 
-@kernel(0, 1)
+@kernel
 def unscale(grads: list[Tensor], found_inf: Tensor, inv_scale: Tensor) -> None:
     """Unscales contiguous tensors of one dtype and device, in one launch."""
-    like, addresses = grads[0], list(map(Tensor.data_ptr, grads))
+    like = grads[0]
+    factor = dense(inv_scale, accumulator(like.dtype))
+    if not placement.is_compiled(like):
+        formulas.unscale(grads, found_inf, factor)
+        return
+    addresses = list(map(Tensor.data_ptr, grads))
     # A tensor that is listed twice is unscaled twice, as in torch. Empty ones share the address 0.
     if len(set(addresses) - {0}) + addresses.count(0) < len(addresses):
         for grad in grads:
@@ -61,12 +68,11 @@ def unscale(grads: list[Tensor], found_inf: Tensor, inv_scale: Tensor) -> None:
         table = table.to(like.device, non_blocking=True)
     length = starts[-1]
     non_finite = like.new_empty(-(-length // _CHUNK), dtype=torch.bool)
-    factor = dense(inv_scale, accumulator(like.dtype))
     launch("Unscale", like, length, table, factor, non_finite, len(grads), length, _CHUNK)
     found_inf.masked_fill_(non_finite.any(), 1)
 
 
-@kernel(0, 1)
+@kernel
 def update_scale(
     scale: Tensor,
     growth_tracker: Tensor,
@@ -79,7 +85,11 @@ def update_scale(
     if growth_tracker.numel() != 1 or growth_tracker.dtype != torch.int32:
         raise RuntimeError("growth_tracker must be a 1-element int32 tensor")
     factors = (float(growth_factor), float(backoff_factor))
-    launch("UpdateScale", scale, 1, scale, growth_tracker, dense(found_inf, scale.dtype), *factors, growth_interval)
+    arguments = (scale, growth_tracker, dense(found_inf, scale.dtype), *factors, growth_interval)
+    if placement.is_compiled(scale):
+        launch("UpdateScale", scale, 1, *arguments)
+    else:
+        formulas.update_scale(*arguments)
 
 
 def _require_scalars(**scalars: Tensor) -> None:

@@ -3,7 +3,8 @@
 import torch
 from torch import Tensor
 
-from gradlint.native.launch import launch
+from gradlint.native import placement
+from gradlint.native.launch import holds, launch
 
 
 def widened(indices: Tensor, name: str) -> Tensor:
@@ -15,13 +16,21 @@ def widened(indices: Tensor, name: str) -> Tensor:
     return indices.long().contiguous()
 
 
-def checked(indices: Tensor, limit: int, name: str, like: Tensor, error: type[Exception] = RuntimeError) -> Tensor:
-    """Returns the indices as `widened` does, and raises `error` unless all are in [0, limit)."""
-    flat = widened(indices, name)
-    count = flat.numel()
-    if not launch("CheckRange", like, count, flat, count, limit):
-        raise error(out_of_range(flat, limit, name))
-    return flat
+def require_in_range(like: Tensor, error: type[Exception], **named: tuple[Tensor, int]) -> None:
+    """Takes pairs of widened indices and a limit, and raises `error` unless each index is in [0, limit)."""
+    if placement.is_compiled(like):
+        accepted = all(
+            launch("CheckRange", like, flat.numel(), flat, flat.numel(), limit) for flat, limit in named.values()
+        )
+    else:
+        accepted = holds(torch.cat([in_range(*pair) for pair in named.values()]), "index out of range in self")
+    if not accepted:
+        name, pair = next((name, pair) for name, pair in named.items() if not in_range(*pair).all())
+        raise error(out_of_range(*pair, name))
+
+
+def in_range(indices: Tensor, limit: int) -> Tensor:
+    return ((indices >= 0) & (indices < limit)).flatten()
 
 
 def out_of_range(indices: Tensor, limit: int, name: str) -> str:

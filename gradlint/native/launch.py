@@ -2,11 +2,12 @@
 
 import struct
 from collections.abc import Sequence
-from typing import Any
+from typing import Any, overload
 
 import torch
 from torch import Tensor
 
+from gradlint.device.backends import backend_of
 from gradlint.native import gpu, host
 from gradlint.native.formats import accumulator
 
@@ -50,6 +51,17 @@ def require_device(tensor: Tensor, device: torch.device) -> None:
         raise RuntimeError(f"Expected all tensors to be on the same device, but found {device} and {tensor.device}")
 
 
+def holds(condition: Tensor, message: str) -> bool:
+    """Returns whether a condition on a formula's indices is true everywhere, which the host waits for.
+
+    On CUDA and ROCm it does not wait: as in torch's kernels there, a false one is a device-side assert.
+    """
+    if backend_of(condition.device).name not in ("cuda", "rocm"):
+        return bool(condition.all())
+    torch.ops.aten._assert_async.msg(condition.all(), message)
+    return True
+
+
 def require_shape(name: str, tensor: Tensor | None, shape: Sequence[int]) -> None:
     if tensor is not None and tensor.shape != tuple(shape):
         raise RuntimeError(f"Expected {name} of shape {list(shape)}, but got {list(tensor.shape)}")
@@ -62,6 +74,10 @@ def output(tensor: Tensor) -> Tensor:
     return tensor
 
 
+@overload
+def dense(tensor: Tensor, dtype: torch.dtype) -> Tensor: ...
+@overload
+def dense(tensor: Tensor | None, dtype: torch.dtype) -> Tensor | None: ...
 def dense(tensor: Tensor | None, dtype: torch.dtype) -> Tensor | None:
     """Returns the tensor contiguous and in that dtype, copying it only if need be."""
     return tensor if tensor is None else (tensor if tensor.dtype == dtype else tensor.to(dtype=dtype)).contiguous()

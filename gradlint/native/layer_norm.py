@@ -6,7 +6,9 @@ from collections.abc import Sequence
 import torch
 from torch import Tensor
 
+from gradlint.native import placement
 from gradlint.native.formats import accumulator
+from gradlint.native.formulas import layer_norm as formulas
 from gradlint.native.launch import combine, dense, launch, output, partial_sums, require_shape
 from gradlint.native.placement import kernel
 
@@ -14,22 +16,26 @@ from gradlint.native.placement import kernel
 _BLOCK = 32
 
 
-@kernel()
+@kernel
 def layer_norm(
     input: Tensor, shape: Sequence[int], weight: Tensor | None, bias: Tensor | None, eps: float
 ) -> tuple[Tensor, Tensor, Tensor]:
     """Returns the output, and each row's mean and reciprocal standard deviation in float32 or better."""
     rows, columns = _matrix(input, shape, weight, bias)
-    wide = accumulator(input.dtype)
+    wide, per_row = accumulator(input.dtype), statistics_shape(input, shape)
+    input, parameters = input.contiguous(), (dense(weight, wide), dense(bias, wide))
+    if not placement.is_compiled(input):
+        normalized, mean, rstd = formulas.layer_norm(input.view(rows, columns), *parameters, eps)
+        return normalized.view(input.shape), mean.view(per_row), rstd.view(per_row)
     normalized = output(torch.empty_like(input, memory_format=torch.contiguous_format))
-    mean = input.new_empty(*statistics_shape(input, shape), dtype=wide)
+    mean = input.new_empty(*per_row, dtype=wide)
     rstd = torch.empty_like(mean)
-    inputs = (input.contiguous(), dense(weight, wide), dense(bias, wide))
-    launch("LayerNormForward", input, rows * columns, *inputs, normalized, mean, rstd, rows, columns, float(eps))
+    fields = (input, *parameters, normalized, mean, rstd, rows, columns, float(eps))
+    launch("LayerNormForward", input, rows * columns, *fields)
     return normalized, mean, rstd
 
 
-@kernel()
+@kernel
 def layer_norm_backward(
     grad: Tensor,
     input: Tensor,
@@ -45,18 +51,24 @@ def layer_norm_backward(
     if grad.dtype != input.dtype or mean.numel() != rows or rstd.numel() != rows:
         raise RuntimeError(f"Expected grad_out of dtype {input.dtype}, and a mean and an rstd for each of {rows} rows")
     wide = accumulator(input.dtype)
-    grad_input = output(torch.empty_like(input, memory_format=torch.contiguous_format)) if wanted[0] else None
-    partials = partial_sums(input, -(-rows // _BLOCK), columns) if wanted[1] or wanted[2] else None
-    inputs = (grad.contiguous(), input.contiguous(), dense(mean, wide), dense(rstd, wide), dense(weight, wide))
-    results = (grad_input, *(partials or (None, None)))
-    launch("LayerNormBackward", input, 2 * rows * columns, *inputs, *results, rows, columns, _BLOCK)
-    if partials is None:
-        return grad_input, None, None
+    grad, input = grad.contiguous(), input.contiguous()
+    vectors = (dense(mean, wide), dense(rstd, wide), dense(weight, wide))
+    if placement.is_compiled(input):
+        grad_input = output(torch.empty_like(input, memory_format=torch.contiguous_format)) if wanted[0] else None
+        partials = partial_sums(input, -(-rows // _BLOCK), columns) if wanted[1] or wanted[2] else None
+        fields = (grad, input, *vectors, grad_input, *(partials or (None, None)), rows, columns, _BLOCK)
+        launch("LayerNormBackward", input, 2 * rows * columns, *fields)
+        if partials is None:
+            return grad_input, None, None
+        dweight, dbias = combine(partials, input)
+    else:
+        dy, x = grad.view(rows, columns), input.view(rows, columns)
+        dx, (dweight, dbias) = formulas.layer_norm_backward(dy, x, *vectors, wanted)
+        grad_input = None if dx is None else dx.view(input.shape)
 
     def shaped_as(parameter: Tensor | None, sums: Tensor) -> Tensor | None:
         return dense(sums.view(shape) if len(shape) > 1 else sums, (input if parameter is None else parameter).dtype)
 
-    dweight, dbias = combine(partials, input)
     return grad_input, shaped_as(weight, dweight) if wanted[1] else None, shaped_as(bias, dbias) if wanted[2] else None
 
 

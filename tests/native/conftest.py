@@ -1,5 +1,5 @@
 """`build` runs a test on every build of the kernels: each instruction set, the one for compilers without vector
-types, the GPU's source under an emulated driver, and a real GPU."""
+types, the GPU's source under an emulated driver, and a real GPU. It also runs it on the formulas."""
 
 import ctypes
 import os
@@ -17,6 +17,7 @@ import torch
 
 from gradlint.native import batch_norm, embedding, gpu, host, nvrtc, placement
 from gradlint.native.formats import FORMATS, accumulator
+from gradlint.native.formulas import chunks
 
 LEVELS = ("baseline", "avx2", "avx512")
 Status = IntEnum(
@@ -118,6 +119,19 @@ def emulated(compiled, monkeypatch):
     return driver
 
 
+@pytest.fixture
+def by_formula(monkeypatch):
+    """Makes the kernels treat the CPU as a device without a build."""
+    monkeypatch.setattr(placement, "is_compiled", lambda like: False)
+
+
+@pytest.fixture(params=["compiled", "formulas"])
+def either_way(request):
+    """Runs a test on the host build and on the formulas."""
+    if request.param == "formulas":
+        request.getfixturevalue("by_formula")
+
+
 @dataclass
 class Build:
     device: str = "cpu"
@@ -147,7 +161,9 @@ class Build:
             self.close(actual, reference, scale)
 
 
-@pytest.fixture(params=[*LEVELS, "no vector types", "emulated GPU", pytest.param("GPU", marks=pytest.mark.gpu)])
+@pytest.fixture(
+    params=[*LEVELS, "no vector types", "emulated GPU", "formulas", pytest.param("GPU", marks=pytest.mark.gpu)]
+)
 def build(request, monkeypatch):
     torch.manual_seed(0)
     chosen = Build()
@@ -168,6 +184,9 @@ def build(request, monkeypatch):
     elif request.param == "emulated GPU":
         request.getfixturevalue("emulated")
         chosen = Build(dtypes=tuple(FORMATS)[1:])
+    elif request.param == "formulas":
+        request.getfixturevalue("by_formula")
+        monkeypatch.setattr(chunks, "ELEMENTS", 5000)
     elif torch.cuda.is_available() and torch.version.cuda:
         chosen = Build("cuda")
     else:

@@ -64,6 +64,7 @@ def test_statistics_survive_a_large_mean_and_an_unusual_first_sample(build):
         build.close(own, exact)
 
 
+@pytest.mark.usefixtures("either_way")
 def test_half_precision_running_statistics_are_updated():
     running = torch.zeros(2, 1).half()
     rows = torch.tensor([[2.0]]), torch.tensor([[1.0]])

@@ -78,6 +78,7 @@ def test_empty_and_all_padding_bags_give_zeros(build, mode, count, offsets, colu
     assert not table.grad.any()
 
 
+@pytest.mark.usefixtures("either_way")
 def test_derivatives_match_finite_differences():
     torch.manual_seed(0)
     table, factors = (torch.randn(shape, dtype=torch.float64, requires_grad=True) for shape in ((5, 3), (2, 4)))
@@ -105,6 +106,7 @@ def test_derivatives_match_finite_differences():
         ([0, 1], [], True, "at least 1"),
     ],
 )
+@pytest.mark.usefixtures("either_way")
 def test_bad_bags_are_refused(indices, offsets, last, message):
     with pytest.raises(RuntimeError, match=message):
         ops.embedding_bag(

@@ -1,4 +1,4 @@
-"""The GPU launcher, the first-use check, and the way back to the host build."""
+"""The GPU launcher, the first-use check, and the way back to the formulas."""
 
 import re
 
@@ -6,16 +6,11 @@ import pytest
 import torch
 
 from gradlint import native, ops
-from gradlint.native import batch_norm, embedding, first_use, gpu, grad_scaler, layer_norm, nvrtc, placement, roi_align
+from gradlint.native import first_use, gpu, grad_scaler, nvrtc, placement
 from gradlint.native.formats import FORMATS
 from gradlint.torch_private import tree_flatten
+from tests.native.kernels import KERNELS
 
-KERNELS = [
-    function.__wrapped__
-    for module in (batch_norm, embedding, grad_scaler, layer_norm, roi_align)
-    for function in vars(module).values()
-    if hasattr(function, "__wrapped__") and function.__module__ == module.__name__
-]
 CPU = torch.device("cpu")
 needs_gpu = pytest.mark.skipif(not (torch.cuda.is_available() and torch.version.cuda), reason="needs a CUDA device")
 
@@ -75,33 +70,32 @@ def nvidia(monkeypatch):
 def test_a_kernel_is_checked_once_for_each_dtype(nvidia, monkeypatch):
     checks = []
     monkeypatch.setattr(first_use, "check", lambda function, dtype, device: checks.append(dtype))
-    placed = placement.kernel()(lambda tensor: type(tensor))
+    placed = placement.kernel(lambda tensor: type(tensor))
     for dtype in (torch.float32, torch.float16, torch.float32):
         assert placed(torch.ones(1, dtype=dtype).as_subclass(Remote)) is Remote
     assert checks == [torch.float32, torch.float16]
     assert native.where("cuda:0") == "GPU build"
 
 
-def test_after_a_failed_check_host_copies_serve_and_the_report_says_why(nvidia, monkeypatch):
+def test_after_a_failed_check_the_formulas_serve_and_the_report_says_why(nvidia, monkeypatch):
     def check(*_):
         raise RuntimeError("it disagrees\nat length")
 
     monkeypatch.setattr(first_use, "check", check)
-    monkeypatch.setattr(torch.Tensor, "cpu", torch.clone)
     scale, tracker, found = (
         t.as_subclass(Remote) for t in (torch.tensor(8.0), torch.tensor(0).int(), torch.tensor(1.0))
     )
     with pytest.warns(UserWarning, match="it disagrees"):
         grad_scaler.update_scale(scale, tracker, found, 2.0, 0.5, 3)
     assert scale.item() == 4
-    assert native.where("cuda:0") == "host build; the GPU build failed: it disagrees"
+    assert native.where("cuda:0") == "torch ops; the GPU build failed: it disagrees"
     assert not native.on_device("cuda:0")
     assert native.on_device("cuda:1")
 
 
-def test_other_devices_use_the_host_build(monkeypatch):
+def test_other_devices_use_the_formulas(monkeypatch):
     monkeypatch.setattr(torch.version, "hip", "6.2")
-    assert {native.where(device) for device in ("cpu", "mps", "xpu", "cuda")} == {"host build"}
+    assert [native.where(device) for device in ("cpu", "mps", "xpu", "cuda")] == ["host build", *["torch ops"] * 3]
     assert [native.on_device(device) for device in ("cpu", "mps", "xpu", "cuda")] == [True, False, False, False]
 
 

@@ -33,6 +33,7 @@ def test_finds_a_non_finite_value_in_any_tensor(build, value, place):
         assert unscale(grads, 0.5) == 1
 
 
+@pytest.mark.usefixtures("either_way")
 def test_a_tensor_that_is_listed_twice_is_unscaled_twice():
     grad = torch.ones(1 << 18)
     unscale([grad, grad], 0.5)

@@ -40,6 +40,7 @@ def test_degenerate_shapes_give_a_zero_gradient(build, shape):
 
 
 @pytest.mark.parametrize("given", [(), (0,), (1,), (0, 1)])
+@pytest.mark.usefixtures("either_way")
 def test_first_and_second_derivatives_match_finite_differences(given):
     torch.manual_seed(0)
     input, *parameters = (torch.randn(s, dtype=torch.float64, requires_grad=True) for s in ((2, 2, 3), (2, 3), (2, 3)))

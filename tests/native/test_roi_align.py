@@ -36,6 +36,7 @@ def test_matches_the_formula_on_awkward_boxes(build):
 
 
 @pytest.mark.parametrize(("sampling_ratio", "aligned"), [(0, False), (0, True), (2, False), (2, True)])
+@pytest.mark.usefixtures("either_way")
 def test_matches_torchvision_with_oblong_bins_and_samples_on_the_edges(sampling_ratio, aligned):
     torchvision = pytest.importorskip("torchvision")
     torch.manual_seed(0)
@@ -50,6 +51,7 @@ def test_matches_torchvision_with_oblong_bins_and_samples_on_the_edges(sampling_
     torch.testing.assert_close(*(torch.autograd.grad(output, features, stock.detach()) for output in (own, stock)))
 
 
+@pytest.mark.usefixtures("either_way")
 def test_first_and_second_derivatives_match_finite_differences():
     torch.manual_seed(0)
     pool = partial(ops.roi_align, boxes=awkward_boxes(6, 2, 4, 5), output_size=(2, 3), spatial_scale=SPATIAL_SCALE)
@@ -66,6 +68,7 @@ def test_no_rois_give_a_zero_gradient(build):
     assert not features.grad.any()
 
 
+@pytest.mark.usefixtures("either_way")
 def test_a_box_far_larger_than_the_map_costs_no_more_than_the_map():
     side = 2.0**31
     pooled = ops.roi_align(torch.ones(1, 1, 4, 4).double(), torch.tensor([[0, 0, 0, side, side]]), 1)
@@ -105,6 +108,7 @@ def test_a_wild_box_gives_nan_or_zero_and_spares_the_others(build, box, sampling
         ([0, 0, 0, 1, 1], {"output_size": -1}, "height and width"),
     ],
 )
+@pytest.mark.usefixtures("either_way")
 def test_bad_input_is_refused(box, options, message):
     with pytest.raises(RuntimeError, match=message):
         ops.roi_align(torch.ones(2, 1, 4, 4), torch.tensor([[1.0, 0, 0, 2, 2], box]), **{"output_size": 2, **options})
