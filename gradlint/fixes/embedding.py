@@ -6,19 +6,30 @@ import torch
 from torch import Tensor
 from torch.nn import functional
 
-from gradlint.fixes.registry import define
+from gradlint.fixes.registry import define, register_autograd
 from gradlint.native import embedding as kernels
 from gradlint.native.formats import FORMATS, accumulator
 
 _MODES = {"sum": kernels.SUM, "mean": kernels.MEAN, "max": kernels.MAX}
 
 
-def _fake_bag(weight: Tensor, indices: Tensor, offsets: Tensor, *options: Any) -> tuple[Tensor, ...]:
+def _pool(weight: Tensor, *arguments: Any) -> tuple[Tensor | None, ...]:
+    """As in torch, a CPU leaves each index's bag for the backward to work out, so that inference never pays for it."""
+    return kernels.embedding_bag(weight, *arguments[:-1], not weight.is_cpu)
+
+
+def _fake_bag(weight: Tensor, indices: Tensor, offsets: Tensor, *options: Any) -> tuple[Tensor | None, ...]:
     mode, _, include_last_offset, *_ = options
     bags, columns = offsets.shape[0] - int(include_last_offset), weight.shape[1]
-    bag_of, sizes = (indices.new_empty(length, dtype=torch.int64) for length in (indices.numel(), bags))
-    winners = indices.new_empty((bags, columns if mode == kernels.MAX else 0), dtype=torch.int32)
-    return weight.new_empty((bags, columns)), bag_of, sizes, winners
+    bag_of = None if weight.device.type == "cpu" else indices.new_empty(indices.numel(), dtype=torch.int64)
+    winners = indices.new_empty((bags, columns), dtype=torch.int32) if mode == kernels.MAX else None
+    return weight.new_empty((bags, columns)), bag_of, indices.new_empty(bags, dtype=torch.int64), winners
+
+
+def _bags_of(indices: Tensor, offsets: Tensor, rows: int, include_last_offset: bool) -> Tensor | None:
+    """Pools a table of no columns, which leaves only each index's bag to work out."""
+    table = indices.new_empty(rows, 0, dtype=torch.float32)
+    return kernels.embedding_bag(table, indices, offsets, kernels.SUM, None, include_last_offset, -1, True)[1]
 
 
 _forward = define(
@@ -35,11 +46,16 @@ _backward = define(
 _bag = define(
     "embedding_bag(Tensor weight, Tensor indices, Tensor offsets, int mode, Tensor? per_sample_weights, "
     "bool include_last_offset, SymInt padding_idx, bool scale_grad_by_freq) -> (Tensor, Tensor, Tensor, Tensor)",
-    lambda *arguments: kernels.embedding_bag(*arguments[:-1]),
+    _pool,
     _fake_bag,
 )
+_offset2bag = define(
+    "offset2bag(Tensor indices, Tensor offsets, SymInt num_weights, bool include_last_offset) -> Tensor",
+    _bags_of,
+    lambda indices, *_: indices.new_empty(indices.numel(), dtype=torch.int64),
+)
 _bag_backward = define(
-    "embedding_bag_backward(Tensor grad, Tensor indices, Tensor offset2bag, Tensor bag_size, Tensor maximum_indices, "
+    "embedding_bag_backward(Tensor grad, Tensor indices, Tensor offset2bag, Tensor bag_size, Tensor? maximum_indices, "
     "SymInt num_weights, bool scale_grad_by_freq, int mode, Tensor? per_sample_weights, SymInt padding_idx) -> Tensor",
     kernels.embedding_bag_backward,
     lambda grad, indices, bag_of, sizes, winners, rows, *_: grad.new_empty((rows, grad.shape[1])),
@@ -70,21 +86,24 @@ def _second_gradient(ctx: Any, grad: Tensor) -> tuple[Tensor | None, ...]:
 
 
 def _save_bag(ctx: Any, inputs: tuple[Any, ...], output: tuple[Tensor, ...]) -> None:
-    weight, indices, _, ctx.mode, factors, _, ctx.padding, ctx.by_frequency = inputs
+    weight, indices, offsets, ctx.mode, factors, ctx.include_last_offset, ctx.padding, ctx.by_frequency = inputs
     ctx.rows = weight.shape[0]
     ctx.set_materialize_grads(False)
-    ctx.save_for_backward(
-        weight if factors is not None and factors.requires_grad else None, factors, indices, *output[1:]
-    )
+    table = weight if factors is not None and factors.requires_grad else None
+    ctx.save_for_backward(table, factors, indices, offsets, *output[1:])
 
 
 def _bag_gradients(ctx: Any, grad: Tensor | None, *_: None) -> tuple[Tensor | None, ...]:
-    weight, factors, indices, bag_of, sizes, winners = ctx.saved_tensors
+    weight, factors, indices, offsets, bag_of, sizes, winners = ctx.saved_tensors
     grads: list[Tensor | None] = [None] * 8
-    if grad is not None and ctx.needs_input_grad[0]:
+    if grad is None:
+        return tuple(grads)
+    if bag_of is None:
+        bag_of = _offset2bag(indices, offsets, ctx.rows, ctx.include_last_offset)
+    if ctx.needs_input_grad[0]:
         options = (ctx.rows, ctx.by_frequency, ctx.mode, factors, ctx.padding)
         grads[0] = _bag_backward(grad, indices, bag_of, sizes, winners, *options)
-    if grad is not None and ctx.needs_input_grad[4]:
+    if ctx.needs_input_grad[4]:
         grads[4] = _factor_backward(grad, weight, indices, bag_of, ctx.padding).to(factors.dtype)
     return tuple(grads)
 
@@ -93,11 +112,11 @@ def _no_second_gradient(ctx: Any, grad: Tensor) -> None:
     raise NotImplementedError("the derivative of embedding_bag's backward is not implemented")
 
 
-_forward.register_autograd(_weight_gradient, setup_context=_save)
-_backward.register_autograd(_second_gradient, setup_context=_save)
-_bag.register_autograd(_bag_gradients, setup_context=_save_bag)
+register_autograd(_forward, _weight_gradient, _save)
+register_autograd(_backward, _second_gradient, _save)
+register_autograd(_bag, _bag_gradients, _save_bag)
 for _op in (_bag_backward, _factor_backward):
-    _op.register_autograd(_no_second_gradient)
+    register_autograd(_op, _no_second_gradient)
 
 
 def embedding(

@@ -7,7 +7,7 @@ import torch
 from torch import Tensor
 
 from gradlint.device.backends import backend_of
-from gradlint.fixes.registry import define
+from gradlint.fixes.registry import define, register_autograd
 from gradlint.native import layer_norm as kernels
 from gradlint.native.formats import accumulator
 
@@ -67,7 +67,7 @@ def _differentiable_backward(*arguments: Any) -> list[Tensor | None]:
     return [g if g is None else g + (s - s.detach()).to(g.dtype) for g, s in zip(grads, stock, strict=True)]
 
 
-_forward.register_autograd(_gradients, setup_context=_save)
+register_autograd(_forward, _gradients, _save)
 
 
 def layer_norm(

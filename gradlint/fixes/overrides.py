@@ -9,7 +9,6 @@ from torch import Tensor
 
 from gradlint.native import batch_norm, embedding, grad_scaler, layer_norm, roi_align
 from gradlint.native.formats import FORMATS, accumulator
-from gradlint.native.launch import dense
 from gradlint.torch_private import is_forward_mode, torchs_autograd_kernel
 
 
@@ -50,12 +49,15 @@ def _embedding_bag(
     pooled, bag_of, sizes, winners = embedding.embedding_bag(
         weight, indices, bounds, mode, factors, ends, padding, with_bag_of
     )
-    if mode != embedding.MAX:
+    if bag_of is None:
+        bag_of = sizes.new_empty(0)
+    if winners is None:
         winners = sizes.new_zeros(sizes.numel() if weight.is_cpu else 0)
     if include_last_offset and (forward_only or not weight.is_cpu):
         sizes = torch.nn.functional.pad(sizes, (0, 1))
-    dtype = torch.promote_types(indices.dtype, offsets.dtype)
-    return pooled, dense(bag_of, dtype), dense(sizes, dtype), dense(winners, dtype)
+    if indices.dtype == offsets.dtype == torch.int32:
+        return pooled, bag_of.int(), sizes.int(), winners.int()
+    return pooled, bag_of, sizes, winners.long()
 
 
 def _factor_backward(

@@ -6,7 +6,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from gradlint.fixes.registry import define
+from gradlint.fixes.registry import define, register_autograd
 from gradlint.native import roi_align as kernels
 
 _POOLING = "Tensor rois, float spatial_scale, SymInt pooled_height, SymInt pooled_width"
@@ -39,8 +39,8 @@ def _second_gradient(ctx: Any, grad: Tensor) -> tuple[Tensor | None, ...]:
     return _forward(grad, *ctx.saved_tensors, *ctx.pooling, *ctx.sampling), *[None] * 10
 
 
-_forward.register_autograd(_input_gradient, setup_context=_save)
-_backward.register_autograd(_second_gradient, setup_context=_save)
+register_autograd(_forward, _input_gradient, _save)
+register_autograd(_backward, _second_gradient, _save)
 
 
 def roi_align(

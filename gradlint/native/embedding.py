@@ -56,8 +56,8 @@ def embedding_bag(
     include_last_offset: bool,
     padding: int,
     with_bag_of: bool = True,
-) -> tuple[Tensor, Tensor, Tensor, Tensor]:
-    """Returns the output, each index's bag, each bag's size, and in MAX mode the row that each maximum came from.
+) -> tuple[Tensor, Tensor | None, Tensor, Tensor | None]:
+    """Returns the output, each index's bag if asked, each bag's size, and in MAX mode the row of each maximum.
 
     `factors` are per_sample_weights. An included last offset ends the last bag, and any indices after it
     get the number of bags as their bag.
@@ -75,17 +75,17 @@ def embedding_bag(
     positions, bags = flat.numel(), bounds.numel() - include_last_offset
     if bags < 0:
         raise RuntimeError("include_last_offset: number of offsets should be at least 1")
-    require_shape("per_sample_weights", factors, (positions,))
-    factors = dense(factors, accumulator(weight.dtype))
+    if factors is not None:
+        require_shape("per_sample_weights", factors, (positions,))
+        factors = dense(factors, accumulator(weight.dtype))
     if not placement.is_compiled(weight):
         return _bag_by_formula(weight, flat.flatten(), bounds, bags, mode, factors, padding, with_bag_of)
     pooled, sizes = output(weight.new_empty(bags, columns)), flat.new_empty(bags)
-    bag_of = (flat.new_empty if bags else flat.new_zeros)(positions if with_bag_of else 0)
-    winners = output(flat.new_empty(bags, columns if mode == MAX else 0, dtype=torch.int32))
-    inputs = (weight.contiguous(), flat, bounds, factors)
-    results = (pooled, bag_of if with_bag_of else None, sizes, winners)
+    bag_of = (flat.new_empty if bags else flat.new_zeros)(positions) if with_bag_of else None
+    winners = output(flat.new_empty(bags, columns, dtype=torch.int32)) if mode == MAX else None
+    tensors = (weight.contiguous(), flat, bounds, factors, pooled, bag_of, sizes, winners)
     shape = (positions, bounds.numel(), bags, rows, columns, padding, mode)
-    accepted = launch("BagForward", weight, (positions + bags) * columns, *inputs, *results, *shape)
+    accepted = launch("BagForward", weight, (positions + bags) * max(columns, 1), *tensors, *shape)
     # With no bags the kernel reads no offsets, so they are checked here.
     if not accepted or (not bags and bounds.any()):
         raise _refusal(flat, bounds, rows)
@@ -101,7 +101,7 @@ def _bag_by_formula(
     factors: Tensor | None,
     padding: int,
     with_bag_of: bool,
-) -> tuple[Tensor, Tensor, Tensor, Tensor]:
+) -> tuple[Tensor, Tensor | None, Tensor, Tensor | None]:
     is_valid = torch.cat([_in_order(offsets, len(indices)), in_range(indices, len(weight))])
     if not holds(is_valid, "embedding_bag: an index is out of range, or the offsets are out of order"):
         raise _refusal(indices, offsets, len(weight))
@@ -110,8 +110,8 @@ def _bag_by_formula(
         pooled, winners = formulas.bag_maxima(weight, indices, targets, sizes)
     else:
         pooled = formulas.bag_sums(weight, indices, targets, bags, factors, sizes if mode == MEAN else None)
-        winners = indices.new_empty(bags, 0, dtype=torch.int32)
-    return pooled, bag_of if with_bag_of else indices.new_empty(0), sizes, winners
+        winners = None
+    return pooled, bag_of if with_bag_of else None, sizes, winners
 
 
 def _in_order(offsets: Tensor, positions: int) -> Tensor:
@@ -130,7 +130,7 @@ def embedding_bag_backward(
     indices: Tensor,
     bag_of: Tensor,
     sizes: Tensor,
-    winners: Tensor,
+    winners: Tensor | None,
     rows: int,
     by_frequency: bool,
     mode: int,
@@ -143,6 +143,8 @@ def embedding_bag_backward(
     flat, bag_of = _places(grad, indices, bag_of, rows)
     require_shape("per_sample_weights", factors, (flat.numel(),))
     used_sizes, used_winners = sizes[:bags] if mode == MEAN else None, winners if mode == MAX else None
+    if mode == MAX and winners is None:
+        raise RuntimeError("embedding_bag: max mode needs maximum_indices")
     require_shape("bag_size", used_sizes, (bags,))
     require_shape("maximum_indices", used_winners, grad.shape)
     terms = (

@@ -1,8 +1,6 @@
 """The two steps of loss scaling, in the signatures of the aten ops that they replace."""
 
-from array import array
 from collections.abc import Sequence
-from itertools import accumulate
 
 import torch
 from torch import Tensor
@@ -12,14 +10,20 @@ from gradlint.native.formats import accumulator
 from gradlint.native.formulas import grad_scaler as formulas
 from gradlint.native.launch import dense, launch, require_device
 from gradlint.native.placement import kernel
+from gradlint.native.tensor_list import tabulated, tabulated_if_alike
 
 # A thread unscales this many elements at a time.
 _CHUNK = 8192
 
 
 def non_finite_check_and_unscale_(grads: Sequence[Tensor], found_inf: Tensor, inv_scale: Tensor) -> None:
-    # A model has thousands of gradients, so the usual path loops over them with `map`, which is faster.
     _require_scalars(found_inf=found_inf, inv_scale=inv_scale)
+    if found_inf.is_cpu and placement.is_compiled(found_inf):
+        table = tabulated_if_alike(list(grads))
+        if table is not None:
+            _unscale_listed(grads[0], table, found_inf, inv_scale)
+            return
+    # A model has thousands of gradients, so this loops over them with `map`, which is faster.
     if set(map(Tensor.get_device, grads)) - {found_inf.get_device()}:
         for grad in grads:
             require_device(grad, found_inf.device)
@@ -52,23 +56,21 @@ def _in_memory_order(grad: Tensor) -> Tensor:
 def unscale(grads: list[Tensor], found_inf: Tensor, inv_scale: Tensor) -> None:
     """Unscales contiguous tensors of one dtype and device, in one launch."""
     like = grads[0]
-    factor = dense(inv_scale, accumulator(like.dtype))
     if not placement.is_compiled(like):
-        formulas.unscale(grads, found_inf, factor)
-        return
-    addresses = list(map(Tensor.data_ptr, grads))
-    # A tensor that is listed twice is unscaled twice, as in torch. Empty ones share the address 0.
-    if len(set(addresses) - {0}) + addresses.count(0) < len(addresses):
+        formulas.unscale(grads, found_inf, dense(inv_scale, accumulator(like.dtype)))
+    elif (table := tabulated(grads)) is not None:
+        _unscale_listed(like, table, found_inf, inv_scale)
+    else:  # a tensor that is listed twice is unscaled twice, as in torch
         for grad in grads:
             unscale([grad], found_inf, inv_scale)
-        return
-    starts = list(accumulate(map(Tensor.numel, grads), initial=0))
-    table = torch.frombuffer(array("q", addresses + starts), dtype=torch.int64)
+
+
+def _unscale_listed(like: Tensor, table: Tensor, found_inf: Tensor, inv_scale: Tensor) -> None:
+    factor, tensors, length = dense(inv_scale, accumulator(like.dtype)), table.numel() // 2, int(table[-1])
     if not like.is_cpu:
         table = table.to(like.device, non_blocking=True)
-    length = starts[-1]
     non_finite = like.new_empty(-(-length // _CHUNK), dtype=torch.bool)
-    launch("Unscale", like, length, table, factor, non_finite, len(grads), length, _CHUNK)
+    launch("Unscale", like, length, table, factor, non_finite, tensors, length, _CHUNK)
     found_inf.masked_fill_(non_finite.any(), 1)
 
 

@@ -25,7 +25,7 @@ def launch(phase: str, like: Tensor, work: int, *fields: Argument) -> bool:
     `fields` are those of the phase's struct: a dense tensor or None for a pointer, an int for an Index and a float
     for a double. `work`, about the number of elements touched, only decides how many threads take part.
     """
-    device, layout = like.device, "="
+    is_cpu, layout = like.is_cpu, "="
     values: list[Any] = []
     field: Any
     for field in fields:  # every call of every kernel passes here, so the commonest kinds come first
@@ -36,13 +36,13 @@ def launch(phase: str, like: Tensor, work: int, *fields: Argument) -> bool:
         elif field is None:
             values.append(0)
         else:
-            if field.device != device:
-                require_device(field, device)
+            if not (is_cpu and field.is_cpu):
+                require_device(field, like.device)
             values.append(field.data_ptr())
     arguments = struct.pack(layout, *values)
-    if like.is_cpu:
+    if is_cpu:
         return host.run(phase, like.dtype, arguments, work)
-    gpu.run(phase, like.dtype, arguments, work, device.index)
+    gpu.run(phase, like.dtype, arguments, work, like.device.index)
     return True
 
 

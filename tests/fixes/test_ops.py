@@ -19,6 +19,7 @@ OPS = {
     "embedding": ("embedding", [0]),
     "embedding_backward": ("embedding_backward", []),
     "embedding_bag": ("embedding_bag", [0, 4]),
+    "offset2bag": ("embedding_bag", []),
     "embedding_bag_backward": ("embedding_bag_backward", []),
     "embedding_bag_factor_backward": ("embedding_bag_factor_backward", []),
     "layer_norm": ("layer_norm", [0, 2, 3]),
@@ -42,6 +43,7 @@ def test_opcheck(name):
     arguments = samples(kernel, torch.bfloat16)[0]
     arguments += {"embedding": (2, True), "embedding_bag": (False,)}.get(name, ())
     arguments = arguments[:4] if name == "batch_norm_backward_reduce" else arguments
+    arguments = (*arguments[1:3], 8, False) if name == "offset2bag" else arguments
     for position in differentiated:
         arguments[position].requires_grad_()
     torch.library.opcheck(op, arguments)

@@ -85,7 +85,8 @@ def test_non_finite_rows_and_ties_reach_the_same_bags(mode):
     indices, offsets = torch.randint(9, (20,), generator=generator), torch.tensor([0, 1, 1, 4, 9, 15])
     formula, compiled = both_ways(embedding.embedding_bag, table, indices, offsets, mode, None, True, 3)
     torch.testing.assert_close(formula, compiled, equal_nan=True)
-    backward = both_ways(embedding.embedding_bag_backward, grad, indices, *compiled[1:4], 9, False, mode, None, 3)
+    saved = embedding.embedding_bag(table, indices, offsets, mode, None, True, 3)[1:]
+    backward = both_ways(embedding.embedding_bag_backward, grad, indices, *saved, 9, False, mode, None, 3)
     torch.testing.assert_close(*backward, equal_nan=True)
 
 

@@ -20,8 +20,15 @@ template <class T, class A> struct EmbeddingForward {
     if (!below(indices[position], rows)) return false;
     const T* from = weight + indices[position] * columns;
     T* to = output + position * columns;
-    if constexpr (TEAM == 1) memcpy(to, from, columns * sizeof(T));
-    else for (Index j = member(); j < columns; j += TEAM) to[j] = from[j];
+    if constexpr (TEAM == 1) {
+      // A copy of a known size is inlined, where a call would take longer than a short row.
+      constexpr Index LINE = 64 / sizeof(T);
+      Index j = 0;
+      for (; j + LINE <= columns; j += LINE) memcpy(to + j, from + j, LINE * sizeof(T));
+      if (j < columns) memcpy(to + j, from + j, (columns - j) * sizeof(T));
+    } else {
+      for (Index j = member(); j < columns; j += TEAM) to[j] = from[j];
+    }
     return true;
   }
 };

@@ -9,6 +9,9 @@ enum BagMode : Index { SUM = 0, MEAN = 1, MAX = 2 };
 // How much of a first-level cache the prefetched rows may take.
 constexpr Index PREFETCHED_BYTES = 16384;
 
+// Tells the compiler how many packs to sum at once.
+template <int N> struct Packs { static constexpr int COUNT = N; };
+
 // A bag ends where the next offset says, or else with the indices. Positions after the last bag get the bag `bags`.
 template <class T, class A> struct BagForward {
   const T* weight;       // [rows, columns]
@@ -18,15 +21,15 @@ template <class T, class A> struct BagForward {
   T* output;             // [bags, columns]
   Index* bag_of;         // [positions] or null
   Index* sizes;          // [bags]: padding left out
-  int* winners;          // [bags, columns] in MAX mode: the row that each maximum came from
+  int* winners;          // [bags, columns] in MAX mode, else null: the row that each maximum came from
   Index positions, bounds, bags, rows, columns, padding, mode;
 
   using P = Pack<A>;
-  static constexpr Index BLOCK = 256;
+  static constexpr Index BLOCK = 256, RUN = 8;
   static constexpr Index EXACT = 1 << 24;  // float32 counts this far
 
-  // A warp takes one pack of one bag. A CPU takes enough whole bags to make checking their indices a vector loop.
-  INLINE Index group() const { return TEAM == 1 ? lesser<Index>(1 + 512 * bags / (positions + 1), 64) : 1; }
+  // A warp takes one pack of one bag. A CPU takes enough whole bags to make its checks vector loops.
+  INLINE Index group() const { return TEAM == 1 ? lesser<Index>(1 + 1024 * bags / (positions + 1), 128) : 1; }
   INLINE Index parts() const { return TEAM == 1 ? 1 : greater<Index>(tiles<A>(columns), 1); }
   INLINE Index items() const { return ceil_div(bags, group()) * parts(); }
   INLINE Index bound(Index bag) const { return bag < bounds ? offsets[bag] : positions; }
@@ -37,6 +40,11 @@ template <class T, class A> struct BagForward {
   INLINE P row(const Bag& bag, Index i, Index column, Index count) const {
     P::prefetch(weight, indices[i + bag.ahead], columns, column, count);
     return P::load(weight + indices[i] * columns + column, count);
+  }
+
+  template <int N> INLINE void put(const P* total, Index size, T* to, Index count) const {
+    UNROLLED for (int n = 0; n < N; ++n)
+      (mode == MEAN && size ? total[n] / A(size) : total[n]).store(to + n * WIDTH<A>, count);
   }
 
   // Sums N neighbouring packs of `count` elements in one pass over the indices.
@@ -56,8 +64,28 @@ template <class T, class A> struct BagForward {
       }
       UNROLLED for (int n = 0; n < N; ++n) total[n] += partial[n];
     }
-    UNROLLED for (int n = 0; n < N; ++n)
-      (mode == MEAN && bag.size ? total[n] / A(bag.size) : total[n]).store(to + column + n * WIDTH<A>, count);
+    put<N>(total, bag.size, to + column, count);
+  }
+
+  // The same for the bags [low, high), if none is longer than a block or has factors or padding. Most bags are such,
+  // and so short that every instruction counts. It checks each index as it reads it, and is false at a bad one.
+  template <int N> INLINE bool add_up_plain(Index low, Index high, Index ahead, Index column, Index count) const {
+    const T* table = weight + column;
+    const Index* index = indices + offsets[low];
+    for (Index b = low; b < high; ++b) {
+      const Index* end = indices + bound(b + 1);
+      const Index size = end - index;
+      P total[N] = {};
+      UNROLLED_TWICE for (; index != end; ++index) {
+        if (!below(*index, rows)) return false;
+        UNROLLED for (int n = 0; n < N; ++n) {
+          P::prefetch(table, index[ahead], columns, n * WIDTH<A>, count);
+          total[n] += P::load(table + *index * columns + n * WIDTH<A>, count);
+        }
+      }
+      put<N>(total, size, output + b * columns + column, count);
+    }
+    return true;
   }
 
   INLINE P maximum(const Bag& bag, Index column, Index count, int* winner) const {
@@ -83,10 +111,15 @@ template <class T, class A> struct BagForward {
     const Index reach = lesser<Index>(AHEAD, 1 + PREFETCHED_BYTES / (columns * sizeof(T) + 1));
     const Index stop = bound(high), ahead = stop <= positions - reach ? reach : 0;
     Index bad = offsets[0] != 0 || start < 0 || stop > positions, padded = 0;
-    for (Index b = low; b < high; ++b) bad += offsets[b] > bound(b + 1);
+    for (Index b = low; b + 1 < high; ++b) bad += offsets[b] > offsets[b + 1];
+    if (bad || offsets[high - 1] > stop) return false;
+    Index long_bags = stop - offsets[high - 1] > BLOCK;
+    for (Index b = low; b + 1 < high; ++b) long_bags += offsets[b + 1] - offsets[b] > BLOCK;
+    const bool may_be_plain = mode != MAX && !factors && !long_bags && columns;
+    if (!may_be_plain || padding >= 0)
+      for (Index i = start; i < stop; ++i) bad += !below(indices[i], rows), padded += indices[i] == padding;
     if (bad) return false;
-    for (Index i = start; i < stop; ++i) bad += !below(indices[i], rows), padded += indices[i] == padding;
-    if (bad) return false;
+    const bool plain = may_be_plain && !padded;
 
     const Index first = item % parts() * WIDTH<A>, last = TEAM == 1 ? columns : lesser(columns, first + WIDTH<A>);
     const auto each_bag = [&](auto visit) INLINED {
@@ -97,7 +130,6 @@ template <class T, class A> struct BagForward {
         visit(bag, b);
       }
     };
-    Index column = first;
     if (mode == MAX) {
       each_bag([&](const Bag& bag, Index b) INLINED {
         along<A>(last - first, [&](Index j, Index count) INLINED {
@@ -106,18 +138,28 @@ template <class T, class A> struct BagForward {
         });
       });
     } else {
+      const auto add_up_all = [&](auto packs, Index column, Index count) INLINED {
+        constexpr int N = decltype(packs)::COUNT;
+        if (plain) bad += !add_up_plain<N>(low, high, ahead, column, count);
+        else each_bag([&](const Bag& bag, Index b) INLINED { add_up<N>(bag, column, count, output + b * columns); });
+      };
+      Index column = first;
       if constexpr (TEAM == 1)
-        for (; column + 2 * WIDTH<A> <= last; column += 2 * WIDTH<A>)
-          each_bag([&](const Bag& bag, Index b) INLINED { add_up<2>(bag, column, WIDTH<A>, output + b * columns); });
-      along_narrow<A>(last - column, [&](Index j, Index count) INLINED {
-        each_bag([&](const Bag& bag, Index b) INLINED { add_up<1>(bag, column + j, count, output + b * columns); });
-      });
+        for (; column + 2 * WIDTH<A> <= last; column += 2 * WIDTH<A>) add_up_all(Packs<2>{}, column, WIDTH<A>);
+      along_narrow<A>(last - column, [&](Index j, Index count) INLINED { add_up_all(Packs<1>{}, column + j, count); });
+      if (bad) return false;
     }
 
     if (first == 0 && leader()) each_bag([&](const Bag& bag, Index b) INLINED { sizes[b] = bag.size; });
     if (!bag_of || first > 0) return true;
-    for (Index b = low; b < high + (high == bags); ++b)
-      for (Index i = bound(b) + member(), end = bound(b + 1); i < end; i += TEAM) bag_of[i] = b;
+    for (Index b = low; b < high + (high == bags); ++b) {
+      Index i = bound(b) + member();
+      const Index end = bound(b + 1);
+      if constexpr (TEAM == 1)  // whole vectors, of which the item's later bags overwrite the excess
+        for (; i < end && i + RUN <= stop; i += RUN)
+          for (Index j = 0; j < RUN; ++j) bag_of[i + j] = b;
+      for (; i < end; i += TEAM) bag_of[i] = b;
+    }
     return true;
   }
 };

@@ -19,10 +19,13 @@
 
 #if defined(__CUDACC_RTC__) || defined(__clang__)
 #define UNROLLED _Pragma("unroll")
+#define UNROLLED_TWICE _Pragma("unroll 2")
 #elif defined(__GNUC__)
 #define UNROLLED _Pragma("GCC unroll 16")
+#define UNROLLED_TWICE _Pragma("GCC unroll 2")
 #else
 #define UNROLLED
+#define UNROLLED_TWICE
 #endif
 
 namespace GRADLINT_TARGET {

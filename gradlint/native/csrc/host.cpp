@@ -7,6 +7,8 @@
 #include <thread>
 #include <vector>
 
+#include "tensor_list.h"
+
 #ifdef __linux__
 #include <sys/mman.h>
 #endif
@@ -27,12 +29,17 @@ struct OpenMp {
 
 constexpr int SHARES_PER_THREAD = 8;
 
+// Each counter has a cache line to itself, so that a thread which takes its own shares waits for no other.
+struct alignas(64) Counter : std::atomic<int> {
+  Counter() : std::atomic<int>(0) {}
+};
+
 struct Job {
   const HostPhase* phase;
   const void* arguments;
   long long items;
   const OpenMp* openmp;
-  std::vector<std::atomic<int>> taken;  // how many of each thread's shares
+  std::vector<Counter> taken;  // how many of each thread's shares
   std::atomic<bool> accepted{true};
 
   // A thread begins with the run of items that torch's own ops would give it, which its cache may still hold.
@@ -95,10 +102,15 @@ EXPORT const HostPhase* gradlint_find(const char* name, int storage, long long a
 EXPORT int gradlint_run(const HostPhase* phase, const void* arguments, int threads, const OpenMp* openmp) {
   const long long items = phase->items(arguments);
   if (threads <= 1 || items <= 1) return phase->run(arguments, 0, items);
-  Job job{phase, arguments, items, openmp, std::vector<std::atomic<int>>(threads)};
+  Job job{phase, arguments, items, openmp, std::vector<Counter>(threads)};
   if (openmp) openmp->parallel(work_in_team, &job, threads, 0);
   else work_on_new_threads(job, int(std::min<long long>(threads, items)));
   return job.accepted;
+}
+
+EXPORT int gradlint_tabulate(const tensor_list::Exchange* exchange, tensor_list::ListItem item, void* list,
+                             long long count, long long* table) {
+  return tensor_list::tabulate(exchange, item, list, count, table);
 }
 
 // Faulting a fresh buffer in by 4 KiB pages takes longer than any kernel here takes to fill it. Only a hint.

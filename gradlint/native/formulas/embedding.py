@@ -17,7 +17,7 @@ from gradlint.native.formulas.chunks import chunks, joined
 def bags_of(indices: Tensor, offsets: Tensor, bags: int, padding: int) -> tuple[Tensor, Tensor, Tensor]:
     """Returns each index's bag, the same with padding sent to the spare bag, and each bag's size without padding."""
     positions = len(indices)
-    bag_of = (_counts(offsets, positions + 1).cumsum(0)[:positions] - 1).clamp(min=0)
+    bag_of = (_counts(offsets, positions + 1).long().cumsum(0)[:positions] - 1).clamp(min=0)
     targets = bag_of.masked_fill(indices == padding, bags)
     return bag_of, targets, _counts(targets, bags + 1)[:bags].long()
 
@@ -117,9 +117,9 @@ def _segments(targets: Tensor, rows: int) -> tuple[Tensor, Tensor]:
     count = len(targets)
     block = max(math.isqrt(count), 1)
     order = _stable_order(targets, rows)
-    ordered = targets.index_select(0, order)
+    ordered = targets.gather(0, order)
     begins = (ordered != ordered.roll(1)) | (torch.arange(count, device=targets.device) % block == 0)
-    numbers = begins.cumsum(0) - 1
+    numbers = begins.long().cumsum(0) - 1
     owners = targets.new_full((min(count, rows + count // block + 1),), rows).scatter_(0, numbers, ordered)
     return torch.empty_like(numbers).scatter_(0, order, numbers), owners
 
@@ -127,12 +127,13 @@ def _segments(targets: Tensor, rows: int) -> tuple[Tensor, Tensor]:
 def _repeats(targets: Tensor, bag_of: Tensor, rows: int) -> Tensor:
     """Returns, for each position, whether an earlier one of its bag has the same target."""
     order = _stable_order(targets, rows)
-    ordered, bags = targets.index_select(0, order), bag_of.index_select(0, order)
+    ordered, bags = targets.gather(0, order), bag_of.gather(0, order)
     is_same = (ordered[1:] == ordered[:-1]) & (bags[1:] == bags[:-1])
     return torch.zeros_like(targets, dtype=torch.bool).scatter_(0, order[1:], is_same)
 
 
 def _stable_order(targets: Tensor, rows: int) -> Tensor:
+    """Returns an order to `gather` by. XLA aborts if `index_select` is given the result of a sort."""
     return (targets.int() if rows < 2**31 else targets).sort(stable=True).indices
 
 
