@@ -4,15 +4,15 @@
 
 Errors are relative, in the L2 norm, against torch in float64. The floor is the time to read the inputs and write the
 results at the speed of a large copy; work that fits in the cache can beat it. The means leave out
-float16 roi_align on a CPU.
+float16 roi_align on a CPU. It prints a line for each figure, and then the tables of docs/benchmarks.md.
 """
 
 import argparse
 import statistics
 import time
-from collections import defaultdict
 from collections.abc import Callable, Iterator
 from contextlib import AbstractContextManager, contextmanager, nullcontext
+from dataclasses import dataclass
 from functools import partial
 
 import torch
@@ -23,6 +23,29 @@ from benchmarks.kernel_pairs import DTYPES, SHAPES, Pair, roi_align
 from gradlint import native
 
 Call = Callable[[], object]
+
+TITLES = {
+    "training": "training sizes, tuned on",
+    "held-out": "training sizes, held out",
+    "tenth": "a tenth of those, likewise",
+    "small": "tiny, tuned on",
+}
+
+
+@dataclass
+class Figure:
+    """One direction of one op, in one shape and dtype. `times` are in seconds, by side, with the floor among them."""
+
+    op: str
+    size: str
+    shape: tuple[object, ...]
+    dtype: torch.dtype
+    direction: str
+    times: dict[str, float]
+    is_in_means: bool
+
+    def gain(self, side: str) -> float:
+        return self.times["torch"] / self.times[side]
 
 
 @contextmanager
@@ -94,6 +117,45 @@ def measure(pair: Pair, name: str, dtype: torch.dtype) -> Iterator[tuple[str, di
     yield "backward", timed("backward", backwards), errors, moved * dtype.itemsize
 
 
+def print_table(headings: list[str], rows: list[list[str]], alignment: str) -> None:
+    print(f"\n| {' | '.join(headings)} |\n|---|{f'{alignment}|' * (len(headings) - 1)}")
+    for row in rows:
+        print(f"| {' | '.join(row)} |")
+
+
+def rounded(value: float) -> str:
+    return f"{value:,.{2 if value < 2 else 1 if value < 10 else 0}f}"
+
+
+def print_summary(figures: list[Figure]) -> None:
+    rows = []
+    for size, title in TITLES.items():
+        counted, row = [figure for figure in figures if figure.size == size and figure.is_in_means], [title]
+        for side in ("ops", "patch"):
+            if gains := [figure.gain(side) for figure in counted if side in figure.times]:
+                slow = f"{sum(gain < 0.9 for gain in gains)} of {len(gains)}"
+                row += [f"{statistics.geometric_mean(gains):.2f}", f"{min(gains):.2f}", slow]
+            else:
+                row += ["-"] * 3
+        if counted:
+            rows.append(row)
+    columns = ["lowest", "below 0.9"]
+    headings = ["shapes", "`gradlint.ops`: geometric mean", *columns, "`patch()`: geometric mean", *columns]
+    print_table(headings, rows, "--:")
+
+
+def print_shapes(figures: list[Figure]) -> None:
+    rows = []
+    for op, shape in dict.fromkeys((figure.op, figure.shape) for figure in figures):
+        own = [figure for figure in figures if (figure.op, figure.shape) == (op, shape)]
+        by_dtype = [[figure for figure in own if figure.dtype == dtype] for dtype in DTYPES]
+        times = ", ".join(rounded(1e3 * by_dtype[0][-1].times[side]) for side in ("torch", "ops", "floor"))
+        gains = [" / ".join(rounded(figure.gain("ops")) for figure in each) or "torch has none" for each in by_dtype]
+        rows.append([f"`{op}`", ", ".join(map(str, shape)), times, *gains])
+    headings = ["op", "shape", "float32 backward, ms: torch, fixed, floor", "float32", "float16", "bfloat16"]
+    print_table(headings, rows, "---")
+
+
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter)
     parser.add_argument("--device", type=torch.device, default=torch.device("cpu"))
@@ -108,7 +170,7 @@ def main() -> None:
     headings = ("torch ms", "ops ms", "floor ms", "ops gain", "patched", "torch err", "fixed err")
     print(f"{'':72}" + "".join(f"{heading:>10}" for heading in headings))
 
-    gains: dict[tuple[str, str], list[float]] = defaultdict(list)
+    figures: list[Figure] = []
     makers = [make for make in SHAPES if make.__name__ in options.select.split(",")]
     chosen = [
         (make, size, shape) for make in makers for size in options.sizes.split(",") for shape in SHAPES[make][size]
@@ -121,13 +183,13 @@ def main() -> None:
             label = f"{make.__name__} {','.join(map(str, shape))} {size} {str(dtype).removeprefix('torch.')}"
             try:
                 for direction, times, errors, moved in measure(pair, make.__name__, dtype):
-                    gain = {side: times["torch"] / times[side] for side in ("ops", "patch") if side in times}
                     # torchvision's float16 CPU kernel is so slow that it would flatter the mean.
-                    if (make, dtype, options.device.type) != (roi_align, torch.float16, "cpu"):
-                        for side, ratio in gain.items():
-                            gains[size, side].append(ratio)
-                    cells = [f"{1e3 * t:.3f}" for t in (times["torch"], times["ops"], moved / bandwidth)]
-                    cells += [f"{gain[side]:.2f}" if side in gain else "-" for side in ("ops", "patch")]
+                    is_in_means = (make, dtype, options.device.type) != (roi_align, torch.float16, "cpu")
+                    times["floor"] = moved / bandwidth
+                    figure = Figure(make.__name__, size, shape, dtype, direction, times, is_in_means)
+                    figures.append(figure)
+                    cells = [f"{1e3 * times[side]:.3f}" for side in ("torch", "ops", "floor")]
+                    cells += [f"{figure.gain(side):.2f}" if side in times else "-" for side in ("ops", "patch")]
                     cells += [f"{e:.0e}" for e in errors]
                     if "deterministic" in times:
                         cells.append(f"  {times['deterministic'] / times['ops']:.2f}x deterministic mode")
@@ -136,9 +198,11 @@ def main() -> None:
                 if "not implemented for" not in str(failure):
                     raise
                 print(f"{label:63}torch has no kernel")
-    for (size, side), ratios in gains.items():
-        mean, slow = statistics.geometric_mean(ratios), sum(ratio < 0.9 for ratio in ratios)
-        print(f"{size}, {side}: geometric mean {mean:.2f}, lowest {min(ratios):.2f}, {slow} of {len(ratios)} below 0.9")
+    print_summary(figures)
+    for size in ("training", "held-out"):
+        if of_size := [figure for figure in figures if figure.size == size]:
+            print(f"\n{TITLES[size].capitalize()}:")
+            print_shapes(of_size)
 
 
 if __name__ == "__main__":

@@ -15,7 +15,8 @@ _MODES = {"sum": kernels.SUM, "mean": kernels.MEAN, "max": kernels.MAX}
 
 def _pool(weight: Tensor, *arguments: Any) -> tuple[Tensor | None, ...]:
     """As in torch, a CPU leaves each index's bag for the backward to work out, so that inference never pays for it."""
-    return kernels.embedding_bag(weight, *arguments[:-1], not weight.is_cpu)
+    options = (*arguments[:-1], not weight.is_cpu)
+    return kernels.embedding_bag(weight, *options)
 
 
 def _fake_bag(weight: Tensor, indices: Tensor, offsets: Tensor, *options: Any) -> tuple[Tensor | None, ...]:

@@ -186,7 +186,8 @@ def _pieces(input: Tensor, axes: tuple[int, int, int], summing: bool) -> tuple[i
         return *axes, min(max(outer // 32, _ROWS), 8 * _ROWS) if input.is_cpu else _ROWS, 1
     if input.is_cpu and not summing:  # an elementwise pass is fastest in memory order
         return *axes, 1, _PIECE
-    return *axes, min(max(_PIECE // inner, 1), _ROWS), _PIECE
+    # A piece's runs are a whole sample apart, so many of them would compete for the same sets of a CPU's cache.
+    return *axes, min(max(_PIECE // inner, 1), _ROWS // 4 if input.is_cpu else _ROWS), _PIECE
 
 
 def _sums(

@@ -12,7 +12,7 @@ from gradlint.native.formulas import layer_norm as formulas
 from gradlint.native.launch import combine, dense, launch, output, partial_sums, require_shape
 from gradlint.native.placement import kernel
 
-# One partial sum of dweight and dbias covers this many rows.
+# One partial sum of dweight and dbias covers at least this many rows.
 _BLOCK = 32
 
 
@@ -55,8 +55,10 @@ def layer_norm_backward(
     vectors = (dense(mean, wide), dense(rstd, wide), dense(weight, wide))
     if placement.is_compiled(input):
         grad_input = output(torch.empty_like(input, memory_format=torch.contiguous_format)) if wanted[0] else None
-        partials = partial_sums(input, -(-rows // _BLOCK), columns) if wanted[1] or wanted[2] else None
-        fields = (grad, input, *vectors, grad_input, *(partials or (None, None)), rows, columns, _BLOCK)
+        # A CPU has few threads, so it is faster with fewer, larger partial sums.
+        block = min(max(rows // 128, _BLOCK), 4 * _BLOCK) if input.is_cpu else _BLOCK
+        partials = partial_sums(input, -(-rows // block), columns) if wanted[1] or wanted[2] else None
+        fields = (grad, input, *vectors, grad_input, *(partials or (None, None)), rows, columns, block)
         launch("LayerNormBackward", input, 2 * rows * columns, *fields)
         if partials is None:
             return grad_input, None, None

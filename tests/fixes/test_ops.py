@@ -202,3 +202,21 @@ def test_a_backward_pass_that_saved_the_scale_notices_its_update():
 def test_a_bad_offset_is_refused_where_there_is_no_bag():
     with pytest.raises(RuntimeError, match="offsets must start at 0"):
         ops.embedding_bag(torch.tensor([0, 1]), torch.ones(5, 3), torch.tensor([7]), include_last_offset=True)
+
+
+def test_a_plain_call_skips_torchs_layers_and_gives_the_same_bits_as_one_under_a_mode():
+    class Passing(TorchDispatchMode):
+        def __torch_dispatch__(self, op, types, args=(), kwargs=None):
+            return op(*args, **kwargs or {})
+
+    plain = results()
+    with Passing():
+        layered = results()
+    assert "Generated" in layered[0].grad_fn.name() and "Generated" not in plain[0].grad_fn.name()
+    torch.testing.assert_close(plain, layered, rtol=0, atol=0)
+
+
+def test_an_op_without_a_derivative_says_so():
+    mean, _ = torch.ops.gradlint.batch_norm_stats(torch.ones(3, 2, requires_grad=True), 1e-5)
+    with pytest.raises(RuntimeError, match="derivative of gradlint's batch_norm_stats"):
+        mean.sum().backward()

@@ -124,6 +124,9 @@ def test_a_bad_index_is_refused_before_it_is_used(build, bad, place):
     for call in (
         lambda: ops.embedding(indices, table),
         lambda: ops.embedding_bag(indices.view(20, 100), table),
+        lambda: ops.embedding_bag(indices.view(2, 1000), table),
+        lambda: ops.embedding_bag(indices.view(20, 100), table, padding_idx=1),
+        lambda: ops.embedding_bag(indices.view(20, 100), table[:, :0]),
         lambda: torch.ops.gradlint.embedding_backward(torch.ones(2000, 40), indices, 5, -1, False),
     ):
         with pytest.raises((IndexError, RuntimeError), match=r"out of range|CUDA_ERROR_ASSERT"):

@@ -2,6 +2,7 @@ import pytest
 import torch
 
 from gradlint import ops
+from gradlint.native.tensor_list import tabulated, tabulated_if_alike
 
 
 def unscale(grads, inv_scale, found=0.0):
@@ -88,3 +89,25 @@ def test_a_bad_gradient_is_refused_before_any_is_changed(bad, message):
     with pytest.raises(RuntimeError, match=message):
         unscale([good, bad], 0.5)
     assert good.tolist() == [1, 1]
+
+
+def alike():
+    return [torch.ones(3, 1, 4), torch.empty(0, 2), torch.ones(9)[2:7], torch.ones(()), torch.empty(0)]
+
+
+@pytest.mark.skipif(not hasattr(torch.Tensor, "__dlpack_c_exchange_api__"), reason="needs DLPack's C exchange API")
+def test_the_quick_table_is_the_slow_one_and_takes_only_lists_that_need_no_other_check():
+    grads = alike()
+    assert torch.equal(tabulated_if_alike(grads), tabulated(grads))
+    others = (torch.ones(2).half(), torch.ones(2, 3).t(), torch.ones(2, device="meta"), torch.ones(2).to_sparse())
+    for other in (*others, grads[0]):
+        assert tabulated_if_alike([*grads, other]) is None
+
+
+def test_a_list_of_one_dtype_is_unscaled_and_its_change_is_counted(build):
+    grads = [grad.to(build.device) for grad in alike()]
+    product = torch.ones(5, device=build.device, requires_grad=True) * grads[2]
+    assert unscale(grads, 0.5) == 0
+    assert torch.cat([grad.flatten() for grad in grads]).tolist() == [0.5] * 18
+    with pytest.raises(RuntimeError, match="modified by an inplace operation"):
+        product.sum().backward()

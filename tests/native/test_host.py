@@ -19,6 +19,7 @@ def all_gradients():
         ops.embedding(indices, table),
         ops.embedding_bag(indices, table),
         ops.layer_norm(table, [70], table[0], table[1]),
+        ops.layer_norm(maps, [16], table[0, :16], table[1, :16]),
         ops.roi_align(maps, boxes, 5),
         ops.SyncBatchNorm(70)(maps),
         ops.SyncBatchNorm(70)(table),

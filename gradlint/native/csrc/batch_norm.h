@@ -54,6 +54,12 @@ template <class A> struct ChannelPieces {
     }
   }
 
+  // A CPU foresees few runs of loads at once, so each pass asks for the elements about this far ahead.
+  static constexpr Index LEAD = 1024;
+  template <class T> static INLINE void prefetch(const T* map, Index at, Index count) {
+    Pack<A>::prefetch(map, 0, 0, at, count);
+  }
+
   template <bool I> INLINE Pack<A> per_channel(const Piece& at, Interleaved<I>, const A* values, A absent) const {
     if (!values) return Pack<A>::all(absent);
     return I ? Pack<A>::load(values + at.channel, at.length) : Pack<A>::all(values[at.channel]);
@@ -81,8 +87,11 @@ template <class T, class A> struct BatchNormSums : ChannelPieces<A> {
     using P = Pack<A>;
     this->each_piece(item, [&](const auto& at, auto layout) INLINED {
       const P centre = this->per_channel(at, layout, centres, 0);
+      const Index lead = this->inner == 1 ? 2 * this->ROWS * this->channels : this->LEAD / 4;
       P plain{}, weighted{};
       this->each_pack(at, layout, [&](Index i, Index count) INLINED {
+        this->prefetch(input, i + lead, count);
+        if (grad_output) this->prefetch(grad_output, i + lead, count);
         const P offset = (P::load(input + i, count) - centre).first(count);
         const P f = grad_output ? P::load(grad_output + i, count) : offset;
         plain += f;
@@ -163,6 +172,8 @@ template <class T, class A> struct BatchNormForward : ChannelPieces<A> {
       const auto of = [&](const A* values, A absent) INLINED { return this->per_channel(at, layout, values, absent); };
       const P mean = of(means, 0), gain = of(invstds, 1) * of(weight, 1), shift = of(bias, 0);
       this->each_pack(at, layout, [&](Index i, Index count) INLINED {
+        this->prefetch(input, i + this->LEAD, count);
+        this->prefetch(output, i + this->LEAD, count);
         ((P::load(input + i, count) - mean) * gain + shift).store(output + i, count);
       });
     });
@@ -189,6 +200,9 @@ template <class T, class A> struct BatchNormBackward : ChannelPieces<A> {
       const P mean = of(means, 0), invstd = of(invstds, 1), gain = invstd * of(weight, 1);
       const P shift = of(sum_dy, 0) * share, slope = of(sum_dy_xmu, 0) * share * invstd * invstd;
       this->each_pack(at, layout, [&](Index i, Index count) INLINED {
+        this->prefetch(input, i + this->LEAD, count);
+        this->prefetch(grad_output, i + this->LEAD, count);
+        this->prefetch(grad_input, i + this->LEAD, count);
         const P dx = (P::load(grad_output + i, count) - shift - (P::load(input + i, count) - mean) * slope) * gain;
         dx.store(grad_input + i, count);
       });

@@ -69,7 +69,8 @@ template <class T, class A> struct LayerNormBackward {
   // partial sums that begin at `sums`.
   INLINE void input_gradient(Index row, bool fused, Index sums) const {
     const A mean = means[row], rstd = rstds[row];
-    const Index start = row * columns;
+    // The row to prefetch is at least 1024 elements on, since the next short row would come too late.
+    const Index start = row * columns, later = row + 1 + 1024 / greater<Index>(columns, 1);
     P gs{}, products{};
     along_narrow<A>(columns, [&](Index j, Index count) INLINED {
       const P dy = P::load(grad_output + start + j, count), g = weighted(dy, j, count);
@@ -83,8 +84,9 @@ template <class T, class A> struct LayerNormBackward {
     });
     const A shift = gs.sum() / A(columns), slope = products.sum() / A(columns);
     along_narrow<A>(columns, [&](Index j, Index count) INLINED {
-      P::prefetch(grad_output, row + 1, columns, j, count);
-      P::prefetch(input, row + 1, columns, j, count);
+      P::prefetch(grad_output, later, columns, j, count);
+      P::prefetch(input, later, columns, j, count);
+      P::prefetch(grad_input, later, columns, j, count);
       const P g = weighted(P::load(grad_output + start + j, count), j, count);
       ((g - shift - xhat(start + j, count, mean, rstd) * slope) * rstd).store(grad_input + start + j, count);
     });
