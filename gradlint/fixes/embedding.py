@@ -13,10 +13,11 @@ from gradlint.native.formats import FORMATS, accumulator
 _MODES = {"sum": kernels.SUM, "mean": kernels.MEAN, "max": kernels.MAX}
 
 
-def _pool(weight: Tensor, *arguments: Any) -> tuple[Tensor | None, ...]:
+def _pool(weight: Tensor, indices: Tensor, offsets: Tensor, mode: int, *options: Any) -> tuple[Tensor | None, ...]:
     """As in torch, a CPU leaves each index's bag for the backward to work out, so that inference never pays for it."""
-    options = (*arguments[:-1], not weight.is_cpu)
-    return kernels.embedding_bag(weight, *options)
+    factors, include_last_offset, padding, _ = options
+    wanted = not weight.is_cpu, mode == kernels.MEAN
+    return kernels.embedding_bag(weight, indices, offsets, mode, factors, include_last_offset, padding, *wanted)
 
 
 def _fake_bag(weight: Tensor, indices: Tensor, offsets: Tensor, *options: Any) -> tuple[Tensor | None, ...]:
@@ -24,13 +25,14 @@ def _fake_bag(weight: Tensor, indices: Tensor, offsets: Tensor, *options: Any) -
     bags, columns = offsets.shape[0] - int(include_last_offset), weight.shape[1]
     bag_of = None if weight.device.type == "cpu" else indices.new_empty(indices.numel(), dtype=torch.int64)
     winners = indices.new_empty((bags, columns), dtype=torch.int32) if mode == kernels.MAX else None
-    return weight.new_empty((bags, columns)), bag_of, indices.new_empty(bags, dtype=torch.int64), winners
+    sizes = indices.new_empty(bags, dtype=torch.int64) if mode == kernels.MEAN else None
+    return weight.new_empty((bags, columns)), bag_of, sizes, winners
 
 
 def _bags_of(indices: Tensor, offsets: Tensor, rows: int, include_last_offset: bool) -> Tensor | None:
     """Pools a table of no columns, which leaves only each index's bag to work out."""
     table = indices.new_empty(rows, 0, dtype=torch.float32)
-    return kernels.embedding_bag(table, indices, offsets, kernels.SUM, None, include_last_offset, -1, True)[1]
+    return kernels.embedding_bag(table, indices, offsets, kernels.SUM, None, include_last_offset, -1, True, False)[1]
 
 
 _forward = define(
@@ -56,7 +58,7 @@ _offset2bag = define(
     lambda indices, *_: indices.new_empty(indices.numel(), dtype=torch.int64),
 )
 _bag_backward = define(
-    "embedding_bag_backward(Tensor grad, Tensor indices, Tensor offset2bag, Tensor bag_size, Tensor? maximum_indices, "
+    "embedding_bag_backward(Tensor grad, Tensor indices, Tensor offset2bag, Tensor? bag_size, Tensor? maximum_indices, "
     "SymInt num_weights, bool scale_grad_by_freq, int mode, Tensor? per_sample_weights, SymInt padding_idx) -> Tensor",
     kernels.embedding_bag_backward,
     lambda grad, indices, bag_of, sizes, winners, rows, *_: grad.new_empty((rows, grad.shape[1])),

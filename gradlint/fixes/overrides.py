@@ -49,6 +49,7 @@ def _embedding_bag(
     pooled, bag_of, sizes, winners = embedding.embedding_bag(
         weight, indices, bounds, mode, factors, ends, padding, with_bag_of
     )
+    assert sizes is not None
     if bag_of is None:
         bag_of = sizes.new_empty(0)
     if winners is None:

@@ -56,8 +56,9 @@ def embedding_bag(
     include_last_offset: bool,
     padding: int,
     with_bag_of: bool = True,
-) -> tuple[Tensor, Tensor | None, Tensor, Tensor | None]:
-    """Returns the output, each index's bag if asked, each bag's size, and in MAX mode the row of each maximum.
+    with_sizes: bool = True,
+) -> tuple[Tensor, Tensor | None, Tensor | None, Tensor | None]:
+    """Returns the output, each index's bag and each bag's size if asked, and in MAX mode the row of each maximum.
 
     `factors` are per_sample_weights. An included last offset ends the last bag, and any indices after it
     get the number of bags as their bag.
@@ -79,8 +80,9 @@ def embedding_bag(
         require_shape("per_sample_weights", factors, (positions,))
         factors = dense(factors, accumulator(weight.dtype))
     if not placement.is_compiled(weight):
-        return _bag_by_formula(weight, flat.flatten(), bounds, bags, mode, factors, padding, with_bag_of)
-    pooled, sizes = output(weight.new_empty(bags, columns)), flat.new_empty(bags)
+        results = _bag_by_formula(weight, flat.flatten(), bounds, bags, mode, factors, padding)
+        return results[0], results[1] if with_bag_of else None, results[2] if with_sizes else None, results[3]
+    pooled, sizes = output(weight.new_empty(bags, columns)), flat.new_empty(bags) if with_sizes else None
     bag_of = (flat.new_empty if bags else flat.new_zeros)(positions) if with_bag_of else None
     winners = output(flat.new_empty(bags, columns, dtype=torch.int32)) if mode == MAX else None
     tensors = (weight.contiguous(), flat, bounds, factors, pooled, bag_of, sizes, winners)
@@ -100,8 +102,7 @@ def _bag_by_formula(
     mode: int,
     factors: Tensor | None,
     padding: int,
-    with_bag_of: bool,
-) -> tuple[Tensor, Tensor | None, Tensor, Tensor | None]:
+) -> tuple[Tensor, Tensor, Tensor, Tensor | None]:
     is_valid = torch.cat([_in_order(offsets, len(indices)), in_range(indices, len(weight))])
     if not holds(is_valid, "embedding_bag: an index is out of range, or the offsets are out of order"):
         raise _refusal(indices, offsets, len(weight))
@@ -111,7 +112,7 @@ def _bag_by_formula(
     else:
         pooled = formulas.bag_sums(weight, indices, targets, bags, factors, sizes if mode == MEAN else None)
         winners = None
-    return pooled, bag_of if with_bag_of else None, sizes, winners
+    return pooled, bag_of, sizes, winners
 
 
 def _in_order(offsets: Tensor, positions: int) -> Tensor:
@@ -129,7 +130,7 @@ def embedding_bag_backward(
     grad: Tensor,
     indices: Tensor,
     bag_of: Tensor,
-    sizes: Tensor,
+    sizes: Tensor | None,
     winners: Tensor | None,
     rows: int,
     by_frequency: bool,
@@ -142,9 +143,10 @@ def embedding_bag_backward(
         return grad.new_zeros((rows, columns))
     flat, bag_of = _places(grad, indices, bag_of, rows)
     require_shape("per_sample_weights", factors, (flat.numel(),))
-    used_sizes, used_winners = sizes[:bags] if mode == MEAN else None, winners if mode == MAX else None
-    if mode == MAX and winners is None:
-        raise RuntimeError("embedding_bag: max mode needs maximum_indices")
+    if (mode == MEAN and sizes is None) or (mode == MAX and winners is None):
+        raise RuntimeError("embedding_bag: mean mode needs bag_size, and max mode needs maximum_indices")
+    used_sizes = sizes[:bags] if sizes is not None and mode == MEAN else None
+    used_winners = winners if mode == MAX else None
     require_shape("bag_size", used_sizes, (bags,))
     require_shape("maximum_indices", used_winners, grad.shape)
     terms = (

@@ -16,6 +16,8 @@ Argument = Tensor | int | float | None
 _HUGE_BYTES = 4 << 20
 # Each round of `combine` adds this many rows into one.
 _GROUP = 64
+# A phase's fields are of the same kinds in every call.
+_layouts: dict[tuple[str, int], struct.Struct] = {}
 
 
 def launch(phase: str, like: Tensor, work: int, *fields: Argument) -> bool:
@@ -25,12 +27,14 @@ def launch(phase: str, like: Tensor, work: int, *fields: Argument) -> bool:
     `fields` are those of the phase's struct: a dense tensor or None for a pointer, an int for an Index and a float
     for a double. `work`, about the number of elements touched, only decides how many threads take part.
     """
-    is_cpu, layout = like.is_cpu, "="
+    is_cpu, layout = like.is_cpu, _layouts.get((phase, len(fields)))
+    if layout is None:
+        codes = "".join("d" if type(field) is float else "q" for field in fields)
+        layout = _layouts[phase, len(fields)] = struct.Struct(f"={codes}")
     values: list[Any] = []
     field: Any
     for field in fields:  # every call of every kernel passes here, so the commonest kinds come first
         kind = type(field)
-        layout += "d" if kind is float else "q"
         if kind is int or kind is float or kind is bool:
             values.append(field)
         elif field is None:
@@ -39,7 +43,7 @@ def launch(phase: str, like: Tensor, work: int, *fields: Argument) -> bool:
             if not (is_cpu and field.is_cpu):
                 require_device(field, like.device)
             values.append(field.data_ptr())
-    arguments = struct.pack(layout, *values)
+    arguments = layout.pack(*values)
     if is_cpu:
         return host.run(phase, like.dtype, arguments, work)
     gpu.run(phase, like.dtype, arguments, work, like.device.index)

@@ -20,7 +20,7 @@ template <class T, class A> struct BagForward {
   const A* factors;      // [positions] or null: the per-sample weights
   T* output;             // [bags, columns]
   Index* bag_of;         // [positions] or null
-  Index* sizes;          // [bags]: padding left out
+  Index* sizes;          // [bags] or null: padding left out
   int* winners;          // [bags, columns] in MAX mode, else null: the row that each maximum came from
   Index positions, bounds, bags, rows, columns, padding, mode;
 
@@ -150,7 +150,7 @@ template <class T, class A> struct BagForward {
       if (bad) return false;
     }
 
-    if (first == 0 && leader()) each_bag([&](const Bag& bag, Index b) INLINED { sizes[b] = bag.size; });
+    if (sizes && first == 0 && leader()) each_bag([&](const Bag& bag, Index b) INLINED { sizes[b] = bag.size; });
     if (!bag_of || first > 0) return true;
     for (Index b = low; b < high + (high == bags); ++b) {
       Index i = bound(b) + member();
