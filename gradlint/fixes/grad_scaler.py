@@ -4,8 +4,7 @@ from collections.abc import Sequence
 
 from torch import Tensor
 
-from gradlint.device.backends import backend_of
-from gradlint.fixes.registry import define
+from gradlint.fixes.registry import define, is_functionalized
 from gradlint.native import grad_scaler as kernels
 
 _unscale = define(
@@ -23,14 +22,9 @@ _update_scale = define(
 )
 
 
-def _is_functionalized(tensor: Tensor) -> bool:
-    """A lazy device rewrites each op as one that changes no input, and cannot do that to a custom op."""
-    return backend_of(tensor.device.type).is_lazy
-
-
 def non_finite_check_and_unscale_(grads: Sequence[Tensor], found_inf: Tensor, inv_scale: Tensor) -> None:
     """Sets `found_inf` to 1 if any element is Inf or NaN, and then multiplies every element by `inv_scale`."""
-    unscale = kernels.non_finite_check_and_unscale_ if _is_functionalized(found_inf) else _unscale
+    unscale = kernels.non_finite_check_and_unscale_ if is_functionalized(found_inf) else _unscale
     unscale(list(grads), found_inf, inv_scale)
 
 
@@ -43,6 +37,6 @@ def update_scale_(
     growth_interval: int,
 ) -> Tensor:
     """Backs `scale` off after an overflow, or grows it after `growth_interval` clean steps if it stays finite."""
-    update = kernels.update_scale if _is_functionalized(scale) else _update_scale
+    update = kernels.update_scale if is_functionalized(scale) else _update_scale
     update(scale, growth_tracker, found_inf, growth_factor, backoff_factor, growth_interval)
     return scale

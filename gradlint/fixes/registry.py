@@ -13,6 +13,7 @@ import torch
 from torch import Tensor
 from torch.autograd.graph import increment_version
 
+from gradlint.device.backends import backend_of
 from gradlint.torch_private import argument_names, is_forward_mode, torchs_autograd_kernel
 
 # Torch exports these two classes, and its stubs leave them out.
@@ -75,6 +76,11 @@ def register_autograd(op: Any, gradients: Callable[..., Any], save: Callable[...
     definition = _definitions[op]
     definition.custom_op.register_autograd(gradients, setup_context=save)
     definition.record = _recorder(op, definition.kernel, gradients, save)
+
+
+def is_functionalized(tensor: Tensor) -> bool:
+    """A lazy device rewrites each op as one that changes no input, and cannot do that to a custom op."""
+    return backend_of(tensor.device.type).is_lazy
 
 
 def _recorder(

@@ -7,7 +7,7 @@ import torch.distributed as dist
 from torch import Tensor, nn
 from torch.autograd.function import once_differentiable
 
-from gradlint.fixes.registry import define
+from gradlint.fixes.registry import define, is_functionalized
 from gradlint.native import batch_norm as kernels
 from gradlint.native.formats import accumulator
 from gradlint.torch_private import BatchNormBase
@@ -65,7 +65,8 @@ class _Synchronised(torch.autograd.Function):
             ranks = [torch.empty_like(own) for _ in range(dist.get_world_size(ctx.group))]
             dist.all_gather(ranks, own, group=ctx.group)
             means, invstds, counts = torch.stack(ranks).split([channels, channels, 1], dim=1)
-        mean, invstd = _gather_stats(input, means, invstds, running_mean, running_var, momentum, eps, counts)
+        gather = kernels.batch_norm_gather_stats_with_counts if is_functionalized(input) else _gather_stats
+        mean, invstd = gather(input, means, invstds, running_mean, running_var, momentum, eps, counts)
         ctx.save_for_backward(input, weight, mean, invstd, counts)
         return _normalize(input, weight, bias, mean, invstd, eps)
 
