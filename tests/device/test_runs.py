@@ -84,10 +84,9 @@ def test_an_op_that_falls_back_to_the_cpu_never_passes_for_the_device():
     script("apple", source, PYTORCH_ENABLE_MPS_FALLBACK="1")
 
 
-def test_patch_reaches_an_out_of_tree_device_and_warns_of_its_copies():
+def test_patch_reaches_an_out_of_tree_device_and_cures_there():
     source = """
-        import warnings
-        import pytest, torch, gradlint
+        import torch, gradlint
 
         def gradient():
             table = torch.zeros(8, 4, dtype=torch.bfloat16, device="standin", requires_grad=True)
@@ -95,10 +94,8 @@ def test_patch_reaches_an_out_of_tree_device_and_warns_of_its_copies():
             torch.nn.functional.embedding(tokens, table).sum().backward()
             return table.grad[0, 0].item()
 
-        with pytest.warns(UserWarning, match="no build for rocm, so each call copies"), gradlint.patch("embedding"):
+        with gradlint.patch("embedding"), torch.standin.counted() as counts:
             assert gradient() == 4096
-        with warnings.catch_warnings():
-            warnings.simplefilter("error")
-            gradient()
+        assert counts.syncs == 1  # for the one number that the test reads
     """
     script("mi250", source)
