@@ -19,6 +19,7 @@ OPS = {
     "embedding": ("embedding", [0]),
     "embedding_backward": ("embedding_backward", []),
     "embedding_bag": ("embedding_bag", [0, 4]),
+    "offset2bag": ("embedding_bag", []),
     "embedding_bag_backward": ("embedding_bag_backward", []),
     "embedding_bag_factor_backward": ("embedding_bag_factor_backward", []),
     "layer_norm": ("layer_norm", [0, 2, 3]),
@@ -42,6 +43,7 @@ def test_opcheck(name):
     arguments = samples(kernel, torch.bfloat16)[0]
     arguments += {"embedding": (2, True), "embedding_bag": (False,)}.get(name, ())
     arguments = arguments[:4] if name == "batch_norm_backward_reduce" else arguments
+    arguments = (*arguments[1:3], 8, False) if name == "offset2bag" else arguments
     for position in differentiated:
         arguments[position].requires_grad_()
     torch.library.opcheck(op, arguments)
@@ -200,3 +202,21 @@ def test_a_backward_pass_that_saved_the_scale_notices_its_update():
 def test_a_bad_offset_is_refused_where_there_is_no_bag():
     with pytest.raises(RuntimeError, match="offsets must start at 0"):
         ops.embedding_bag(torch.tensor([0, 1]), torch.ones(5, 3), torch.tensor([7]), include_last_offset=True)
+
+
+def test_a_plain_call_skips_torchs_layers_and_gives_the_same_bits_as_one_under_a_mode():
+    class Passing(TorchDispatchMode):
+        def __torch_dispatch__(self, op, types, args=(), kwargs=None):
+            return op(*args, **kwargs or {})
+
+    plain = results()
+    with Passing():
+        layered = results()
+    assert "Generated" in layered[0].grad_fn.name() and "Generated" not in plain[0].grad_fn.name()
+    torch.testing.assert_close(plain, layered, rtol=0, atol=0)
+
+
+def test_an_op_without_a_derivative_says_so():
+    mean, _ = torch.ops.gradlint.batch_norm_stats(torch.ones(3, 2, requires_grad=True), 1e-5)
+    with pytest.raises(RuntimeError, match="derivative of gradlint's batch_norm_stats"):
+        mean.sum().backward()

@@ -78,6 +78,7 @@ def test_empty_and_all_padding_bags_give_zeros(build, mode, count, offsets, colu
     assert not table.grad.any()
 
 
+@pytest.mark.usefixtures("either_way")
 def test_derivatives_match_finite_differences():
     torch.manual_seed(0)
     table, factors = (torch.randn(shape, dtype=torch.float64, requires_grad=True) for shape in ((5, 3), (2, 4)))
@@ -105,6 +106,7 @@ def test_derivatives_match_finite_differences():
         ([0, 1], [], True, "at least 1"),
     ],
 )
+@pytest.mark.usefixtures("either_way")
 def test_bad_bags_are_refused(indices, offsets, last, message):
     with pytest.raises(RuntimeError, match=message):
         ops.embedding_bag(
@@ -122,6 +124,9 @@ def test_a_bad_index_is_refused_before_it_is_used(build, bad, place):
     for call in (
         lambda: ops.embedding(indices, table),
         lambda: ops.embedding_bag(indices.view(20, 100), table),
+        lambda: ops.embedding_bag(indices.view(2, 1000), table),
+        lambda: ops.embedding_bag(indices.view(20, 100), table, padding_idx=1),
+        lambda: ops.embedding_bag(indices.view(20, 100), table[:, :0]),
         lambda: torch.ops.gradlint.embedding_backward(torch.ones(2000, 40), indices, 5, -1, False),
     ):
         with pytest.raises((IndexError, RuntimeError), match=r"out of range|CUDA_ERROR_ASSERT"):
