@@ -141,7 +141,7 @@ def _beside(verdict: Verdict, control: Verdict, device: torch.device) -> dict[st
     """Returns the verdict's fields, with the fixed kernel's status and ratios beside them."""
     if not control.gradients + control.outputs:
         verdict = verdict.noting(f"the fixed kernel did not run beside it: {control.message}")
-    # A control that ran on host copies says nothing about the device.
+    # Without a build the fixed kernel is made of torch's own ops, so it cannot say whether those are at fault.
     fields = verdict.fields() | {"control": control.status if native.on_device(device) else None}
     for part in ("gradients", "outputs"):
         ratios = {comparison.name: comparison.ratio for comparison in getattr(control, part)}
