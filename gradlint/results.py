@@ -91,6 +91,8 @@ class RuleName(str, Enum):
 
 
 STEP_RULES = "step"
+# The `target` of a case that is a sample from PyTorch's OpInfo database. Its `probe` is the op.
+OPINFO = "opinfo"
 
 
 class Kind(Enum):

@@ -513,3 +513,13 @@ def script_module_tensors(module: Any) -> dict[str, torch.Tensor]:
 def unoptimized_copy(compiled: Any) -> Any:
     """Returns a TorchScript function with the same graph and an executor of its own. A method's takes `self` first."""
     return torch._C._create_function_from_graph(compiled.name, compiled.inlined_graph)
+
+
+def import_from_torch_tests(module: str) -> Any:
+    """Imports a module of torch.testing._internal, and leaves torch's settings and generator as they were."""
+    from unittest.mock import patch
+
+    # The import freezes the backend flags, which leaving this block undoes. Older releases also parse sys.argv.
+    unfreezing = getattr(torch.backends, "__allow_nonbracketed_mutation")
+    with unfreezing(), torch.random.fork_rng([]), patch.object(sys, "argv", sys.argv[:1]):
+        return import_module(f"torch.testing._internal.{module}")

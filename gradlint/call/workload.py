@@ -27,6 +27,8 @@ class Input:
     layout: str = "dense"
     # It stays on the host, whatever device is being examined.
     on_host: bool = False
+    # The exact strides that it has where `layout` is "dense".
+    strides: tuple[int, ...] | None = None
 
     def __post_init__(self) -> None:
         if self.dtype is not None and "float" not in self.dtype:

@@ -9,7 +9,7 @@ from gradlint.report.known_issues import backend
 from gradlint.report.stock.kinds import kinds
 from gradlint.report.stock.labels import has_list
 from gradlint.report.wording import count
-from gradlint.results import FAILURES, Kind, ReportRecord, Result
+from gradlint.results import FAILURES, OPINFO, Kind, ReportRecord, Result
 
 _MOST_NAMED = 3
 
@@ -17,6 +17,10 @@ _MOST_NAMED = 3
 def is_scan(report: ReportRecord) -> bool:
     """Returns whether the report is of probes, and not of `check` or of an audit."""
     return report.coverage is None and not any(result.kind in (Kind.AUDIT, Kind.CHECK) for result in report.results)
+
+
+def is_of_ops(report: ReportRecord) -> bool:
+    return any(result.target == OPINFO for result in report.results)
 
 
 def _named(findings: Sequence[Result]) -> str:
@@ -67,7 +71,7 @@ def sentences(report: ReportRecord) -> list[str]:
 def examined(report: ReportRecord) -> str:
     """Says what a scan examined."""
     judged = [result for result in report.results if result.status != "skip"]
-    probes = count(len({result.probe for result in judged}), "probe")
+    probes = count(len({result.probe for result in judged}), "op" if is_of_ops(report) else "probe")
     return f"Examined {wording.environment_of(report.environment)[0]}: {probes}, {count(len(judged), 'case')}."
 
 

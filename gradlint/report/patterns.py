@@ -8,7 +8,7 @@ from typing import Any
 
 from pydantic import ConfigDict, Field, JsonValue
 
-from gradlint.results import Record, Result
+from gradlint.results import OPINFO, Record, Result
 
 
 class Range(Record):
@@ -45,6 +45,9 @@ class Pattern(Record):
     def describes(self, result: Result) -> bool:
         """Returns whether a finding meets the conditions, whatever its probe."""
         facts = {**result.params, **result.axes, **result.model_dump(include={"target", "dtype", "cause", "status"})}
+        # An op of OpInfo may have the name of a probe, so a pattern is about it only if it names that target.
+        if result.target == OPINFO and "target" not in self.when:
+            return False
         return (
             _hold({"status": ("fail", "warn"), **self.when}, facts)
             and (not self.either or any(_hold(conditions, facts) for conditions in self.either))

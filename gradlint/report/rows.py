@@ -8,7 +8,7 @@ from dataclasses import dataclass
 from gradlint.report import conditions, summary, wording
 from gradlint.report.stock.kinds import StockKind, kinds
 from gradlint.report.summary import Group
-from gradlint.results import FAILURES, FINDINGS, Kind, Result, Status, worst
+from gradlint.results import FAILURES, FINDINGS, OPINFO, Kind, Result, Status, worst
 
 FIGURES = ("ratio", "error", "NaN/Inf")
 WRONG, LOST_PRECISION = "Wrong results", "Lost precision, in float16 and bfloat16 unless a row names a dtype"
@@ -72,6 +72,6 @@ def row_of_group(group: Group) -> Row:
         modules = summary.distinct(result.module for result in (first, *results))
         phrases = [f"in {wording.listed(modules, 1)}"] if modules else []
     else:
-        targets = summary.distinct(result.target for result in results if result.target != "torch")
+        targets = summary.distinct(result.target for result in results if result.target not in ("torch", OPINFO))
         phrases = ([" or ".join(targets)] if targets else []) + conditions.shared(results)
     return Row(wording.stated(group.cause).rstrip("."), summary.subject(first), _dtypes(results) + phrases, results)

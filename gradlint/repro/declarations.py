@@ -17,8 +17,10 @@ from gradlint.probes.grad_scaler import scaler_works
 from gradlint.repro import known_values, stand_ins
 from gradlint.repro.batch_norm_ops import batch_norm_ops
 from gradlint.repro.higher_order import SECOND_ORDER_MODES
+from gradlint.repro.opinfo import printed_workload
 from gradlint.repro.source import Written, function, module_of
-from gradlint.results import CallRecord, Result, TensorStats
+from gradlint.results import OPINFO, CallRecord, Result, TensorStats
+from gradlint.scan.axes.rewrite import with_values
 from gradlint.scan.cases import workload_of
 
 _IN_PLACE = re.compile(r".*([^_]_|__setitem__|__i(add|sub|mul|div|truediv|floordiv|pow|mod)__)")
@@ -43,6 +45,8 @@ class DeclaredCall:
 
 def declared_call(result: Result) -> DeclaredCall:
     """The result must have passed `known_values.check`."""
+    if result.target == OPINFO and result.call is None:
+        return _of_sample(result)
     return _of_case(result) if result.call is None else _of_record(result.call)
 
 
@@ -57,6 +61,14 @@ def _of_case(result: Result) -> DeclaredCall:
 
     workload = workload_of(result)
     return DeclaredCall(standing_alone(workload), result.dtype if workload.autocast else None, modes=_modes(result))
+
+
+def _of_sample(result: Result) -> DeclaredCall:
+    workload = printed_workload(result.case)
+    if level := result.axes.get("values"):
+        workload = with_values(workload, level, result.dtype)
+    strides = {name: each.strides for name, each in workload.inputs.items() if each.strides and not each.on_host}
+    return DeclaredCall(workload, None, strides, modes=_modes(result))
 
 
 def _modes(result: Result) -> tuple[str, ...]:

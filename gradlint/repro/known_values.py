@@ -16,7 +16,7 @@ import yaml
 from gradlint.dtypes import DTYPES
 from gradlint.errors import InputError
 from gradlint.report import store
-from gradlint.results import Environment, Result, TensorStats
+from gradlint.results import OPINFO, Environment, Result, TensorStats
 from gradlint.scan.axes import HIGHER_ORDER
 from gradlint.scan.axes.rewrite import VALUES
 from gradlint.scan.cases import probe_of
@@ -101,8 +101,19 @@ def _check_tensor(name: str, stats: TensorStats) -> None:
             _within(f"a bound of {name}", bound, -(2**64), 2**64)
 
 
+def _check_sample(result: Result) -> None:
+    """These fields only pick one of the installed torch's samples. A worker refuses an op or a sample that it lacks."""
+    _within("its number of ranks", result.ranks, 1, 1)
+    levels: dict[str, Collection[str]] = {"values": VALUES, **{axis: ["on"] for axis in HIGHER_ORDER}}
+    for axis, level in result.axes.items():
+        one_of(f"the axis {axis}", level, levels[one_of("an axis", axis, levels)])
+
+
 def _check_case(result: Result) -> None:
     one_of("its dtype", result.dtype, DTYPES)
+    if result.target == OPINFO:
+        _check_sample(result)
+        return
     probe = probe_of(result)  # a probe's own model checks its target and params
     if result.ranks != probe.ranks:
         raise _refused("its number of ranks", result.ranks)

@@ -11,7 +11,7 @@ from gradlint.call.workload import Workload
 from gradlint.errors import InputError, unknown
 from gradlint.probes import Probe
 from gradlint.probes.registry import installed
-from gradlint.results import Case
+from gradlint.results import OPINFO, Case
 from gradlint.scan.axes.rewrite import VALUE_AXES, rewritten
 
 
@@ -56,7 +56,20 @@ def make_case(probe: Probe, axes: Mapping[str, str] | None = None, seed: int = 0
     )
 
 
+class _OpSample(Probe):
+    """One sample of an op in PyTorch's OpInfo database. Unlike any other probe's, its workload needs torch."""
+
+    case: Case
+
+    def workload(self) -> Workload:
+        from gradlint.probes.opinfo.workload import workload_of_sample
+
+        return workload_of_sample(self.case)
+
+
 def probe_of(case: Case) -> Probe:
+    if case.target == OPINFO:
+        return _OpSample(case=case, target=case.target, dtype=case.dtype)
     return configured(installed().find(case.probe), {**case.params, "target": case.target, "dtype": case.dtype})
 
 

@@ -9,7 +9,7 @@ from typing import Any
 
 from gradlint.errors import InputError
 from gradlint.probes.registry import installed
-from gradlint.results import PASSING_EXCESS, Case, Cause, Kind, Onset, Result
+from gradlint.results import OPINFO, PASSING_EXCESS, Case, Cause, Kind, Onset, Result
 from gradlint.scan.cases import configured, make_case, probe_of
 
 Run = Callable[[Sequence[Case]], Iterable[Result]]
@@ -146,7 +146,7 @@ def _between(low: int, high: int) -> int:
 
 def shrinkable(result: Result) -> bool:
     """Whether this is a finding of an installed probe that still takes its params. A hang is too slow to repeat."""
-    if not result.is_finding or result.kind is not Kind.CASE or result.cause == Cause.HUNG:
+    if not result.is_finding or result.kind is not Kind.CASE or result.cause == Cause.HUNG or result.target == OPINFO:
         return False
     try:
         return result.probe in installed().probes and probe_of(result).model_dump() == result.params

@@ -13,7 +13,7 @@ import torch
 from torch import Tensor
 
 from gradlint.call.call import Call
-from gradlint.call.layouts import draw_values, lay_out
+from gradlint.call.layouts import draw_values, lay_out, with_strides
 from gradlint.call.replay import then_sum
 from gradlint.call.workload import Input, Workload
 from gradlint.device.backends import backend_of
@@ -48,7 +48,7 @@ class Values:
             self._drawn[key] = draw_values(name, key[1], declared.draw, dtype, self.seed)
         values = self._drawn[key].float() if as_float32 else self._drawn[key]
         if declared.layout == "dense":
-            return values.contiguous().detach()
+            return with_strides(values, declared.strides, "cpu") if declared.strides else values.contiguous().detach()
         return lay_out(values, declared.layout, "cpu")
 
     def call(self, workload: Workload) -> Call:

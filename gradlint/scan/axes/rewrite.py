@@ -40,7 +40,7 @@ def _value_draws(level: str, dtype: str) -> tuple[Draw, Draw]:
 VALUES = ("one-signed", "positive", "offset", "large", "small", "zeros", "loss-scaled", "tiny")
 
 
-def _with_values(workload: Workload, level: str, dtype: str) -> Workload:
+def with_values(workload: Workload, level: str, dtype: str) -> Workload:
     def redrawn(declared: Input, draw: Draw) -> Input:
         return replace(declared, draw=draw) if declared.draw is draws.normal else declared
 
@@ -88,7 +88,7 @@ def applies(workload: Workload, dtype: str, axis: str, level: str) -> bool:
             return name == "grad_output" and workload.differentiated
         return level != "expanded" or (declared.draw is draws.normal and len(declared.shape) >= 2)
     if axis == "values":
-        return _with_values(workload, level, dtype) != workload
+        return with_values(workload, level, dtype) != workload
     if axis == "requires_grad":
         subset = _with_gradients(workload, level)
         return subset.differentiated and subset != workload
@@ -101,7 +101,7 @@ def rewritten(probe: Probe, axes: Mapping[str, str]) -> Workload:
         if axis.endswith(".layout"):
             workload = _with_layout(workload, axis.removesuffix(".layout"), level)
         elif axis == "values":
-            workload = _with_values(workload, level, probe.dtype)
+            workload = with_values(workload, level, probe.dtype)
         elif axis == "requires_grad":
             workload = _with_gradients(workload, level)
         elif axis == "history":

@@ -18,10 +18,11 @@ from gradlint.probes.registry import installed
 from gradlint.results import Flags
 from gradlint.scan.config import values
 from gradlint.scan.config.model import Config, ProbeSettings, every_probe, probe_name, setting
+from gradlint.scan.opinfo.messages import Ops
 
 PROFILES = Path(__file__).parents[2] / "configs"
 MAX_BYTES = 128 * 1024
-KEYS = ("seed", "seeds", "device", "timeout", "dtype", "axes", "flags", "probes")
+KEYS = ("seed", "seeds", "device", "timeout", "dtype", "axes", "flags", "probes", "ops")
 
 _NULL, _MERGE = "tag:yaml.org,2002:null", "tag:yaml.org,2002:merge"
 
@@ -83,6 +84,9 @@ def _read(nodes: Mapping[str, Node], prefix: str, read: Callable[[str, Node], An
 
 
 def _setting(key: str, node: Node) -> Any:
+    if key == "ops":
+        names = values.split(_texts(node))
+        return Ops(select=() if names == ["all"] else tuple(names))
     return () if key == "axes" and node.value == [] else setting(key, _texts(node))
 
 
@@ -133,9 +137,14 @@ def _config(root: Node) -> Config:
     nodes = {key: node for key, node in _pairs(root, "", _top_key).items() if key in KEYS and node.tag != _NULL}
     probes, flags = nodes.pop("probes", None), nodes.pop("flags", None)
     settings = _read(nodes, "", _setting)
+    if probes and "ops" in settings:
+        with _at(nodes["ops"], "ops"):
+            raise InputError("a config runs `probes` or `ops`, not both")
     if flags:
         named = _pairs(flags, "flags", partial(values.choice, "flag", valid=Flags.model_fields))
         settings["flags"] = Flags(**_read(named, "flags.", lambda key, node: values.boolean(_text(node))))
+    if "ops" in settings:
+        return Config({}, origin=root.start_mark.name, **settings)
     return Config(_probes(probes) if probes else every_probe(), origin=root.start_mark.name, **settings)
 
 

@@ -10,6 +10,7 @@ from gradlint.errors import InputError
 from gradlint.probes.registry import installed
 from gradlint.results import Case, Cause, Flags, Result, Status
 from gradlint.scan.config import values
+from gradlint.scan.opinfo.messages import Ops
 from gradlint.scan.plan import plan
 
 # Keeps a report under the size that gradlint opens.
@@ -47,6 +48,8 @@ class Config:
     axes: tuple[str, ...] = ()
     flags: Flags = field(default_factory=Flags)
     fault: str | None = None
+    # The ops of PyTorch's OpInfo database that run in place of probes.
+    ops: Ops | None = None
     # The file that it came from, for messages.
     origin: str = ""
 

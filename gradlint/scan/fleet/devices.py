@@ -24,6 +24,7 @@ OnResult = Callable[[Result], object]
 class AllDevices:
     def __init__(self, first: Runner, new_runner: Callable[..., Runner]) -> None:
         self._first, self._new_runner = first, new_runner
+        self.pool = first.pool
 
     @property
     def flags(self) -> Mapping[str, object]:

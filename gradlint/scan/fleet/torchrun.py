@@ -35,6 +35,7 @@ def gather(report: Report, world: World) -> Report | None:
 class TorchrunRank:
     def __init__(self, world: World, runner: Runner) -> None:
         self._world, self._runner = world, runner
+        self.pool = runner.pool
 
     @property
     def flags(self) -> Mapping[str, object]:

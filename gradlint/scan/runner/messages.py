@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 from gradlint.results import Case, Environment, Flags, Record, Result
+from gradlint.scan.opinfo.messages import ListCases, PrintSample
 
 # A worker takes its thread count from these.
 THREAD_VARIABLES = ("OMP_NUM_THREADS", "MKL_NUM_THREADS")
@@ -41,6 +42,12 @@ class Request(Record):
     case: Case
     # With this, the worker only joins the group. It answers `pass`, or else with the reason why `case` cannot run.
     join: GroupRank | None = None
+
+
+class Question(Record):
+    """Takes the place of a Request. The worker replies with an Answer."""
+
+    about_opinfo: ListCases | PrintSample
 
 
 class Reply(Record):

@@ -15,6 +15,7 @@ from typing import IO
 
 import psutil
 import torch
+from pydantic import TypeAdapter
 
 from gradlint.device.description import describe
 from gradlint.device.discovery import device_count, resolve_device, start
@@ -23,7 +24,7 @@ from gradlint.device.runtime import ask
 from gradlint.errors import InputError, Unsupported, first_line
 from gradlint.probes.registry import installed
 from gradlint.results import Case, Cause, Record, Result
-from gradlint.scan.runner.messages import THREAD_VARIABLES, GroupRank, Ready, Reply, Request, Setup
+from gradlint.scan.runner.messages import THREAD_VARIABLES, GroupRank, Question, Ready, Reply, Request, Setup
 from gradlint.scan.runner.outcomes import no_group
 from gradlint.scan.runner.process_group import join
 
@@ -155,9 +156,14 @@ def main() -> None:
         torch.set_num_threads(MOST_THREADS)
     environment = describe(device).model_copy(update={"fixed_kernels": where(device)})
     send(Ready(environment=environment, devices=device_count(device.type), free_memory=_free_memory(device)))
+    messages: TypeAdapter[Request | Question] = TypeAdapter(Request | Question)
     for line in requests:
-        request = Request.model_validate_json(line)
-        if request.join:
+        request = messages.validate_json(line)
+        if isinstance(request, Question):
+            from gradlint.scan.opinfo.answers import answer
+
+            send(answer(request.about_opinfo, device))
+        elif request.join:
             result, device = _joined(request.case, request.join, device)
             send(Reply(result=result))
         else:

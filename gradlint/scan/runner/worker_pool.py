@@ -9,9 +9,10 @@ from queue import Empty, SimpleQueue
 from pydantic import ValidationError
 
 from gradlint.errors import InputError
-from gradlint.scan.runner.clock import TICK
-from gradlint.scan.runner.launcher import Launcher
-from gradlint.scan.runner.messages import Ready, Reply, Setup
+from gradlint.scan.opinfo.messages import Answer, ListCases, PrintSample
+from gradlint.scan.runner.clock import TICK, Clock
+from gradlint.scan.runner.launcher import STARTUP_SECONDS, Launcher
+from gradlint.scan.runner.messages import Question, Ready, Reply, Setup
 from gradlint.scan.runner.worker_handle import WorkerHandle
 
 
@@ -82,6 +83,27 @@ class WorkerPool:
             else:
                 self.listen()
         return list(self.workers)
+
+    def ask(self, question: ListCases | PrintSample) -> Answer:
+        """Returns a worker's answer, or raises InputError. No worker may be examining a case."""
+        (worker,) = self.ensure_workers(1)
+        worker.send(Question(about_opinfo=question))
+        clock = Clock(STARTUP_SECONDS, [worker.pid])
+        while not clock.expired():
+            try:
+                sender, line = self._events.get(timeout=TICK / 2)
+            except Empty:
+                continue
+            if sender is not worker:
+                continue
+            if not line:
+                raise InputError(f"the worker that was reading OpInfo {self.remove(worker)}")
+            answer = Answer.model_validate_json(line)
+            if answer.refusal:
+                raise InputError(answer.refusal)
+            return answer
+        self.remove(worker)
+        raise InputError(f"the worker that was reading OpInfo gave no answer in {STARTUP_SECONDS:g} s")
 
     def listen(self) -> tuple[WorkerHandle, Reply | WorkerDeath] | None:
         """Returns the next reply or death of a worker, or None after a short wait. Raises StartupError."""
