@@ -1,18 +1,14 @@
-"""PyTorch's own OpInfo and ModuleInfo samples, each as a function of the tensors that are differentiated."""
+"""The two halves of OpInfo and all of ModuleInfo, each sample as a function of the tensors that are differentiated."""
 
 import itertools
 import zlib
 from dataclasses import dataclass
 
 import torch
-from torch.utils._pytree import tree_leaves, tree_map_only
 
 from gradlint.call.replay import named_tensors
-
-# Importing torch's tests freezes the backend flags for the whole process. Leaving this block undoes that.
-with torch.backends.__allow_nonbracketed_mutation():
-    from torch.testing._internal.common_methods_invocations import op_db
-    from torch.testing._internal.common_modules import module_db
+from gradlint.probes.opinfo import samples as opinfo
+from gradlint.torch_private import import_from_torch_tests
 
 DTYPES = (torch.float32, torch.float16, torch.bfloat16)
 SETS = ("tuning", "held-out", "modules")
@@ -33,58 +29,33 @@ def half_of(op):
     return SETS[zlib.crc32(op.name.encode()) % 2]
 
 
-def name_of(info):
-    return f"{info.name}.{getattr(info, 'variant_test_name', '')}".rstrip(".")
-
-
 def members(set_name):
     if set_name == "modules":
-        return {name_of(info): info for info in module_db}
-    return {name_of(op): op for op in op_db if op.supports_autograd and half_of(op) == set_name}
+        return {info.name: info for info in import_from_torch_tests("common_modules").module_db}
+    return {name: op for name, op in opinfo.differentiable_ops().items() if half_of(op) == set_name}
 
 
-def _values(sparse):
-    return (sparse.detach().coalesce() if sparse.is_sparse else sparse.detach()).values().clone()
-
-
-def _sparse_like(sparse, values):
-    if sparse.is_sparse:
-        return torch.sparse_coo_tensor(sparse.detach().coalesce().indices(), values, sparse.shape)
-    return torch.sparse_csr_tensor(sparse.crow_indices(), sparse.col_indices(), values, sparse.shape)
-
-
-def _as_function(call, arguments):
-    """Returns `call(*arguments)` as a function of the tensors among them that require a gradient, and those tensors."""
-    trained = {id(t): t for t in tree_leaves(arguments) if isinstance(t, torch.Tensor) and t.requires_grad}
-    # `check` takes no sparse input, so its values are passed and it is rebuilt from them, as the manual says to do.
-    originals = [t if t.layout == torch.strided else _values(t).requires_grad_() for t in trained.values()]
+def _as_function(sample):
+    """Returns the sample as a function of the tensors that require a gradient, and those tensors."""
+    trained = list(sample.trained.values())
 
     def fn(*tensors):
-        given = dict(zip(trained, tensors, strict=True))
-
-        def placed(tensor):
-            if id(tensor) in given:
-                return given[id(tensor)] if tensor.layout == torch.strided else _sparse_like(tensor, given[id(tensor)])
-            promoted = tensors[0].dtype != originals[0].dtype and tensor.is_floating_point()
+        def constant(tensor):
+            promoted = tensors[0].dtype != trained[0].dtype and tensor.is_floating_point()
             return tensor.to(tensors[0].dtype if promoted else tensor.dtype, copy=True)
 
-        return tuple(named_tensors(call(*tree_map_only(torch.Tensor, placed, arguments))).values())
+        constants = {name: constant(tensor) for name, tensor in sample.tensors.items() if not tensor.requires_grad}
+        return tuple(named_tensors(sample.run(**constants, **dict(zip(sample.trained, tensors, strict=True)))).values())
 
-    return fn, originals
+    return fn, trained
 
 
 def _of_op(op, dtype):
-    if dtype not in op.supported_backward_dtypes("cpu"):
-        return
-    for sample in op.sample_inputs("cpu", dtype, requires_grad=True):
+    return opinfo.samples_of(op, dtype, 0) if dtype in op.supported_backward_dtypes("cpu") else ()
 
-        def call(first, args, kwargs, sample=sample):
-            # The suite's wrappers also make matrices symmetric, which gradlint must do without. A masked op needs its
-            # own, which leaves out the elements that the op does not define.
-            wrapper = op.gradcheck_wrapper if op.name.startswith("masked.") else lambda fn, *a, **k: fn(*a, **k)
-            return sample.output_process_fn_grad(wrapper(op.get_op(), first, *args, **kwargs))
 
-        yield _as_function(call, (sample.input, sample.args, sample.kwargs))
+def _with_state(module, args, kwargs):
+    return torch.func.functional_call(module, args[2], args[0], args[1])
 
 
 def _of_module(info, dtype):
@@ -95,12 +66,8 @@ def _of_module(info, dtype):
             if info.is_lazy:
                 with torch.no_grad():
                     module(*given.args, **given.kwargs)
-
-            def call(args, kwargs, state, module=module):
-                return torch.func.functional_call(module, state, args, kwargs)
-
             state = dict(module.named_parameters()) | dict(module.named_buffers())
-            yield _as_function(call, (given.args, given.kwargs, state))
+            yield opinfo.Sample.of(module, _with_state, (given.args, given.kwargs, state), {})
 
 
 def samples(set_name, name, most):
@@ -112,6 +79,6 @@ def samples(set_name, name, most):
             found = list(itertools.islice(make(members(set_name)[name], dtype), most))
         except RuntimeError:  # the suite cannot make this module's samples in this dtype
             continue
-        for number, (fn, tensors) in enumerate(found):
-            if any(tensor.numel() for tensor in tensors):
-                yield Sample(name, dtype, number, fn, tensors)
+        for number, sample in enumerate(found):
+            if any(tensor.numel() for tensor in sample.trained.values()):
+                yield Sample(name, dtype, number, *_as_function(sample))

@@ -3,6 +3,13 @@
 # These arguments must stay on the host, whatever device the op runs on.
 ON_HOST = {"tensor_split": ("arg1",)}
 
+# The right-hand side of each solver.
+RIGHT_HAND_SIDES = {
+    **dict.fromkeys(("cholesky_solve", "triangular_solve", "lu_solve"), "input"),
+    **dict.fromkeys(("linalg.solve", "linalg.solve_ex", "linalg.solve_triangular", "linalg.lstsq"), "arg1"),
+    "linalg.lu_solve": "arg2",
+}
+
 # No sample of these can be judged, for this reason.
 LEFT_OUT = {"as_strided.partial_views": "it reads memory that is no part of its input"}
 

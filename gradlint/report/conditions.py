@@ -24,6 +24,7 @@ _AXES = {
     "history=dirty": "an earlier call at another shape",
     "forward_mode=on": "forward-mode differentiation",
     "second_order=on": "a second derivative",
+    "rhs=shared": "n systems of size n and one right-hand side",
     "tf32=off": "TF32 off",
 }
 

@@ -79,6 +79,30 @@ def scaled(sample: Sample, level: str) -> Sample:
     return replace(sample, tensors=sample.tensors | changed)
 
 
+def is_batch_of_systems(sample: Sample, rhs: str) -> bool:
+    """Returns whether a solver's sample has one batch dimension, square matrices, and a right-hand side for each."""
+    matrices = [tensor for name, tensor in sample.tensors.items() if name != rhs and tensor.is_floating_point()]
+    is_square = all(tensor.dim() == 3 and tensor.shape[1] == tensor.shape[2] > 1 for tensor in matrices)
+    return is_square and sample.tensors[rhs].dim() == 3 and all(tensor.numel() for tensor in sample.tensors.values())
+
+
+def with_shared_rhs(sample: Sample, rhs: str) -> Sample:
+    """Gives a solver n systems of size n, and one n × n right-hand side. OpInfo has no such sample.
+
+    That shape could also be n vectors, one for each system, and the derivative must read it as the forward does.
+    """
+    size = next(tensor for name, tensor in sample.tensors.items() if name != rhs).shape[-1]
+
+    def repeated(tensor: Tensor, dim: int) -> Tensor:
+        return tensor.index_select(dim, torch.arange(size) % tensor.shape[dim])
+
+    def resized(name: str, tensor: Tensor) -> Tensor:
+        return repeated(repeated(tensor[0], 0), 1) if name == rhs else repeated(tensor, 0)
+
+    tensors = {name: resized(name, t.detach()).requires_grad_(t.requires_grad) for name, t in sample.tensors.items()}
+    return replace(sample, tensors=tensors)
+
+
 def is_in_declared_domain(op: Any, sample: Sample) -> bool:
     """OpInfo declares a domain only for ops of one argument."""
     low, high = getattr(op, "domain", (None, None))

@@ -15,8 +15,8 @@ from gradlint.call.tensors import widen
 from gradlint.call.workload import Input, Workload
 from gradlint.device.refusals import is_fault
 from gradlint.errors import Unsupported, first_line
-from gradlint.op_rules.opinfo import ON_HOST
-from gradlint.probes.opinfo.choice import SCALES, chosen_samples, scaled
+from gradlint.op_rules.opinfo import ON_HOST, RIGHT_HAND_SIDES
+from gradlint.probes.opinfo.choice import SCALES, chosen_samples, scaled, with_shared_rhs
 from gradlint.probes.opinfo.samples import Sample, differentiable_ops, full_name
 from gradlint.results import Case
 
@@ -47,6 +47,8 @@ def sample_of(case: Case) -> Sample:
     samples = chosen_samples(name, case.dtype, case.seed) if name in differentiable_ops() else {}
     if not isinstance(number, int) or number not in samples:
         raise Unsupported(f"gradlint examines no sample {number} of {name} in torch {torch.__version__}")
+    if "rhs" in case.params and case.probe in RIGHT_HAND_SIDES:
+        return with_shared_rhs(samples[number], RIGHT_HAND_SIDES[case.probe])
     if (level := case.axes.get("values")) not in SCALES:
         return samples[number]
     sample = scaled(samples[number], level)

@@ -8,7 +8,7 @@ from typing import Any
 import torch
 
 from gradlint.errors import InputError, Unsupported, first_line, unknown
-from gradlint.op_rules.opinfo import LEFT_OUT
+from gradlint.op_rules.opinfo import LEFT_OUT, RIGHT_HAND_SIDES
 from gradlint.probes.opinfo import choice
 from gradlint.probes.opinfo.printing import statements
 from gradlint.probes.opinfo.samples import Sample, differentiable_ops
@@ -19,8 +19,11 @@ from gradlint.scan.opinfo.messages import Answer, ListCases, PrintedSample, Prin
 AXES = ("values", "forward_mode", "second_order")
 # The other levels would put an input on a kink, or outside a domain that OpInfo does not declare.
 VALUES = (*choice.SCALES, "loss-scaled")
-# How many samples get each of these axes, in float32. The fullest gets forward mode in half precision too.
-_FORWARD_SAMPLES, _SECOND_ORDER_SAMPLES = 6, 2
+# How many samples get each of these axes: in float32, and in half precision.
+_HIGHER_ORDER_SAMPLES = {"forward_mode": (6, 1), "second_order": (2, 0)}
+
+# The params that name a sample, and the axes to run it under.
+_Row = tuple[dict[str, Any], dict[str, str]]
 
 
 def _named(texts: Iterable[str], names: Collection[str]) -> set[str]:
@@ -34,35 +37,38 @@ def _named(texts: Iterable[str], names: Collection[str]) -> set[str]:
     return found
 
 
-def _rows(
-    op: Any, samples: dict[int, Sample], dtype: str, axes: Collection[str]
-) -> Iterator[tuple[int, dict[str, str]]]:
-    """Yields the number of a sample, and the axes to run it under."""
-    yield from ((number, {}) for number in samples)
+def _higher_order(op: Any, axes: Collection[str]) -> list[str]:
+    supported = {"forward_mode": op.supports_forward_ad, "second_order": op.supports_gradgrad}
+    return [axis for axis in supported if supported[axis] and axis in axes]
+
+
+def _rows(op: Any, samples: dict[int, Sample], dtype: str, axes: Collection[str]) -> Iterator[_Row]:
+    yield from (({"sample": number}, {}) for number in samples)
     fullest = choice.fullest_first(samples)
-    for level in VALUES if "values" in axes else ():
-        for number in fullest[:1]:
-            if level not in choice.SCALES or choice.is_in_declared_domain(op, choice.scaled(samples[number], level)):
-                yield number, {"values": level}
-    if "forward_mode" in axes and op.supports_forward_ad:
-        others = choice.evenly(sorted(fullest[1:]), _FORWARD_SAMPLES - 1) if dtype == "float32" else []
-        yield from ((number, {"forward_mode": "on"}) for number in (*fullest[:1], *others))
-    if "second_order" in axes and op.supports_gradgrad and dtype == "float32":
-        yield from ((number, {"second_order": "on"}) for number in fullest[:_SECOND_ORDER_SAMPLES])
+    for level in VALUES if fullest and "values" in axes else ():
+        if level not in choice.SCALES or choice.is_in_declared_domain(op, choice.scaled(samples[fullest[0]], level)):
+            yield {"sample": fullest[0]}, {"values": level}
+    for axis in _higher_order(op, axes):
+        count = _HIGHER_ORDER_SAMPLES[axis][dtype != "float32"]
+        numbers = [*fullest[:1], *choice.evenly(sorted(fullest[1:]), count)][:count]
+        yield from (({"sample": number}, {axis: "on"}) for number in numbers)
+    if rhs := RIGHT_HAND_SIDES.get(op.name):
+        for number in [number for number in fullest if choice.is_batch_of_systems(samples[number], rhs)][:1]:
+            for chosen in ({}, *({axis: "on"} for axis in _higher_order(op, axes))):
+                yield {"sample": number, "rhs": "shared"}, chosen
 
 
-def _case(op: Any, dtype: str, number: int, axes: dict[str, str], seed: int) -> Case:
-    variant = {"variant": op.variant_test_name} if op.variant_test_name else {}
-    params = {**variant, "sample": number}
-    tail = ",".join(f"{name}={value}" for name, value in (params | axes).items())
+def _case(op: Any, dtype: str, params: dict[str, Any], axes: dict[str, str], seed: int) -> Case:
+    params = {"variant": op.variant_test_name, **params} if op.variant_test_name else params
+    labels = {name: f"{name}={value}" for name, value in (params | axes).items()}
     return Case(
-        id=f"{op.name}/{OPINFO}/{dtype}/{tail}",
+        id=f"{op.name}/{OPINFO}/{dtype}/{','.join(labels.values())}",
         probe=op.name,
         target=OPINFO,
         dtype=dtype,
         params=params,
         axes=axes,
-        conditions=tuple(f"{name}={value}" for name, value in (variant | axes).items()),
+        conditions=tuple(label for name, label in labels.items() if name != "sample"),
         seed=seed,
     )
 
@@ -80,9 +86,9 @@ def _cases_of(name: str, op: Any, question: ListCases, device: torch.device) -> 
     if not dtypes:
         raise Unsupported(f"OpInfo lists no gradient for it in {' or '.join(question.dtypes)} on {device.type}")
     cases = [
-        _case(op, dtype, number, axes, question.seed)
+        _case(op, dtype, params, axes, question.seed)
         for dtype in dtypes
-        for number, axes in _rows(op, choice.chosen_samples(name, dtype, question.seed), dtype, question.axes)
+        for params, axes in _rows(op, choice.chosen_samples(name, dtype, question.seed), dtype, question.axes)
     ]
     if not cases:
         raise Unsupported("none of its samples is small and has something to differentiate")
