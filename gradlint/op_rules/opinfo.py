@@ -10,6 +10,21 @@ RIGHT_HAND_SIDES = {
     "linalg.lu_solve": "arg2",
 }
 
+# These ops have a gradient for their first results only. The rest are statistics, which their backward ignores.
+DIFFERENTIATED_RESULTS = {
+    **dict.fromkeys(
+        ("native_layer_norm", "native_batch_norm", "_native_batch_norm_legit", "_batch_norm_with_update"), 1
+    ),
+    "torch.ops.aten._scaled_dot_product_flash_attention_for_cpu": 1,
+    "linalg.lstsq": 2,
+}
+
+# These take a symmetric matrix. OpInfo draws any matrix for them, and leaves it to its wrapper to add the transpose.
+SYMMETRIC = ("linalg.eigh", "linalg.eigvalsh", "linalg.pinv.hermitian")
+
+# Scaling leaves a domain that neither OpInfo nor a NaN tells of: log-probabilities that sum to 1, a variance over `eps`.
+NOT_SCALED = ("nn.functional.ctc_loss", "nn.functional.gaussian_nll_loss")
+
 # No sample of these can be judged, for this reason.
 LEFT_OUT = {"as_strided.partial_views": "it reads memory that is no part of its input"}
 
@@ -17,7 +32,7 @@ LEFT_OUT = {"as_strided.partial_views": "it reads memory that is no part of its 
 def needs_wrapper(name: str) -> bool:
     """Says whether an op runs inside the wrapper that OpInfo gives it for `gradcheck`.
 
-    That of a masked op leaves out the elements that the op does not define. The others make a matrix symmetric or
-    triangular, which would hide a part of the gradient, and the table of conventions makes them needless.
+    That of a masked op leaves out the elements that the op does not define. The others would hide a part of
+    the gradient, and the table of conventions makes them needless.
     """
     return name.startswith("masked.")

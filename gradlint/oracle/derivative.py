@@ -148,6 +148,8 @@ def _measured(point: Point, name: str, slopes: Slopes) -> Outcome:
             return _cleared(slopes, size)
         if not size and point.is_flat(name):
             return Cleared()
+    if not size and point.base.steps and point.is_flat(name):
+        return Unsure("its forward is a staircase so fine that differences see only its overall slope")
     reason = _obstacle(point, slopes)
     return Unsure(reason) if reason else _explained(point, name, slopes)
 

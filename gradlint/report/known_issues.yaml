@@ -181,3 +181,17 @@
   when: {target: [peer]}
   versions: any; the cause is the machine's PCIe setup
   workaround: Turn off the IOMMU or PCIe access control (ACS), or copy through the host.
+
+- title: The backward of atan2 forms 1 / (a² + b²) in float16, which overflows or vanishes
+  link: https://github.com/pytorch/pytorch/issues/193040
+  probes: [atan2]
+  when: {target: [opinfo], dtype: [float16], cause: [overflow, zeroed or dropped]}
+  versions: a fix was proposed in August 2026
+  workaround: Call atan2 on float32 inputs.
+
+- title: The forward-mode derivative of cholesky_solve is wrong for a batch of factors
+  link: https://github.com/pytorch/pytorch/issues/196694
+  probes: [cholesky_solve]
+  when: {target: [opinfo], rhs: [shared]}
+  versions: reported in September 2026
+  workaround: Expand the right-hand side to the batch of the factors, or use reverse mode.

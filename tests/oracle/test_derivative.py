@@ -126,3 +126,9 @@ def test_a_wrong_backward_of_a_function_that_also_rounds_is_no_surrogate(backwar
 def test_a_forward_that_has_overflowed_convicts_nothing():
     x = leaf(8, 4).detach().index_fill(0, torch.tensor(0), torch.inf).requires_grad_()
     assert result(F.mse_loss, x, torch.zeros(8, 4)).status == "skip"
+
+
+def test_the_zero_gradient_of_a_fine_staircase_is_no_finding():
+    x = (40 * leaf(20).detach()).requires_grad_()
+    assert result(lambda x: x.round(decimals=3), x).status in ("pass", "skip")
+    assert result(custom(lambda x: x + x.round(), lambda g, x: 0 * g), x).status == "fail"

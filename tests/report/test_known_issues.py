@@ -3,7 +3,8 @@ import pytest
 from gradlint.probes.registry import installed
 from gradlint.report.cause_advice import CAUSES
 from gradlint.report.known_issues import entries, known_issue
-from gradlint.results import Environment, Result
+from gradlint.report.stock.kinds import kinds
+from gradlint.results import OPINFO, Environment, Result
 
 FINDING = Result(id="x", probe="roi_align", dtype="float32", status="fail", cause="over-accumulated")
 MPS = Environment(torch="2.99.0", device="mps:0")
@@ -13,6 +14,9 @@ MPS = Environment(torch="2.99.0", device="mps:0")
 def test_an_entry_names_only_what_exists(entry):
     assert entry.link.startswith("https://github.com/")
     assert set(entry.when.get("cause", ())) <= CAUSES.keys()
+    if entry.when.get("target") == (OPINFO,):
+        assert set(entry.probes) <= {name for kind in kinds().values() if kind.is_of_opinfo for name in kind.probes}
+        return
     for probe in map(installed().find, entry.probes):
         assert entry.when.keys() <= {"cause", "status", *probe.model_fields}
         assert set(entry.when.get("target", ())) <= set(probe.targets)

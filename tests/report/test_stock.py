@@ -111,7 +111,7 @@ def test_a_row_gives_the_least_size_of_its_whole_group(report, result, stall):
 def test_each_kind_is_measured_documented_and_about_params_that_exist():
     page = (Path(__file__).parents[2] / "docs" / "stock-findings.md").read_text(encoding="utf-8")
     assert MEASURED.extents.keys() == kinds().keys()
-    for kind in kinds().values():
+    for kind in (kind for kind in kinds().values() if not kind.is_of_opinfo):
         assert any(f"`{probe}`" in page for probe in kind.probes), kind.name
         params = {name for probe in kind.probes for name in installed().find(probe).model_fields}
         named = {*kind.size, *kind.when, *(name for conditions in kind.either for name in conditions)}

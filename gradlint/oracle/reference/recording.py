@@ -74,8 +74,9 @@ def declares_precision() -> bool:
 
 def declared_cast(op: Any, args: Any, kwargs: Any) -> torch.dtype | None:
     """Returns the half-precision dtype to which the user's forward casts a tensor that requires a gradient."""
-    casts = op is torch.ops.aten._to_copy.default and kwargs.get("dtype") in constants.HALF
-    return kwargs["dtype"] if casts and args[0].requires_grad and declares_precision() else None
+    dtype = torch.float16 if kwargs.get("dtype") is torch.complex32 else kwargs.get("dtype")
+    casts = op is torch.ops.aten._to_copy.default and dtype in constants.HALF
+    return dtype if casts and args[0].requires_grad and declares_precision() else None
 
 
 def place_reading_dtype(fn: Any) -> Hashable | None:

@@ -10,6 +10,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
+from gradlint.op_rules.opinfo import DIFFERENTIATED_RESULTS, NOT_SCALED, SYMMETRIC
 from gradlint.probes.opinfo.samples import Sample, differentiable_ops, samples_of
 
 MOST_SAMPLES = {"float32": 16, "float16": 6, "bfloat16": 6}
@@ -51,17 +52,29 @@ def _all_samples(op: Any, dtype: torch.dtype, seed: int) -> list[Sample]:
     return [_rounded(sample, dtype) for sample in samples_of(op, torch.float32, seed)]
 
 
+def _as_meant(name: str, op: Any, sample: Sample) -> Sample:
+    """Returns the sample with a valid input, and with only the results that have a gradient."""
+    if name in SYMMETRIC:
+        matrix = sample.tensors["input"].detach()
+        sample = replace(sample, tensors=sample.tensors | {"input": (matrix + matrix.mT).requires_grad_()})
+    if count := DIFFERENTIATED_RESULTS.get(op.name):
+        whole = sample.call
+        sample = replace(sample, call=lambda *arguments: tuple(whole(*arguments))[:count])
+    return sample
+
+
 # A worker keeps the samples of every op and dtype for one seed, since the ops take turns.
 @lru_cache(maxsize=2048)
 def chosen_samples(name: str, dtype: str, seed: int) -> dict[int, Sample]:
     """Returns the samples to examine, by their place in OpInfo's list. Each has something to differentiate."""
-    every = _all_samples(differentiable_ops()[name], getattr(torch, dtype), seed)
+    op = differentiable_ops()[name]
+    every = _all_samples(op, getattr(torch, dtype), seed)
     usable = [
         number
         for number, sample in enumerate(every)
         if _elements(sample.trained.values()) and _elements(sample.tensors.values()) <= MOST_ELEMENTS
     ]
-    return {number: every[number] for number in evenly(usable, MOST_SAMPLES[dtype])}
+    return {number: _as_meant(name, op, every[number]) for number in evenly(usable, MOST_SAMPLES[dtype])}
 
 
 def fullest_first(samples: dict[int, Sample]) -> list[int]:
@@ -106,7 +119,7 @@ def with_shared_rhs(sample: Sample, rhs: str) -> Sample:
 def is_in_declared_domain(op: Any, sample: Sample) -> bool:
     """OpInfo declares a domain only for ops of one argument."""
     low, high = getattr(op, "domain", (None, None))
-    return all(
+    return op.name not in NOT_SCALED and all(
         (low is None or bool((tensor > low).all())) and (high is None or bool((tensor < high).all()))
         for tensor in sample.trained.values()
     )

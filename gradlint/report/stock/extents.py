@@ -64,6 +64,10 @@ def measured_backends() -> dict[str, Measured]:
 
 
 def stock_cures(torch_version: str) -> list[str]:
-    """Returns the cures that were shown to work on the kinds of finding that this torch may have."""
+    """Returns the cures that were shown to work on the kinds of finding that this torch may have.
+
+    Those of OpInfo's ops are left out, since they would slow ops as common as division for the sake of rare values.
+    """
     extents = (item for measured in measured_backends().values() for item in measured.extents.items())
-    return [cure for name, extent in extents if kinds()[name].may_be_in(torch_version) for cure in extent.cures]
+    wanted = {name for name, kind in kinds().items() if kind.may_be_in(torch_version) and not kind.is_of_opinfo}
+    return [cure for name, extent in extents if name in wanted for cure in extent.cures]

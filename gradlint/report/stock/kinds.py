@@ -8,7 +8,7 @@ from importlib.resources import files
 from math import prod
 
 from gradlint.report.patterns import Pattern
-from gradlint.results import Result
+from gradlint.results import OPINFO, Result
 
 
 def _release(version: str) -> list[int]:
@@ -28,6 +28,10 @@ class StockKind(Pattern):
     size: tuple[str, ...] = ()
     # This release was measured not to have it. There, and in later ones, it would be new.
     absent_from: str | None = None
+
+    @property
+    def is_of_opinfo(self) -> bool:
+        return self.when.get("target") == (OPINFO,)
 
     def matches(self, result: Result) -> bool:
         return result.probe in self.probes and self.describes(result)

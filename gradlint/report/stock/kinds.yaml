@@ -334,3 +334,152 @@
   is_precision: true
   probes: [glu]
   when: *rounded
+
+# The rest are found by `--profile ops`, and docs/ops.md confirms them. Their `probes` are OpInfo's names for ops.
+
+- name: shared-rhs
+  op: cholesky_solve
+  words: forward mode, n factors and one n × n b
+  is_ordinary: true
+  probes: [cholesky_solve]
+  when: {target: [opinfo], rhs: [shared]}
+  either: &higher_order [forward_mode: ["on"], second_order: ["on"]]
+
+- name: unread-triangle
+  op: triangular_solve
+  words: forward mode
+  is_ordinary: true
+  probes: [triangular_solve]
+  when: {target: [opinfo]}
+  either: *higher_order
+
+- name: as-strided-scatter
+  op: as_strided_scatter
+  words: any case
+  is_ordinary: true
+  probes: [as_strided_scatter]
+  when: {target: [opinfo], cause: [disagrees with its forward]}
+
+- name: nested-tangent-linalg
+  op: det, solve, ...
+  words: forward mode over forward mode
+  is_ordinary: true
+  probes: [logdet, linalg.det, linalg.slogdet, linalg.solve, linalg.solve_ex, linalg.tensorsolve, linalg.householder_product]
+  when: {target: [opinfo], second_order: ["on"]}
+  message: forward-over-forward
+
+- name: nested-tangent-norms
+  op: norm layers
+  words: forward mode over forward mode
+  is_ordinary: true
+  probes: [nn.functional.layer_norm, nn.functional.batch_norm, nn.functional.instance_norm, native_layer_norm,
+    native_batch_norm, _native_batch_norm_legit, _batch_norm_with_update]
+  when: {target: [opinfo], second_order: ["on"]}
+  message: forward-over-forward
+
+- name: scatter-prod-hessian
+  op: scatter_reduce
+  words: prod, forward mode over reverse
+  probes: [scatter_reduce]
+  when: {target: [opinfo], variant: [prod], second_order: ["on"]}
+
+- name: eig-large-gradient
+  op: linalg.eig
+  words: raises on a loss-scaled grad_output
+  probes: [linalg.eig]
+  when: {target: [opinfo], values: [loss-scaled], status: [error]}
+  message: specified up to multiplication
+
+- name: matrix-exp-half
+  op: matrix_exp
+  words: any case
+  is_ordinary: true
+  probes: [matrix_exp]
+  when: {target: [opinfo], dtype: [float16, bfloat16]}
+
+- name: matrix-exp-large-gradient
+  op: matrix_exp
+  words: a loss-scaled grad_output
+  probes: [matrix_exp]
+  when: {target: [opinfo], values: [loss-scaled]}
+
+- name: nextafter-tie
+  op: nextafter
+  words: equal inputs
+  probes: [nextafter]
+  when: {target: [opinfo], cause: [disagrees with its forward]}
+
+- name: atan2-overflow
+  op: atan2
+  words: small or large inputs
+  is_ordinary: true
+  probes: [atan2]
+  when: {target: [opinfo], dtype: [float16], values: [small, large], cause: [overflow, zeroed or dropped]}
+
+- name: soft-margin-overflow
+  op: soft_margin_loss
+  words: a large margin of the wrong sign
+  is_ordinary: true
+  probes: [nn.functional.soft_margin_loss]
+  when: {target: [opinfo], cause: [overflow, NaN from finite values]}
+
+- name: power-overflow
+  op: pow
+  words: a result near the end of the range
+  probes: [pow, __rpow__]
+  when: {target: [opinfo], cause: [overflow, NaN from finite values]}
+
+- name: derivative-overflow
+  op: div, tan, ...
+  words: a derivative over 65,504
+  probes: [reciprocal, rsqrt, div, true_divide, __rdiv__, digamma, polygamma, special.polygamma, tan, sinh, expm1, ldexp]
+  when: {target: [opinfo], dtype: [float16], cause: [overflow]}
+
+- name: product-overflow
+  op: products
+  words: a partial product over 65,504
+  probes: [index_reduce, masked.cumprod, linalg.multi_dot, nn.functional.multi_head_attention_forward]
+  when: {target: [opinfo], dtype: [float16], cause: [overflow]}
+
+- name: squares-out-of-range
+  op: corrcoef, ...
+  words: small or large inputs
+  probes: [corrcoef, masked.var, masked.std, nn.functional.cosine_embedding_loss]
+  when: {target: [opinfo], dtype: [float16], values: [small, large], cause: [overflow, zeroed or dropped, garbage values]}
+
+- name: rounded-quotient
+  op: div, fmod
+  words: a quotient just under an integer
+  is_precision: true
+  probes: [div, fmod]
+  when: {target: [opinfo], dtype: [float16, bfloat16], variant: [null, trunc_rounding]}
+
+- name: norm-statistics
+  op: norm layers
+  words: few values to normalise
+  is_precision: true
+  probes: [nn.functional.layer_norm, nn.functional.batch_norm, nn.functional.group_norm, native_layer_norm,
+    native_group_norm, native_batch_norm, _native_batch_norm_legit, _batch_norm_with_update]
+  when: {target: [opinfo], dtype: [float16, bfloat16], cause: [low-precision sum, scaled, over-accumulated]}
+
+- name: grid-coordinates
+  op: grid_sample
+  words: any grid
+  is_precision: true
+  is_ordinary: true
+  probes: [nn.functional.grid_sample, grid_sampler_2d, grid_sampler_3d]
+  when: {target: [opinfo], dtype: [float16, bfloat16], cause: [low-precision sum, zeroed or dropped]}
+
+- name: half-sums
+  op: nll_loss, conv3d, ...
+  words: a sum of many terms
+  is_precision: true
+  probes: [nn.functional.nll_loss, nn.functional.conv3d, _unsafe_masked_index_put_accumulate]
+  when: {target: [opinfo], dtype: [float16, bfloat16], cause: [low-precision sum, scaled]}
+
+- name: half-steps
+  op: logit, i0e, ...
+  words: a formula of several steps
+  is_precision: true
+  probes: [logit, special.i0e, logaddexp, nn.functional.binary_cross_entropy_with_logits]
+  when: {target: [opinfo], dtype: [float16, bfloat16], cause: [low-precision sum, scaled, zeroed or dropped]}
