@@ -22,7 +22,7 @@ DIFFERENTIATED_RESULTS = {
 # These take a symmetric matrix. OpInfo draws any matrix for them, and leaves it to its wrapper to add the transpose.
 SYMMETRIC = ("linalg.eigh", "linalg.eigvalsh", "linalg.pinv.hermitian")
 
-# Scaling leaves a domain that neither OpInfo nor a NaN tells of: log-probabilities that sum to 1, a variance over `eps`.
+# Scaling leaves a domain that neither OpInfo nor a NaN tells of: probabilities that sum to 1, a variance over `eps`.
 NOT_SCALED = ("nn.functional.ctc_loss", "nn.functional.gaussian_nll_loss")
 
 # No sample of these can be judged, for this reason.

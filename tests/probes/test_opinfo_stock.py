@@ -216,7 +216,7 @@ KINDS = {
     ),
 }
 
-# These kinds lose precision: a function and an input on which half precision is far worse than a rounded float32 result.
+# These kinds lose precision. On each input, the half-precision kernel is far worse than the exact result, rounded.
 LOSSES = {
     "norm-statistics": [
         (lambda x: F.layer_norm(x, (2,)), torch.tensor([[-8.4765625, -1.765625]]), HALF, "gradient"),

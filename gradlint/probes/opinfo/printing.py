@@ -5,7 +5,6 @@ from __future__ import annotations
 import math
 from collections.abc import Callable
 from dataclasses import fields, is_dataclass, replace
-from functools import reduce
 from typing import Any
 
 import torch
@@ -95,11 +94,13 @@ def statements(sample: Sample, name: str, *, wide: bool) -> list[str]:
         return printer.record(f"torch.{name}", sample.op, args, kwargs)
 
     # An op that is written in Python is printed as one call. Where OpInfo has wrapped it, the wrapper is followed.
-    is_public = reduce(lambda owner, part: getattr(owner, part, None), name.split("."), torch) is sample.op
+    public: Any = torch
+    for part in name.split("."):
+        public = getattr(public, part, None)
     whole.__name__ = name.rpartition(".")[2]
     try:
         with printer:
-            result = (replace(sample, op=whole) if is_public else sample).run(**inputs)
+            result = (replace(sample, op=whole) if public is sample.op else sample).run(**inputs)
     except Unsupported:
         raise
     except Exception:

@@ -49,6 +49,15 @@ def test_selftest_catches_every_fault(capsys):
     assert status == 0 and "on standin:0" in printed and f"{caught} of {len(FAULTS)} faults caught" in printed, printed
 
 
+def test_opinfo_samples_run_on_the_device_in_every_dtype():
+    pytest.importorskip("expecttest")
+    assert main(["scan", "--profile", "ops", "--select", "sin,tensor_split,linalg.det", "--axes", "none"]) == 0
+    report = store.load(next(iter(store.saved())))
+    passed = {(result.probe, result.dtype) for result in report.results if result.status == "pass"}
+    assert report.environment.device == "standin:0" and {("sin", "float16"), ("tensor_split", "float32")} <= passed
+    assert {r.status for r in report.results if (r.probe, r.dtype) == ("linalg.det", "float16")} == {"skip"}
+
+
 @pytest.mark.parametrize("dtype", [torch.float32, torch.float16])
 def test_check_passes_a_sound_function_and_fails_a_wrong_gradient(dtype):
     input, weight = (drawn(16, 24, dtype=dtype, seed=seed).to(DEVICE).requires_grad_() for seed in range(2))
