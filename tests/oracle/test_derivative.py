@@ -131,4 +131,4 @@ def test_a_forward_that_has_overflowed_convicts_nothing():
 def test_the_zero_gradient_of_a_fine_staircase_is_no_finding():
     x = (40 * leaf(20).detach()).requires_grad_()
     assert result(lambda x: x.round(decimals=3), x).status in ("pass", "skip")
-    assert result(custom(lambda x: x + x.round(), lambda g, x: 0 * g), x).status == "fail"
+    assert result(custom(lambda x: x.sin() * (x > -1000), lambda g, x: 0 * g), leaf(20)).status == "fail"

@@ -30,6 +30,7 @@ def error(got, expected):
     return float(((got.double() - expected).norm() / expected.norm()).nan_to_num(torch.inf, torch.inf))
 
 
+@torch.no_grad()
 def differences(fn, x, grad_output):
     """Returns the gradient of the float64 forward, element by element."""
     slopes = torch.zeros(x.numel(), dtype=DOUBLE)
@@ -106,6 +107,26 @@ def attention_layer(x):
     return F.multi_head_attention_forward(x, x, x, 2, 1, weight, None, None, None, False, 0.0, out, None)[0]
 
 
+def chunked_loss(x):
+    options = torch.nn.LinearCrossEntropyOptions(allow_retain_graph=True, batch_chunk_size=2)
+    return F.linear_cross_entropy(x, torch.eye(2, dtype=x.dtype), torch.tensor([0]), options=options)
+
+
+def chunked_second_derivative():
+    @torch.enable_grad()
+    def first_gradient(x):
+        leaf = x.requires_grad_()
+        # The square keeps the gradient in the graph, whatever the loss does.
+        return torch.autograd.grad(chunked_loss(leaf) + 1e-3 * leaf.square().sum(), leaf, create_graph=True)[0]
+
+    return gradient(first_gradient, randn(1, 2))
+
+
+def reflectors(seed):
+    tau = 40 * randn(5, seed=seed + 100)
+    return gradient(lambda A: torch.linalg.householder_product(A, tau), 40 * randn(6, 5, seed=seed))
+
+
 def put_many(values):
     mask, index = torch.ones(len(values), dtype=torch.bool), torch.zeros(len(values), dtype=torch.long)
     return torch.ops.aten._unsafe_masked_index_put_accumulate(values.new_zeros(1), mask, [index], values)
@@ -149,6 +170,8 @@ KINDS = {
     "eig-large-gradient": (0.5, [eig_with_a_large_gradient]),
     "matrix-exp-half": (1.0, [partial(forward, torch.matrix_exp, randn(4, 4), dtype) for dtype in (HALF, BFLOAT)]),
     "matrix-exp-large-gradient": (0.01, [lambda: gradient(torch.matrix_exp, randn(4, 4), SINGLE, 2.0**40)]),
+    "chunked-second-derivative": (0.5, [chunked_second_derivative]),
+    "large-reflectors": (1e-3, [lambda: max(map(reflectors, range(8)))]),
     "nextafter-tie": (0.5, [lambda: gradient(lambda x: torch.nextafter(x, number(1.0)), number(1.0))]),
     "atan2-overflow": (
         1.0,
@@ -181,6 +204,8 @@ KINDS = {
                 (torch.digamma, 0.002),
                 (partial(torch.polygamma, 0), 0.002),
                 (torch.tan, 1.5703125),
+                (lambda x: torch.linalg.vector_norm(x.repeat(2), -2.1), 0.02),
+                (lambda x: F.gaussian_nll_loss(torch.ones_like(x), torch.zeros_like(x), x), 0.002),
                 (torch.sinh, 12.5),
                 (torch.expm1, 12.0),
                 (lambda x: torch.ldexp(x, torch.full_like(x, 17)), 0.001),
@@ -218,14 +243,12 @@ KINDS = {
 
 # These kinds lose precision. On each input, the half-precision kernel is far worse than the exact result, rounded.
 LOSSES = {
-    "norm-statistics": [
+    "few-to-normalise": [
         (lambda x: F.layer_norm(x, (2,)), torch.tensor([[-8.4765625, -1.765625]]), HALF, "gradient"),
         (lambda x: F.group_norm(x, 1), randn(1, 8) + 30, BFLOAT, "gradient"),
         (lambda x: F.batch_norm(x, None, None, training=True), randn(8, 1) + 30, BFLOAT, "gradient"),
     ],
-    "grid-coordinates": [
-        (partial(grid_sample, rank), randn(1, *[3] * rank, rank) / 3, BFLOAT, "forward") for rank in (2, 3)
-    ],
+    "half-grid": [(partial(grid_sample, rank), randn(1, *[3] * rank, rank) / 3, BFLOAT, "forward") for rank in (2, 3)],
     "half-sums": [
         (put_many, randn(512).abs(), BFLOAT, "forward"),
         (lambda x: F.nll_loss(x, TARGETS, SIGNED_WEIGHTS.to(x.dtype)), randn(1, 3, 3, 5), BFLOAT, "forward"),
@@ -236,7 +259,12 @@ LOSSES = {
             "gradient",
         ),
     ],
+    "confident-prediction": [
+        (lambda x: F.cross_entropy(x, torch.tensor([0])), torch.tensor([[7.0, 0.0]]), BFLOAT, "gradient"),
+        (chunked_loss, torch.tensor([[12.0, 0.0]]), SINGLE, "forward"),
+    ],
     "half-steps": [
+        (lambda x: F.soft_margin_loss(x, torch.full_like(x, -2.5625)), number(-6.0625), BFLOAT, "gradient"),
         (lambda x: torch.logit(x, 0.6), number(0.9), BFLOAT, "forward"),
         (torch.special.i0e, randn(20) / 200, BFLOAT, "forward"),
         (lambda x: torch.logaddexp(x, torch.zeros_like(x)), number(-12.0), HALF, "gradient"),

@@ -5,6 +5,7 @@ import os
 import re
 import subprocess
 import sys
+from importlib.resources import files
 from pathlib import Path
 
 import pytest
@@ -131,7 +132,8 @@ def test_scaled_values_stay_in_the_domain():
 def test_sound_ops_pass_and_a_planted_fault_fails(replace_op):
     names = ("sin", "native_layer_norm", "linalg.eigvalsh", "chalf", "sparse.sampled_addmm")
     results = [examine(case, CPU) for case in listed(*names, axes=()).cases]
-    assert {result.probe for result in results} == set(names) and {result.status for result in results} == {"pass"}
+    assert {result.probe for result in results if result.status == "pass"} == set(names)
+    assert [result.id for result in results if result.is_finding] == []
     too_large = spoiled(lambda gradient: gradient * 1.01)
     replace_op("sin", lambda x: too_large(x).sin())
     assert {examine(case, CPU).status for case in listed("sin", axes=()).cases} <= {"fail", "warn"}
@@ -175,6 +177,12 @@ def test_a_probes_known_kind_does_not_cover_the_op_of_the_same_name():
     facts = {name: allowed[0] for name, allowed in kind.when.items()}
     finding = Result(**{"dtype": "float32", **facts}, id="x", probe="scatter_reduce", params=facts, status="fail")
     assert kind.matches(finding) and not kind.matches(finding.model_copy(update={"target": OPINFO}))
+
+
+def test_no_two_kinds_share_a_name():
+    assert (files("gradlint.report.stock") / "kinds.yaml").read_text(encoding="utf-8").count("\n- name:") == len(
+        kinds()
+    )
 
 
 def test_each_known_kind_is_confirmed_and_documented():

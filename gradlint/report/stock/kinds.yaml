@@ -403,6 +403,18 @@
   probes: [matrix_exp]
   when: {target: [opinfo], values: [loss-scaled]}
 
+- name: chunked-second-derivative
+  op: linear_cross_entropy
+  words: chunked, a second derivative
+  probes: [nn.functional.linear_cross_entropy]
+  when: {target: [opinfo], variant: [chunked], second_order: ["on"]}
+
+- name: large-reflectors
+  op: householder_product
+  words: large inputs
+  probes: [linalg.householder_product]
+  when: {target: [opinfo], values: [large]}
+
 - name: nextafter-tie
   op: nextafter
   words: equal inputs
@@ -432,7 +444,8 @@
 - name: derivative-overflow
   op: div, tan, ...
   words: a derivative over 65,504
-  probes: [reciprocal, rsqrt, div, true_divide, __rdiv__, digamma, polygamma, special.polygamma, tan, sinh, expm1, ldexp]
+  probes: [reciprocal, rsqrt, div, true_divide, __rdiv__, digamma, polygamma, special.polygamma, tan, sinh, expm1, ldexp,
+    linalg.vector_norm, nn.functional.gaussian_nll_loss]
   when: {target: [opinfo], dtype: [float16], cause: [overflow]}
 
 - name: product-overflow
@@ -454,7 +467,7 @@
   probes: [div, fmod]
   when: {target: [opinfo], dtype: [float16, bfloat16], variant: [null, trunc_rounding]}
 
-- name: norm-statistics
+- name: few-to-normalise
   op: norm layers
   words: few values to normalise
   is_precision: true
@@ -462,13 +475,13 @@
     native_group_norm, native_batch_norm, _native_batch_norm_legit, _batch_norm_with_update]
   when: {target: [opinfo], dtype: [float16, bfloat16], cause: [low-precision sum, scaled, over-accumulated]}
 
-- name: grid-coordinates
+- name: half-grid
   op: grid_sample
   words: any grid
   is_precision: true
   is_ordinary: true
   probes: [nn.functional.grid_sample, grid_sampler_2d, grid_sampler_3d]
-  when: {target: [opinfo], dtype: [float16, bfloat16], cause: [low-precision sum, zeroed or dropped]}
+  when: {target: [opinfo], dtype: [float16, bfloat16], cause: [low-precision sum, zeroed or dropped, disagrees with its forward]}
 
 - name: half-sums
   op: nll_loss, conv3d, ...
@@ -477,9 +490,17 @@
   probes: [nn.functional.nll_loss, nn.functional.conv3d, _unsafe_masked_index_put_accumulate]
   when: {target: [opinfo], dtype: [float16, bfloat16], cause: [low-precision sum, scaled]}
 
+- name: confident-prediction
+  op: cross_entropy
+  words: a probability near 1
+  is_precision: true
+  probes: [nn.functional.cross_entropy, nn.functional.linear_cross_entropy]
+  when: {target: [opinfo], cause: [low-precision sum, scaled, zeroed or dropped]}
+  either: [dtype: [float16, bfloat16], {variant: [chunked, chunked_none], status: [warn]}]
+
 - name: half-steps
   op: logit, i0e, ...
   words: a formula of several steps
   is_precision: true
-  probes: [logit, special.i0e, logaddexp, nn.functional.binary_cross_entropy_with_logits]
+  probes: [logit, special.i0e, logaddexp, nn.functional.binary_cross_entropy_with_logits, nn.functional.soft_margin_loss]
   when: {target: [opinfo], dtype: [float16, bfloat16], cause: [low-precision sum, scaled, zeroed or dropped]}
