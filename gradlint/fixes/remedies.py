@@ -55,6 +55,9 @@ def _on_copies(op: Any, kernel: Kernel, given: Given, copies: Given) -> Any:
 def _upcast(op: Any, kernel: Kernel, given: Given) -> Any:
     first = next(tensor for tensor in tensors_among(given) if tensor.is_floating_point())
     keeps_float32 = op_name(op) in LOSSES and torch.is_autocast_enabled(first.device.type)
+    # An elementwise op promotes its result to the dtype of a wider operand.
+    is_mixed = any(tensor.dim() and tensor.dtype == torch.float32 for tensor in tensors_among(given))
+    keeps_float32 |= is_mixed and torch.Tag.pointwise in op.tags
     copies = tree_map_only(Tensor, lambda tensor: tensor.float() if tensor.dtype in HALF else tensor, given)
     if torch.is_autocast_enabled(first.device.type):
         kernel = torch.autocast(first.device.type, enabled=False)(kernel)

@@ -121,6 +121,13 @@ def test_a_cure_applies_to_its_dtype_and_device_alone_and_keeps_the_dtype_of_the
     assert not is_upcast()
 
 
+def test_an_upcast_elementwise_op_promotes_as_it_did():
+    half = torch.ones(3, dtype=torch.float16)
+    with gradlint.patch("div/cpu/float16/upcast"):
+        dtypes = [(half / other).dtype for other in (half, 2, torch.tensor(2.0), torch.ones(3))]
+    assert dtypes == [torch.float16] * 3 + [torch.float32]
+
+
 def test_blocks_may_overlap_and_each_keeps_its_cure_until_it_ends():
     first, second = gradlint.patch(UPCAST), gradlint.patch(UPCAST, "conv2d/cpu/float16/upcast")
     first.__enter__()

@@ -12,6 +12,7 @@ from gradlint.probes.registry import installed
 from gradlint.results import Case, Cause, Flags, Result, Status
 from gradlint.scan.config import values
 from gradlint.scan.config.chosen import chosen_cases, chosen_ids
+from gradlint.scan.opinfo.messages import Ops
 from gradlint.scan.plan import plan, reseeded
 
 # Keeps a report under the size that gradlint opens.
@@ -51,6 +52,8 @@ class Config:
     cases: Literal["all", "chosen"] = "all"
     flags: Flags = field(default_factory=Flags)
     fault: str | None = None
+    # The ops of PyTorch's OpInfo database that run in place of probes.
+    ops: Ops | None = None
     # The file that it came from, for messages.
     origin: str = ""
 
