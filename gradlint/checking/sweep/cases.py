@@ -30,6 +30,8 @@ AXES = (*DEFAULT_AXES, "dtype")
 _MOST_VARIED = 6
 # Most cases have few rows, since a kernel often starts a program for each.
 _FEW_ROWS = 4
+# Each long sum is also tried at this length, for which a slow function has time.
+SHORTER_SUM = 1_025
 
 
 def chosen_axes(sweep: bool | str | Iterable[str]) -> tuple[str, ...]:
@@ -112,8 +114,8 @@ def _urgency(probe: Probe, axes: Mapping[str, str]) -> tuple[int, int]:
     fields = type(probe).model_fields
     lengths = [length for name in probe.size_names() if (length := getattr(probe, name)) != fields[name].default]
     longest = max(lengths, default=0)
-    if longest >= LONG:
-        return (2 if longest == LONG else 4), 0
+    if longest >= SHORTER_SUM:
+        return (2 if longest <= LONG else 4), longest
     if not lengths and len(axes) <= 2:
         return 0, 0
     return (3 if axes else 1), probe.workload().elements
@@ -126,6 +128,9 @@ def cases_of(probe: type[Probe], example: Example, axes: Sequence[str]) -> list[
     default = by_dtype[dtypes[0]]
     rows = [(each, dict[str, str]()) for each in by_dtype.values()]
     rows += choose([by_dtype], probe.size_names(), [axis for axis in axes if axis in EAGER], 0)
+    for long, axes_of_long in list(rows):
+        if shorter := {name: SHORTER_SUM for name in probe.size_names() if getattr(long, name) == LONG}:
+            rows.append((long.model_copy(update=shorter), axes_of_long))
     points = special.levels(example.tensors)
     if special.AXIS in axes:
         rows += [(default, {special.AXIS: level}) for level in points]

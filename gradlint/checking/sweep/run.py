@@ -11,7 +11,7 @@ from math import inf
 import torch
 
 from gradlint.call.binding import BoundFunction
-from gradlint.checking.sweep.cases import SIZE_AXES, cases_of, probe_for, small_sizes
+from gradlint.checking.sweep.cases import SHORTER_SUM, SIZE_AXES, cases_of, probe_for, small_sizes
 from gradlint.checking.sweep.example import Example
 from gradlint.checking.sweep.remainders import remainder
 from gradlint.checking.sweep.trial import Trials
@@ -21,7 +21,6 @@ from gradlint.probes import Probe
 from gradlint.report import summary
 from gradlint.report.progress import progress
 from gradlint.results import Case, Cause, Onset, Result
-from gradlint.scan.axes.sizes import LONG
 from gradlint.scan.cases import configured, make_case
 from gradlint.scan.shrink import shrink
 
@@ -40,7 +39,7 @@ def _estimated_seconds(case: Case, done: Sequence[Result]) -> float:
     """Estimates the time of a case with a long dimension, from the longest that has run."""
     for name, length in case.params.items():
         timed = [(other, r.seconds) for r in done if r.tensors and isinstance(other := r.params.get(name), int)]
-        if isinstance(length, int) and length >= LONG and timed:
+        if isinstance(length, int) and length >= SHORTER_SUM and timed:
             longest = max(other for other, _ in timed)
             return min(seconds for other, seconds in timed if other == longest) * length / longest
     return 0.0
