@@ -98,7 +98,7 @@ def candidates(seen: SeenOp, call: Call, observed: Run | None, cause: Cause | No
         return Cure(seen.name, call.device.type, dtype, remedy, only)
 
     if call.is_step:
-        narrow = STRIDED if cause is Cause.LAYOUT_DEPENDENT else SCALER
+        narrow = STRIDED if cause in (Cause.LAYOUT_DEPENDENT, Cause.OVERWRITE) else SCALER
         yield from ([cure(Remedy.UNFUSED, only)] for only in (narrow, ""))
         return
     if cause is Cause.COMPILED_ONLY:

@@ -29,7 +29,7 @@ def _condition(row: Row, width: int) -> str:
 
 def _left_out(rows: Sequence[Row]) -> list[Line]:
     """Names the ops of rows that have no room, on one line."""
-    ops, lead = summary.distinct(row.op for row in rows), f"{_INDENT}and {count(len(rows), 'rarer kind')}, in"
+    ops, lead = summary.distinct(row.op for row in rows), f"{_INDENT}and {count(len(rows), 'more kind')}, in"
     forms = [f"{lead} {', '.join(ops[:most])}{', ...' if ops[most:] else ''}" for most in range(len(ops), 0, -1)]
     return [("", form, "dim") for form in forms if len(form) <= layout.WIDTH][:1]
 

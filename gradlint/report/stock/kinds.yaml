@@ -38,7 +38,7 @@
   words: fused, on tensors that are not contiguous
   is_ordinary: true
   probes: [sgd, adam, adamw]
-  when: {target: [fused], cause: [layout-dependent]}
+  when: {target: [fused], cause: [layout-dependent, overwrite]}
 
 - name: taps-on-padding
   op: convolutions
