@@ -94,6 +94,10 @@ def scatter_prod(source):
     return source.new_ones(2).scatter_reduce(0, INDEX, source, "prod", include_self=False)
 
 
+def reduced_without_self(op, how, source):
+    return op(torch.ones_like(source), 0, INDEX[:1], source, how, include_self=False)
+
+
 def divided(x, divisor):
     return x.div(torch.full_like(x, divisor), rounding_mode="trunc")
 
@@ -125,6 +129,10 @@ def chunked_second_derivative():
 def reflectors(seed):
     tau = 40 * randn(5, seed=seed + 100)
     return gradient(lambda A: torch.linalg.householder_product(A, tau), 40 * randn(6, 5, seed=seed))
+
+
+def read_many(x):
+    return torch.ops.aten._unsafe_masked_index(x, torch.ones(4096, dtype=torch.bool), [INDEX[:1].repeat(4096)], 0)
 
 
 def put_many(values):
@@ -172,6 +180,14 @@ KINDS = {
     "matrix-exp-large-gradient": (0.01, [lambda: gradient(torch.matrix_exp, randn(4, 4), SINGLE, 2.0**40)]),
     "chunked-second-derivative": (0.5, [chunked_second_derivative]),
     "large-reflectors": (1e-3, [lambda: max(map(reflectors, range(8)))]),
+    "excluded-self-tie": (
+        0.4,
+        [
+            partial(gradient, partial(reduced_without_self, op, how), number(1.0))
+            for op in (torch.scatter_reduce, torch.index_reduce)
+            for how in ("amax", "amin")
+        ],
+    ),
     "nextafter-tie": (0.5, [lambda: gradient(lambda x: torch.nextafter(x, number(1.0)), number(1.0))]),
     "atan2-overflow": (
         1.0,
@@ -215,6 +231,10 @@ KINDS = {
     "product-overflow": (
         1.0,
         [
+            lambda: gradient(lambda x: torch.masked.prod(x, 0), randn(3) + 50, HALF, 1.0),
+            lambda: gradient(
+                lambda x: F.binary_cross_entropy(x, torch.ones_like(x)), 0.004 + 0 * randn(8), HALF, 512.0
+            ),
             lambda: gradient(lambda x: x.new_ones(2).index_reduce(0, INDEX, x, "prod"), randn(4) + 50, HALF, 1.0),
             lambda: gradient(lambda x: torch.masked.cumprod(x, 0), randn(3) + 50, HALF, 1.0),
             lambda: gradient(
@@ -250,6 +270,7 @@ LOSSES = {
     ],
     "half-grid": [(partial(grid_sample, rank), randn(1, *[3] * rank, rank) / 3, BFLOAT, "forward") for rank in (2, 3)],
     "half-sums": [
+        (read_many, number(1.0), BFLOAT, "gradient"),
         (put_many, randn(512).abs(), BFLOAT, "forward"),
         (lambda x: F.nll_loss(x, TARGETS, SIGNED_WEIGHTS.to(x.dtype)), randn(1, 3, 3, 5), BFLOAT, "forward"),
         (

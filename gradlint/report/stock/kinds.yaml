@@ -91,8 +91,7 @@
   words: an index of one row, not contiguous
   absent_from: "2.11"
   probes: [scatter_reduce]
-  when: {cause: [layout-dependent]}
-  either: [short_index: [true], indices: [1]]
+  when: {indices: [1], index.layout: [transposed]}
 
 - name: batch-norm-strides
   op: batch_norm_1d
@@ -190,14 +189,16 @@
   is_ordinary: true
   size: [indices]
   probes: [embedding, embedding_bag]
-  when: &rounded {dtype: [float16, bfloat16], cause: [low-precision sum]}
+  when: &half {dtype: [float16, bfloat16]}
+  # Under a constant grad_output every element is rounded alike, which looks like a constant factor.
+  either: &rounded_or_alike [cause: [low-precision sum], {cause: [scaled], grad_output.layout: [constant]}]
 
 - name: layer-norm-mean
   op: layer_norm
   words: an input whose mean is far from zero
   is_precision: true
   probes: [layer_norm]
-  when: *rounded
+  when: &rounded {<<: *half, cause: [low-precision sum]}
   either: [values: [offset, positive], mean: {least: 1}]
 
 - name: layer-norm-rows
@@ -246,7 +247,7 @@
   is_precision: true
   is_ordinary: true
   probes: [grid_sample]
-  when: *rounded
+  when: {<<: *half, cause: [low-precision sum, zeroed or dropped]}
 
 - name: region-sum
   op: RoI ops
@@ -279,7 +280,8 @@
   is_precision: true
   size: [batch]
   probes: [conv1d, conv2d, conv3d, grouped_conv, depthwise_conv, conv_transpose]
-  when: *rounded
+  when: *half
+  either: *rounded_or_alike
 
 - name: label-count
   op: cross_entropy
@@ -288,13 +290,21 @@
   probes: [nll_loss, cross_entropy]
   when: {dtype: [float16], rows: {least: 65505}, cause: [zeroed or dropped]}
 
+- name: certain-label
+  op: cross_entropy
+  words: a label that is almost certain
+  is_precision: true
+  probes: [cross_entropy]
+  when: {<<: *half, values: [large], cause: [zeroed or dropped]}
+
 - name: class-weight-sum
   op: cross_entropy
   words: "{size} labels or more"
   is_precision: true
   size: [rows]
   probes: [nll_loss, cross_entropy]
-  when: *rounded
+  # The total weight divides every element, so its rounding looks like a constant factor.
+  when: {<<: *half, cause: [low-precision sum, scaled]}
 
 - name: adaptive-sum
   op: adaptive pools
@@ -303,6 +313,13 @@
   probes: [adaptive_avg_pool, adaptive_max_pool]
   when: *rounded
   either: [dims: [3], output_size: {least: 4}, height: {most: 2}, width: {most: 2}]
+
+- name: replicated-border
+  op: pad
+  words: a border that repeats one pixel
+  is_precision: true
+  probes: [pad]
+  when: {<<: *rounded, mode: [replicate]}
 
 - name: deform-channels
   op: deform_conv2d
@@ -361,7 +378,7 @@
   when: {target: [opinfo], cause: [disagrees with its forward]}
 
 - name: nested-tangent-linalg
-  op: det, solve, ...
+  op: det, solvers
   words: forward mode over forward mode
   is_ordinary: true
   probes: [logdet, linalg.det, linalg.slogdet, linalg.solve, linalg.solve_ex, linalg.tensorsolve, linalg.householder_product]
@@ -415,11 +432,17 @@
   probes: [linalg.householder_product]
   when: {target: [opinfo], values: [large]}
 
+- name: excluded-self-tie
+  op: scatter_reduce
+  words: amax or amin, equal to an excluded self
+  probes: [scatter_reduce, index_reduce]
+  when: {target: [opinfo], variant: [amax, amin], cause: [disagrees with its forward]}
+
 - name: nextafter-tie
   op: nextafter
   words: equal inputs
   probes: [nextafter]
-  when: {target: [opinfo], cause: [disagrees with its forward]}
+  when: {target: [opinfo], cause: [disagrees with its forward, zeroed or dropped]}
 
 - name: atan2-overflow
   op: atan2
@@ -442,7 +465,7 @@
   when: {target: [opinfo], cause: [overflow, NaN from finite values]}
 
 - name: derivative-overflow
-  op: div, tan, ...
+  op: pointwise ops
   words: a derivative over 65,504
   probes: [reciprocal, rsqrt, div, true_divide, __rdiv__, digamma, polygamma, special.polygamma, tan, sinh, expm1, ldexp,
     linalg.vector_norm, nn.functional.gaussian_nll_loss]
@@ -451,14 +474,16 @@
 - name: product-overflow
   op: products
   words: a partial product over 65,504
-  probes: [index_reduce, masked.cumprod, linalg.multi_dot, nn.functional.multi_head_attention_forward]
-  when: {target: [opinfo], dtype: [float16], cause: [overflow]}
+  probes: [index_reduce, masked.cumprod, masked.prod, linalg.multi_dot, nn.functional.multi_head_attention_forward,
+    nn.functional.binary_cross_entropy]
+  when: {target: [opinfo], dtype: [float16], cause: [overflow, NaN from finite values]}
 
 - name: squares-out-of-range
-  op: corrcoef, ...
+  op: variances
   words: small or large inputs
   probes: [corrcoef, masked.var, masked.std, nn.functional.cosine_embedding_loss]
-  when: {target: [opinfo], dtype: [float16], values: [small, large], cause: [overflow, zeroed or dropped, garbage values]}
+  when: {target: [opinfo], dtype: [float16], values: [small, large],
+    cause: [overflow, NaN from finite values, zeroed or dropped, garbage values]}
 
 - name: rounded-quotient
   op: div, fmod
@@ -473,7 +498,7 @@
   is_precision: true
   probes: [nn.functional.layer_norm, nn.functional.batch_norm, nn.functional.group_norm, native_layer_norm,
     native_group_norm, native_batch_norm, _native_batch_norm_legit, _batch_norm_with_update]
-  when: {target: [opinfo], dtype: [float16, bfloat16], cause: [low-precision sum, scaled, over-accumulated]}
+  when: {target: [opinfo], dtype: [float16, bfloat16], cause: [low-precision sum, scaled, over-accumulated, zeroed or dropped]}
 
 - name: half-grid
   op: grid_sample
@@ -484,10 +509,10 @@
   when: {target: [opinfo], dtype: [float16, bfloat16], cause: [low-precision sum, zeroed or dropped, disagrees with its forward]}
 
 - name: half-sums
-  op: nll_loss, conv3d, ...
+  op: summing ops
   words: a sum of many terms
   is_precision: true
-  probes: [nn.functional.nll_loss, nn.functional.conv3d, _unsafe_masked_index_put_accumulate]
+  probes: [nn.functional.nll_loss, nn.functional.conv3d, _unsafe_masked_index, _unsafe_masked_index_put_accumulate]
   when: {target: [opinfo], dtype: [float16, bfloat16], cause: [low-precision sum, scaled]}
 
 - name: confident-prediction
@@ -499,7 +524,7 @@
   either: [dtype: [float16, bfloat16], {variant: [chunked, chunked_none], status: [warn]}]
 
 - name: half-steps
-  op: logit, i0e, ...
+  op: pointwise ops
   words: a formula of several steps
   is_precision: true
   probes: [logit, special.i0e, logaddexp, nn.functional.binary_cross_entropy_with_logits, nn.functional.soft_margin_loss]
