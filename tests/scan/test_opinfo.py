@@ -100,8 +100,8 @@ def test_names_are_checked_and_an_op_without_cases_is_a_skip():
     }
     assert "did you mean 'atan2'" in listed("atan22").refusal
     assert "leaves no op" in listed("sin", ignore=("sin",)).refusal
-    (skip,) = listed("linalg.det", dtypes=("float16",)).unplanned
-    assert (skip.probe, skip.status) == ("linalg.det", "skip")
+    (skip,) = listed("linalg.inv", dtypes=("float16",)).unplanned
+    assert (skip.probe, skip.status) == ("linalg.inv", "skip")
     assert "compile" in listed("sin", axes=("compile",)).unplanned[0].message
 
 
