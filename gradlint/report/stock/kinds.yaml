@@ -371,7 +371,7 @@
   when: {target: [opinfo], cause: [disagrees with its forward]}
 
 - name: nested-tangent-linalg
-  op: det, solve, ...
+  op: det, solvers
   words: forward mode over forward mode
   is_ordinary: true
   probes: [logdet, linalg.det, linalg.slogdet, linalg.solve, linalg.solve_ex, linalg.tensorsolve, linalg.householder_product]
@@ -425,11 +425,17 @@
   probes: [linalg.householder_product]
   when: {target: [opinfo], values: [large]}
 
+- name: excluded-self-tie
+  op: scatter_reduce
+  words: amax or amin, equal to an excluded self
+  probes: [scatter_reduce, index_reduce]
+  when: {target: [opinfo], variant: [amax, amin], cause: [disagrees with its forward]}
+
 - name: nextafter-tie
   op: nextafter
   words: equal inputs
   probes: [nextafter]
-  when: {target: [opinfo], cause: [disagrees with its forward]}
+  when: {target: [opinfo], cause: [disagrees with its forward, zeroed or dropped]}
 
 - name: atan2-overflow
   op: atan2
@@ -452,7 +458,7 @@
   when: {target: [opinfo], cause: [overflow, NaN from finite values]}
 
 - name: derivative-overflow
-  op: div, tan, ...
+  op: pointwise ops
   words: a derivative over 65,504
   probes: [reciprocal, rsqrt, div, true_divide, __rdiv__, digamma, polygamma, special.polygamma, tan, sinh, expm1, ldexp,
     linalg.vector_norm, nn.functional.gaussian_nll_loss]
@@ -461,14 +467,16 @@
 - name: product-overflow
   op: products
   words: a partial product over 65,504
-  probes: [index_reduce, masked.cumprod, linalg.multi_dot, nn.functional.multi_head_attention_forward]
-  when: {target: [opinfo], dtype: [float16], cause: [overflow]}
+  probes: [index_reduce, masked.cumprod, masked.prod, linalg.multi_dot, nn.functional.multi_head_attention_forward,
+    nn.functional.binary_cross_entropy]
+  when: {target: [opinfo], dtype: [float16], cause: [overflow, NaN from finite values]}
 
 - name: squares-out-of-range
-  op: corrcoef, ...
+  op: variances
   words: small or large inputs
   probes: [corrcoef, masked.var, masked.std, nn.functional.cosine_embedding_loss]
-  when: {target: [opinfo], dtype: [float16], values: [small, large], cause: [overflow, zeroed or dropped, garbage values]}
+  when: {target: [opinfo], dtype: [float16], values: [small, large],
+    cause: [overflow, NaN from finite values, zeroed or dropped, garbage values]}
 
 - name: rounded-quotient
   op: div, fmod
@@ -483,7 +491,7 @@
   is_precision: true
   probes: [nn.functional.layer_norm, nn.functional.batch_norm, nn.functional.group_norm, native_layer_norm,
     native_group_norm, native_batch_norm, _native_batch_norm_legit, _batch_norm_with_update]
-  when: {target: [opinfo], dtype: [float16, bfloat16], cause: [low-precision sum, scaled, over-accumulated]}
+  when: {target: [opinfo], dtype: [float16, bfloat16], cause: [low-precision sum, scaled, over-accumulated, zeroed or dropped]}
 
 - name: half-grid
   op: grid_sample
@@ -494,10 +502,10 @@
   when: {target: [opinfo], dtype: [float16, bfloat16], cause: [low-precision sum, zeroed or dropped, disagrees with its forward]}
 
 - name: half-sums
-  op: nll_loss, conv3d, ...
+  op: summing ops
   words: a sum of many terms
   is_precision: true
-  probes: [nn.functional.nll_loss, nn.functional.conv3d, _unsafe_masked_index_put_accumulate]
+  probes: [nn.functional.nll_loss, nn.functional.conv3d, _unsafe_masked_index, _unsafe_masked_index_put_accumulate]
   when: {target: [opinfo], dtype: [float16, bfloat16], cause: [low-precision sum, scaled]}
 
 - name: confident-prediction
@@ -509,7 +517,7 @@
   either: [dtype: [float16, bfloat16], {variant: [chunked, chunked_none], status: [warn]}]
 
 - name: half-steps
-  op: logit, i0e, ...
+  op: pointwise ops
   words: a formula of several steps
   is_precision: true
   probes: [logit, special.i0e, logaddexp, nn.functional.binary_cross_entropy_with_logits, nn.functional.soft_margin_loss]
