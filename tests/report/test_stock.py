@@ -22,7 +22,7 @@ def stall(result):
     """Makes a finding of the half-precision sum over a repeated index."""
 
     def stall(indices=24000, dtype="float16", error=0.012, status="fail", **fields):
-        params = {"params": {"indices": indices}, "tensor": {"error": error}}
+        params = {"params": {"indices": indices, "rows": 6}, "tensor": {"error": error}}
         return result("index", status, dtype, (f"indices={indices}",), **params | fields)
 
     return stall
@@ -105,7 +105,7 @@ def test_every_format_opens_with_the_answer_and_a_known_finding_is_not_red(repor
 def test_a_row_gives_the_least_size_of_its_whole_group(report, result, stall):
     passes = [result(f"probe_{n}") for n in range(40)]
     shown = prose(report(stall(65601, error=0.03), stall(6000, error=0.004, status="warn"), *passes))
-    assert "indexing float16, repeated indices among 6,000 or more 1.000 3% 0/0" in shown
+    assert "indexing float16, an index repeated 1,000 times or more 1.000 3% 0/0" in shown
 
 
 def test_each_kind_is_measured_documented_and_about_params_that_exist():

@@ -26,6 +26,8 @@ class StockKind(Pattern):
     is_ordinary: bool = False
     # The error grows with the product of these params.
     size: tuple[str, ...] = ()
+    # The size is counted for each unit of this param.
+    per: str | None = None
     # This release was measured not to have it. There, and in later ones, it would be new.
     absent_from: str | None = None
 
@@ -41,7 +43,10 @@ class StockKind(Pattern):
         return result.dtype if "dtype" in self.when else "any"
 
     def size_of(self, result: Result) -> int:
-        return prod(length for name in self.size if type(length := result.params.get(name)) is int)
+        def product(*names: str | None) -> int:
+            return prod(length for name in names if type(length := result.params.get(str(name))) is int)
+
+        return product(*self.size) // max(product(self.per), 1)
 
     def may_be_in(self, torch_version: str) -> bool:
         return self.absent_from is None or _release(torch_version) < _release(self.absent_from)

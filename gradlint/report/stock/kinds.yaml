@@ -260,10 +260,11 @@
 
 - name: repeated-index
   op: indexing
-  words: repeated indices among {size} or more
+  words: an index repeated {size} times or more
   is_precision: true
   is_ordinary: true
   size: [indices]
+  per: rows
   probes: [index, index_add]
   when: *rounded
 
