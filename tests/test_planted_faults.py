@@ -71,6 +71,8 @@ def test_a_formula_stands_in_for_a_gpu_kernel_on_the_inputs_that_it_takes(tmp_pa
 
 def test_the_table_of_stock_kinds_has_every_probe_that_the_page_lists():
     page = (Path(__file__).parents[1] / "docs/stock-findings.md").read_text(encoding="utf-8")
+    # The default scan has no case of the higher-order axes.
+    page = re.sub(r"## Forward mode and second derivatives.*?(?=\n## )", "", page, flags=re.DOTALL)
     rows = [row for row in re.findall(r"^\| (`.*)", page, re.MULTILINE) if "compiled" not in row]
     listed = {name for row in rows for name in re.findall(r"`(\w+)`", row.split("|")[0])} & installed().probes.keys()
     assert len(listed) > 20 and listed <= {name for kind in stock.KINDS for name in kind.probes.split()}

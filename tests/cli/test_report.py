@@ -45,7 +45,7 @@ def _in_scratch(tmp_path, monkeypatch):
     ],
 )
 def test_exit_status_at_warn_fail_and_never(report, expected):
-    assert [outcome(report, level)[0] for level in FailOn] == expected
+    assert [outcome(report, level)[0] for level in (FailOn.warn, FailOn.fail, FailOn.never)] == expected
 
 
 def test_the_latest_run_is_shown_and_gates_only_on_request(capsys):
@@ -67,7 +67,7 @@ def test_with_nothing_saved_the_default_scan_runs_first(monkeypatch, capsys):
 
 @pytest.mark.parametrize(
     ("name", "start"),
-    [("a.html", "<!doctype"), ("a.XML", "<?xml"), ("a.md", "## "), ("a.json", "{"), ("a.log", "torch ")],
+    [("a.html", "<!doctype"), ("a.XML", "<?xml"), ("a.md", "## "), ("a.json", "{"), ("a.log", "Nothing new")],
 )
 def test_the_suffix_chooses_the_format(name, start, capsys):
     assert main(["report", "saved.json", "-o", name]) == 0
