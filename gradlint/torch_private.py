@@ -67,6 +67,11 @@ def eagerly() -> AbstractContextManager[Any]:
     return patch.object(frames, switch, lambda callback: None)
 
 
+def hidden_from_compiler(fn: Any) -> Any:
+    """Does what `torch.compiler.disable` does, but imports the compiler only when `fn` is first called."""
+    return torch._disable_dynamo(lambda *args, **kwargs: fn(*args, **kwargs))
+
+
 class EagerDispatchMode(TorchDispatchMode):
     """Use this inside `eagerly()`. Any other mode imports the compiler, in order to hide its own calls from it."""
 

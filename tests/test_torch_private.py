@@ -485,3 +485,18 @@ def test_a_gradcheck_that_was_bound_earlier_is_wrapped():
         assert gradcheck(torch.sin, x)
     assert gradcheck(torch.cos, x)
     assert [(given["func"], given["inputs"], given["check_backward_ad"]) for given in seen] == [(torch.sin, x, True)]
+
+
+def test_a_hidden_function_is_left_out_of_a_compiled_graph():
+    hidden = torch_private.hidden_from_compiler(torch.compiler.is_dynamo_compiling)
+    assert torch.compile(lambda x: x + hidden(), backend="eager")(torch.zeros(())).item() == 0
+
+
+def test_the_overloads_and_keys_that_a_cure_needs_are_found():
+    overloads = torch_private.differentiable_overloads("aten", "index_add")
+    assert torch.ops.aten.index_add.default in overloads and torch.ops.aten.index_add.out not in overloads
+    assert torch_private.differentiable_overloads("aten", "no_such_op") == []
+    assert torch_private.autograd_key("cuda") == "AutogradCUDA"
+    assert callable(torch_private.decomposition_of(torch.ops.aten.upsample_nearest2d.vec))
+    given = torch_private.by_name(torch.ops.aten.add.Tensor, (1, 2), {"alpha": 3})
+    assert torch_private.split_arguments(torch.ops.aten.add.Tensor, given) == ([1, 2], {"alpha": 3})

@@ -19,7 +19,7 @@ from gradlint.fixes.remedies import cured_call
 from gradlint.fixes.unfused import cured_step
 from gradlint.op_rules.cures import FUSED_OPTIMIZERS, python_name
 from gradlint.report.cures import Cure, Remedy
-from gradlint.torch_private import autograd_key, differentiable_overloads, unregister
+from gradlint.torch_private import autograd_key, differentiable_overloads, hidden_from_compiler, unregister
 
 OPTIMIZERS = tuple(FUSED_OPTIMIZERS.values())
 
@@ -97,7 +97,7 @@ def _install_in_dispatcher(op: str, cures: Sequence[Cure], undo: ExitStack) -> N
         library = _library(overload.namespace, undo)
         for device, own in by_device.items():
             if own:
-                library.impl(overload, partial(cured_call, overload, own), autograd_key(device))
+                library.impl(overload, hidden_from_compiler(partial(cured_call, overload, own)), autograd_key(device))
 
 
 def install_cures(op: str, cures: Sequence[Cure]) -> ExitStack:

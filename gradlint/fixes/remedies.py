@@ -11,8 +11,10 @@ from torch import Tensor
 from torch.nn.attention import SDPBackend, sdpa_kernel
 
 from gradlint.call.rollback import WRITTEN_UNDECLARED
-from gradlint.call.tensors import has_standard_strides, tensors_among, with_standard_strides
-from gradlint.op_rules.cures import LOSSES, REWRITES, Kernel
+from gradlint.call.tensors import device_of, has_standard_strides, tensors_among, with_standard_strides
+from gradlint.device.flags import autocast_dtype
+from gradlint.fixes.stock_form import in_stock_form
+from gradlint.op_rules.cures import EXACT_FORWARD, REWRITES, Kernel
 from gradlint.report.cures import Cure, Remedy
 from gradlint.torch_private import (
     Given,
@@ -43,7 +45,8 @@ def mask_kind(given: Given) -> str:
 def _on_copies(op: Any, kernel: Kernel, given: Given, copies: Given) -> Any:
     """Runs `kernel` with `copies` in place of some arguments. What it writes to a copy reaches the original."""
     result = kernel(given | copies)
-    for name in copies.keys() & {*written_arguments(op), *WRITTEN_UNDECLARED}:
+    updates_statistics = given.get("training", given.get("use_input_stats", True))
+    for name in copies.keys() & {*written_arguments(op), *(WRITTEN_UNDECLARED if updates_statistics else ())}:
         for original, copy in zip(tensors_among(given[name]), tensors_among(copies[name]), strict=True):
             if copy is not original:
                 with torch.set_grad_enabled(torch.is_grad_enabled() and name not in WRITTEN_UNDECLARED):
@@ -53,18 +56,10 @@ def _on_copies(op: Any, kernel: Kernel, given: Given, copies: Given) -> Any:
 
 
 def _upcast(op: Any, kernel: Kernel, given: Given) -> Any:
-    first = next(tensor for tensor in tensors_among(given) if tensor.is_floating_point())
-    keeps_float32 = op_name(op) in LOSSES and torch.is_autocast_enabled(first.device.type)
-    # An elementwise op promotes its result to the dtype of a wider operand.
-    is_mixed = any(tensor.dim() and tensor.dtype == torch.float32 for tensor in tensors_among(given))
-    keeps_float32 |= is_mixed and torch.Tag.pointwise in op.tags
     copies = tree_map_only(Tensor, lambda tensor: tensor.float() if tensor.dtype in HALF else tensor, given)
-    if torch.is_autocast_enabled(first.device.type):
-        kernel = torch.autocast(first.device.type, enabled=False)(kernel)
-    result = _on_copies(op, kernel, given, copies)
-    if keeps_float32:
-        return result
-    return tree_map_only(Tensor, lambda t: t.to(first.dtype) if t.dtype == torch.float32 else t, result)
+    if autocast_dtype(device_type := device_of(tensors_among(given)).type):
+        kernel = torch.autocast(device_type, enabled=False)(kernel)
+    return _on_copies(op, kernel, given, copies)
 
 
 def _standard(tensor: Tensor | None) -> Tensor | None:
@@ -117,10 +112,11 @@ def _applying(cures: Sequence[Cure], dtype: str | None) -> list[Cure]:
 def cured_call(op: Any, cures: Sequence[Cure], *args: Any, **kwargs: Any) -> Any:
     """Runs an overload of an op under those of `cures` whose conditions this call meets."""
     cures = _applying(cures, dtype_of(args))
-    if not cures:
+    if not cures or (op_name(op) in EXACT_FORWARD and not (torch.is_grad_enabled() and args[0].requires_grad)):
         return torchs_autograd_kernel(op, *args, **kwargs)
     given, remedies = by_name(op, args, kwargs), {cure.remedy for cure in cures}
-    kernel: Kernel = partial(_formula if Remedy.FORMULA in remedies and has_formula(op) else _own_kernel, op)
+    own_kernel: Kernel = partial(_own_kernel, op)
+    kernel = partial(_formula, op) if Remedy.FORMULA in remedies and has_formula(op) else own_kernel
     backends = {cure.remedy.attention_backend for cure in cures if cure.only in ("", mask_kind(given))} - {None}
     if backends:
         # Where two findings name different backends, each of those may be the one that the other avoids.
@@ -129,4 +125,4 @@ def cured_call(op: Any, cures: Sequence[Cure], *args: Any, **kwargs: Any) -> Any
         kernel = partial(_contiguous, op, {cure.only for cure in cures if cure.remedy is Remedy.CONTIGUOUS}, kernel)
     if Remedy.UPCAST in remedies:
         kernel = partial(_upcast, op, kernel)
-    return kernel(given)
+    return kernel(given) if kernel is own_kernel else in_stock_form(op, own_kernel, kernel, given)

@@ -15,7 +15,9 @@ Kernel = Callable[[Given], Any]
 ATTENTION = "scaled_dot_product_attention"
 # These only copy or convert a tensor on its way to the op that is examined.
 COPIES = frozenset({"clone", "contiguous", "copy_", "detach", "detach_", "to", "_to_copy"})
-# Autocast runs a part of each of these in float32, and so their results are float32 there.
+# The forward of these only copies values, so they need no cure where no gradient is wanted.
+EXACT_FORWARD = frozenset({"index", "index_select", "gather"})
+# The `weight` of these is a constant, and not that of a layer.
 LOSSES = frozenset({"cross_entropy_loss", "nll_loss_nd", "kl_div", "ctc_loss"})
 # The optimizer of each fused kernel. Its step is the function of the same name, in lower case, in `torch.optim`.
 FUSED_OPTIMIZERS = {

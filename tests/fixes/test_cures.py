@@ -40,7 +40,10 @@ class Kernels(EagerDispatchMode):
         return op(*args, **(kwargs or {}))
 
 
-def kernels_of(fn):
+def kernels_of(fn, warm_up=False):
+    """A cure's first call also runs torch's own kernel, to learn the form of its results."""
+    if warm_up:
+        fn()
     with Kernels() as kernels:
         fn()
     return kernels.seen
@@ -128,6 +131,45 @@ def test_an_upcast_elementwise_op_promotes_as_it_did():
     assert dtypes == [torch.float16] * 3 + [torch.float32]
 
 
+def test_results_keep_the_dtypes_and_the_memory_order_that_torch_gives():
+    half, heads = torch.ones(2, 3, dtype=torch.bfloat16), torch.randn(2, 6, 4, 8).transpose(1, 2)
+    image = torch.randn(2, 4, 3, 5).to(memory_format=torch.channels_last)
+
+    def forms():
+        results = [
+            F.log_softmax(half, 1, dtype=torch.float32),
+            F.cross_entropy(half, half.float()),
+            F.scaled_dot_product_attention(heads, heads, heads, torch.zeros(6, 6)),
+            F.group_norm(image, 2),
+        ]
+        return [(result.dtype, result.stride()) for result in results]
+
+    stock, attention = forms(), "scaled_dot_product_attention/cpu/float32/math-attention"
+    upcast = [f"{op}/cpu/bfloat16/upcast" for op in ("log_softmax", "cross_entropy_loss")]
+    with gradlint.patch(*upcast, attention, "group_norm/cpu/float32/contiguous"):
+        assert forms() == stock
+
+
+def test_frozen_statistics_are_not_written_and_a_lookup_with_no_gradient_is_not_upcast():
+    norm, half = torch.nn.BatchNorm1d(3).bfloat16().eval(), torch.ones(4, 3, dtype=torch.bfloat16)
+    with gradlint.patch("batch_norm/cpu/bfloat16/upcast", "index/cpu/bfloat16/upcast"):
+        saves_them = (norm.weight * norm.running_var).sum()
+        (saves_them + norm(half).sum()).backward()
+        assert ("index", torch.bfloat16) in kernels_of(lambda: half[torch.zeros(2).long()])
+
+
+def test_a_cured_op_may_run_between_two_compiled_graphs():
+    @torch.compile(backend="aot_eager")
+    def broken(x):
+        for _ in range(2):
+            x = F.batch_norm(x, None, None, training=True)
+            torch._dynamo.graph_break()
+        return x
+
+    with gradlint.patch("batch_norm/cpu/bfloat16/upcast"):
+        assert broken(torch.randn(4, 3).bfloat16()).dtype == torch.bfloat16
+
+
 def test_blocks_may_overlap_and_each_keeps_its_cure_until_it_ends():
     first, second = gradlint.patch(UPCAST), gradlint.patch(UPCAST, "conv2d/cpu/float16/upcast")
     first.__enter__()
@@ -142,7 +184,7 @@ def test_attention_leaves_its_backend_only_for_the_kind_of_mask_that_failed():
     query = torch.randn(1, 1, 4, 8)
 
     def is_flash(mask):
-        seen = kernels_of(lambda: F.scaled_dot_product_attention(query, query, query, mask))
+        seen = kernels_of(lambda: F.scaled_dot_product_attention(query, query, query, mask), warm_up=True)
         return any("flash" in name for name, _ in seen)
 
     with gradlint.patch("scaled_dot_product_attention/cpu/float32/math-attention:float-mask"):

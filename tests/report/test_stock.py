@@ -22,7 +22,7 @@ def stall(result):
     """Makes a finding of the half-precision sum over a repeated index."""
 
     def stall(indices=24000, dtype="float16", error=0.012, status="fail", **fields):
-        params = {"params": {"indices": indices, "rows": 6}, "tensor": {"error": error}}
+        params = {"params": {"indices": indices, "rows": 6}, "tensor": {"name": "input", "error": error}}
         return result("index", status, dtype, (f"indices={indices}",), **params | fields)
 
     return stall
@@ -58,6 +58,14 @@ def test_a_known_fault_that_has_spread_or_grown_is_new(report, stall, change, sa
     changed = report(stall(indices=65601), stall(**change))
     assert prose(changed).startswith("NEW: index (") and said in prose(changed)
     assert status(changed) == 1
+
+
+def test_a_known_error_in_one_tensor_hides_no_new_one_in_another(report, result):
+    known = result("layer_norm", "fail", "bfloat16", params={"rows": 4096}, tensor={"name": "bias", "error": 0.5})
+    wrong_input = known.gradients[0].model_copy(update={"name": "input", "error": 0.3})
+    both = known.model_copy(update={"gradients": (*known.gradients, wrong_input)})
+    assert (status(report(known)), status(report(both))) == (0, 1)
+    assert "not with so large an error in input" in prose(report(both))
 
 
 def test_a_fault_that_a_release_mended_is_new_from_then_on(report, result):

@@ -25,6 +25,8 @@ class History:
     weight: Weight
     first_values: Tensor | None = None
     has_moved: bool = False
+    # Its values were compared with the first ones. A model that was freed after one look may have moved unseen.
+    was_compared: bool = False
     has_had_gradient: bool = False
     # Its optimizer has stepped it, though perhaps on a gradient of zeros, which still lets weight decay move it.
     has_been_stepped: bool = False
@@ -105,6 +107,7 @@ class Histories:
                 del self._by_weight[weight]
             elif not history.has_moved and (values := readable(weight.tensor)) is not None:
                 self.steps, now = steps, sample(values, _SAMPLE)
+                history.was_compared = history.first_values is not None
                 history.first_values = now if history.first_values is None else history.first_values
                 history.has_moved = not torch.equal(now, history.first_values.to(now.dtype))
 

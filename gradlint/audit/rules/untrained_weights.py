@@ -152,7 +152,7 @@ class UntrainedWeights(Rule):
             first, steps = found[0], self._histories.steps
             if any(history.has_moved for history in found):
                 continue
-            if stepped_by and first.has_been_stepped and steps >= _STEPS_TO_MOVE:
+            if stepped_by and first.has_been_stepped and first.was_compared and steps >= _STEPS_TO_MOVE:
                 message = f"the optimizer had gradients, and moved none of its weights {self._first_steps}"
                 self._report("warn", "not-moved", stepped_by[1], found, message, "check its learning rate")
             is_overdue = not (stepped_by or first.is_optimizer_used) and max(self._passes, steps) >= _PASSES_TO_STEP

@@ -5,14 +5,18 @@ Each backend that has been measured has a JSON file of its name in this folder.
 
 from __future__ import annotations
 
-from collections.abc import Iterable
+from collections.abc import Sequence
 from functools import cache
 from importlib.resources import files
 from math import inf
 
 from gradlint.report.baseline.growth import CLEARLY, WHOLLY_WRONG, Measurement
+from gradlint.report.cures import Remedy, named_by
 from gradlint.report.stock.kinds import StockKind, kinds
-from gradlint.results import FINDINGS, Record, Result
+from gradlint.results import FAILURES, FINDINGS, Record, Result
+
+# A smaller error in a second tensor comes and goes with the seed.
+_PLAINLY_WRONG = 0.05
 
 
 def error_of(result: Result) -> float:
@@ -21,34 +25,55 @@ def error_of(result: Result) -> float:
     return min(max(errors, default=0.0), 1.0)
 
 
+def _errors(kind: StockKind, result: Result) -> dict[str, float]:
+    """Returns the error of a finding under its dtype, and that of each of its tensors under `dtype/tensor`."""
+    dtype, tensors = kind.dtype_of(result), [tensor for tensor in result.tensors if tensor.status in FINDINGS]
+    by_tensor = {f"{dtype}/{tensor.name}": min(Measurement(tensor, result.cause).error, 1.0) for tensor in tensors}
+    return {dtype: error_of(result), **by_tensor}
+
+
 class Extent(Record):
-    # For each dtype, the sizes at which the error was larger than at any smaller size, each with that error.
+    # For each key of `_errors`, the sizes at which the error was larger than at any smaller size, each with that error.
     errors: dict[str, list[tuple[int, float]]]
+    # `run --fix` applies these to any program, so they are only those of failures, and none that breaks a graph.
     cures: list[str]
 
     @classmethod
-    def of(cls, kind: StockKind, findings: Iterable[Result]) -> Extent:
+    def of(cls, kind: StockKind, findings: Sequence[Result]) -> Extent:
         errors: dict[str, list[tuple[int, float]]] = {}
-        cures = set()
-        for result in sorted(findings, key=lambda result: (kind.size_of(result), -error_of(result))):
-            steps, error = errors.setdefault(kind.dtype_of(result), []), float(f"{error_of(result):.2g}")
+        measured = ((kind.size_of(r), float(f"{e:.2g}"), key) for r in findings for key, e in _errors(kind, r).items())
+        for size, error, key in sorted(measured, key=lambda each: (each[0], -each[1])):
+            steps = errors.setdefault(key, [])
             if not steps or error > steps[-1][1]:
-                steps.append((kind.size_of(result), error))
-            cures.add(result.cure or "")
-        return cls(errors=dict(sorted(errors.items())), cures=sorted(cures - {""}))
+                steps.append((size, error))
+        cures = named_by(result for result in findings if result.status in FAILURES)
+        return cls(
+            errors=dict(sorted(errors.items())), cures=sorted(c for c in cures if Remedy.UNCOMPILED.value not in c)
+        )
+
+    def _limit(self, key: str, size: int) -> float | None:
+        """Returns the largest error that is known at this size, or None if none was measured near it."""
+        steps = self.errors.get(key, [])
+        if not (nearby := [error for at, error in steps if at <= CLEARLY * size]):
+            return None
+        # Past the largest size that was measured, the error may go on growing in proportion.
+        known = nearby[-1] * max(size / max(steps[-1][0], 1), 1)
+        return inf if known >= WHOLLY_WRONG else CLEARLY * known
 
     def excess(self, kind: StockKind, result: Result) -> str:
         """Says how a finding of this kind goes clearly further than was measured. It is empty if it does not."""
-        if not (steps := self.errors.get(kind.dtype_of(result))):
+        size, dtype, errors = kind.size_of(result), kind.dtype_of(result), _errors(kind, result)
+        if dtype not in self.errors:
             return f"in {result.dtype}"
-        size = kind.size_of(result)
-        nearby = [error for at, error in steps if at <= CLEARLY * size]
-        if not nearby:
+        if (limit := self._limit(dtype, size)) is None:
             return "at so small a size"
-        # Past the largest size that was measured, the error may go on growing in proportion.
-        known = nearby[-1] * max(size / steps[-1][0], 1)
-        limit = inf if known >= WHOLLY_WRONG else CLEARLY * known
-        return "with so large an error" if error_of(result) > limit else ""
+        if errors.pop(dtype) > limit:
+            return "with so large an error"
+        # A known error in one tensor must not hide a new one in another. Of a wrong result, any tensor may be wrong.
+        for key, error in errors.items() if kind.is_precision else ():
+            if error > max(self._limit(key, size) or 0, _PLAINLY_WRONG):
+                return f"with so large an error in {key.partition('/')[2]}"
+        return ""
 
 
 class Measured(Record):

@@ -5,6 +5,8 @@ import torch
 from torch import nn
 from torch.utils.checkpoint import checkpoint
 
+import gradlint
+
 RULE = "untrained-weights"
 CUTS = {
     "detach": lambda layer, x: layer(x).detach(),
@@ -125,3 +127,15 @@ def test_lazy_layers_and_an_orthogonal_initialisation_are_followed(audit, loop):
         loop(lambda x: last(lazy(x).detach()).square().mean(), lazy, last)()
 
     assert [(finding.op, len(finding.weights)) for finding in audit(program).findings] == [(RULE, 2)]
+
+
+def test_a_model_that_is_freed_after_a_few_steps_is_not_said_never_to_move():
+    with gradlint.watch(save=False) as watcher:
+        for _ in range(4):
+            model = torch.nn.Linear(8, 4)
+            optimizer = torch.optim.SGD(model.parameters(), 0.1)
+            for _ in range(3):
+                optimizer.zero_grad()
+                model(torch.randn(4, 8)).square().mean().backward()
+                optimizer.step()
+    assert not watcher.report.findings
