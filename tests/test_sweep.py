@@ -8,7 +8,7 @@ import gradlint
 from gradlint.checking.sweep import run
 from gradlint.checking.sweep.example import Example
 from gradlint.errors import InputError
-from tests.oracle.planting import leaf
+from tests.oracle.planting import leaf, spoiled
 
 pytestmark = pytest.mark.usefixtures("one_thread")
 
@@ -87,6 +87,17 @@ def test_a_fault_that_the_example_hides_is_found_and_described(backward, axis, c
     assert report.results[0].status == "pass" and not report.ok
     assert said in prose(report) and "The smallest failing case has" in prose(report)
     assert cause is None or cause in {finding.cause for finding in report.findings}
+
+
+def test_a_kernel_that_is_wrong_only_on_transposed_heads_is_found():
+    overweight = spoiled(lambda gradient: 2 * gradient, in_float64=False)
+
+    def attention(query):
+        has_split_heads = query.transpose(1, 2).is_contiguous() and not query.is_contiguous()
+        return (overweight(query) if has_split_heads else query).sin()
+
+    report = gradlint.check(attention, leaf(2, 3, 5, 8), reference=torch.sin, sweep=["layout"])
+    assert {finding.axes["query.layout"] for finding in report.findings} == {"head_transposed"}
 
 
 def test_assert_gradients_raises_with_the_finding_of_the_sweep():

@@ -44,6 +44,8 @@ def lay_out(values: Tensor, layout: str, device: device | str) -> Tensor:
         tensor = values.new_empty((*shape[:-2], shape[-1], shape[-2]), device=device).mT
     elif layout == "channels_last" and rank >= 3:
         tensor = values.new_empty((shape[0], *shape[2:], shape[1]), device=device).movedim(-1, 1)
+    elif layout == "head_transposed" and rank == 4:
+        tensor = values.new_empty((shape[0], shape[2], shape[1], shape[3]), device=device).transpose(1, 2)
     elif layout == "sliced" and rank >= 1:
         tensor = values.new_full((*shape[:-1], 2 * shape[-1] + 1), gap, device=device)[..., :-1:2]
     elif layout == "padded" and rank >= 2:

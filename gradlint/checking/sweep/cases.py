@@ -128,6 +128,11 @@ def cases_of(probe: type[Probe], example: Example, axes: Sequence[str]) -> list[
     default = by_dtype[dtypes[0]]
     rows = [(each, dict[str, str]()) for each in by_dtype.values()]
     rows += choose([by_dtype], probe.size_names(), [axis for axis in axes if axis in EAGER], 0)
+    if "layout" in axes:
+        # Attention code splits heads with `view(batch, length, heads, -1).transpose(1, 2)`.
+        four_d = [name for name, declared in default.workload().inputs.items() if len(declared.shape) == 4]
+        each = [{f"{name}.layout": "head_transposed"} for name in (*four_d, "grad_output") if four_d]
+        rows += [(default, chosen) for chosen in (*each, {axis: level for one in each for axis, level in one.items()})]
     for long, axes_of_long in list(rows):
         if shorter := {name: SHORTER_SUM for name in probe.size_names() if getattr(long, name) == LONG}:
             rows.append((long.model_copy(update=shorter), axes_of_long))

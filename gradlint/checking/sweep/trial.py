@@ -29,6 +29,7 @@ from gradlint.probes import Probe
 from gradlint.results import Case, Cause, Result
 from gradlint.scan.axes.rewrite import rewritten
 
+_REFUSED = "it refuses these inputs"
 _NEARLY_ALL_OF_THE_RANGE = 0.9
 
 
@@ -54,9 +55,11 @@ class _DeclaredGradOutputs(GradOutputs):
         return lay_out(values, self._declared.layout, output.device)
 
 
-def _without_numbers(reason: str) -> str:
-    """Makes one reason of the skips of many sizes."""
-    return re.sub(r"(?<![\w.])\d+(\.\d+)?(e[+-]\d+)?", "N", reason)
+def _without_figures(reason: str) -> str:
+    """Makes one reason of the skips of many cases, which differ in an error or in the sizes that were refused."""
+    if reason.startswith(_REFUSED):
+        return re.sub(r"(?<![\w.])\d+", "N", reason)
+    return re.sub(r"\S+% off", "off", reason)
 
 
 def _leaves_its_range(call: Call, verdict: Verdict) -> bool:
@@ -143,9 +146,9 @@ class Trials:
             if is_device_fault(error):
                 verdict = Verdict("error", Cause.CRASHED, first_line(error))
             else:
-                verdict = Verdict("skip", message=f"it refuses these inputs ({first_line(error)})")
+                verdict = Verdict("skip", message=f"{_REFUSED} ({first_line(error)})")
         if verdict.status == "warn" and verdict.message.endswith(IF_NOT_MEANT) and not self.wants_second_order:
             verdict = Verdict("skip", message=f"its second derivative is silently lost. {IF_NOT_MEANT}")
         if verdict.status == "skip":
-            verdict = replace(verdict, message=_without_numbers(verdict.message))
+            verdict = replace(verdict, message=_without_figures(verdict.message))
         return Result(**dict(case), **verdict.fields(), seconds=time.perf_counter() - started)
