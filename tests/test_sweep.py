@@ -191,7 +191,7 @@ def test_a_backward_that_cannot_be_differentiated_warns_only_if_that_axis_is_nam
 
 def test_a_sweep_that_runs_out_of_time_says_so(monkeypatch):
     monkeypatch.setattr(run, "_MOST_SECONDS", 0.0)
-    assert {result.status for result in swept(sound).results[1:]} == {"skip"}
+    assert {result.status for result in swept(sound).results[1:]} == {"skip"} and not swept(sound).ok
     assert "does not fit in 0 s" in prose(swept(sound)) and "does not fit" not in prose(swept(sound, ["values"]))
 
 

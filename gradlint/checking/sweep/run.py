@@ -52,7 +52,11 @@ def _results(cases: Sequence[Case], run: Callable[[Case], Result], seconds: floa
             if results and results[-1].cause == Cause.CRASHED:
                 results.append(_skip(case, "the device faulted in an earlier case", Cause.CRASHED))
             elif time.perf_counter() > deadline or _estimated_seconds(case, results) > seconds / 4:
-                results.append(_skip(case, f"it does not fit in {seconds:.0f} s; a list of axes has no time limit"))
+                # A skip with a cause keeps the report from being ok, as it must if most of the sweep is left out.
+                cause = Cause.HUNG if len(results) < len(cases) / 2 else None
+                results.append(
+                    _skip(case, f"it does not fit in {seconds:.0f} s; a list of axes has no time limit", cause)
+                )
             else:
                 results.append(run(case))
             on_result(results[-1])

@@ -30,6 +30,7 @@ from gradlint.results import Case, Cause, Result
 from gradlint.scan.axes.rewrite import rewritten
 
 _REFUSED = "it refuses these inputs"
+# A value hardly fits its dtype once it passes the largest one to this power.
 _NEARLY_ALL_OF_THE_RANGE = 0.9
 
 
