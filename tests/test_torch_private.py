@@ -356,7 +356,7 @@ def test_a_traced_node_has_its_value_and_shows_a_transform():
     graphs = []
 
     def backend(graph, inputs):
-        graphs.append([(torch_private.traced_value(n), torch_private.is_transform_node(n)) for n in graph.graph.nodes])
+        graphs.append([(torch_private.example_value(n), torch_private.is_transform_node(n)) for n in graph.graph.nodes])
         return graph
 
     torch.compile(lambda x: x.sin(), backend=backend)(torch.ones(3))

@@ -18,7 +18,7 @@ from torch.nn import functional
 from gradlint.fixes.embedding import embedding
 from gradlint.fixes.layer_norm import layer_norm
 from gradlint.native.formats import FORMATS
-from gradlint.torch_private import around_graph_compiles, is_transform_node, traced_value
+from gradlint.torch_private import around_graph_compiles, example_value, is_transform_node
 
 _GENERATED_OPS = ("embedding", "layer_norm", "native_layer_norm")
 _MODULES = {nn.Embedding: "embedding", nn.LayerNorm: "layer_norm"}
@@ -61,7 +61,7 @@ def _generated_op(graph: GraphModule, node: Node) -> str | None:
 
 
 def _takes_plain_tensors(node: Node) -> bool:
-    tensors = [value for value in map(traced_value, node.all_input_nodes) if isinstance(value, Tensor)]
+    tensors = [value for value in map(example_value, node.all_input_nodes) if isinstance(value, Tensor)]
     is_subclass = any(hasattr(tensor, "__tensor_flatten__") or tensor.is_nested for tensor in tensors)
     return not is_subclass and any(tensor.dtype in FORMATS for tensor in tensors)
 

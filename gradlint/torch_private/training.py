@@ -1,0 +1,61 @@
+"""Looks inside modules, optimizers and gradient clipping."""
+
+from __future__ import annotations
+
+import sys
+from collections.abc import Iterator
+from contextlib import contextmanager
+from typing import Any
+
+import torch
+
+BatchNormBase = torch.nn.modules.batchnorm._BatchNorm
+
+
+# The code of the frame that runs a module's forward, with the module as `self`.
+MODULE_CALL = torch.nn.Module._call_impl.__code__
+
+
+_OPTIMIZER_FILE = torch.optim.Optimizer.__init__.__code__.co_filename
+
+
+def tensor_slots(module: torch.nn.Module) -> tuple[dict[str, Any], dict[str, Any]]:
+    """Returns the dicts that hold a module's own parameters and buffers. Any tensor can be put in them."""
+    return module._parameters, module._buffers
+
+
+def optimizer_step_depth() -> int:
+    """Returns how many calls of an optimizer's `step` this thread is inside."""
+    depth, frame = 0, sys._getframe().f_back
+    while frame is not None:
+        depth += frame.f_code.co_name == "wrapper" and frame.f_code.co_filename == _OPTIMIZER_FILE
+        frame = frame.f_back
+    return depth
+
+
+def has_step_hooks(optimizer: torch.optim.Optimizer) -> bool:
+    """Returns whether the optimizer has step hooks of its own. They run between the global hooks and the step."""
+    return bool(optimizer._optimizer_step_pre_hooks or optimizer._optimizer_step_post_hooks)
+
+
+def scaler_state(optimizer: torch.optim.Optimizer) -> tuple[torch.Tensor | None, torch.Tensor | None]:
+    """Returns the overflow flag and the loss scale that a GradScaler hands to a fused optimizer for one step."""
+    return getattr(optimizer, "found_inf", None), getattr(optimizer, "grad_scale", None)
+
+
+@contextmanager
+def around_clipping(function: Any, wrap: Any) -> Iterator[None]:
+    """Inside this block, one of torch's clipping functions runs `wrap(body)` in place of its body.
+
+    Programs bind these functions at import, so a patch of the name would miss them. Each is a `no_grad` wrapper, which
+    finds its body in a cell of its closure.
+    """
+    while function.__code__.co_name != "_no_grad_wrapper":  # A library has wrapped it again.
+        function = function.__wrapped__
+    cell = function.__closure__[function.__code__.co_freevars.index("func")]
+    body = cell.cell_contents
+    cell.cell_contents = wrap(body)
+    try:
+        yield
+    finally:
+        cell.cell_contents = body
