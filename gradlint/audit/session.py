@@ -122,6 +122,7 @@ class Watcher:
             results=self.queue.results() + self.context.rules.results(),
             coverage=self.queue.coverage(self._schedule.checked_steps),
             partial=interrupted,
+            trace=self.context.tracer.packed(),
         )
         return store.encodable(with_known_issues(self._stamp(report)))
 

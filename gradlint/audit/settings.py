@@ -8,6 +8,9 @@ from pathlib import Path
 from gradlint.audit.references import Formulas, References
 from gradlint.errors import InputError
 
+# The second step is checked too, since only then does an optimizer have state.
+FIRST_STEPS = 2
+
 
 class Stop(SystemExit):
     """Ends the program after its last step, with status 0. It is no Exception, so a training loop does not catch it."""

@@ -16,7 +16,7 @@ GradOutput = Callable[[str, "Tensor"], "Tensor | None"]
 MOST_NODES = 20_000
 
 
-def tensors_in(value: Any, name: str = "") -> Named:
+def tensors_in(value: Any, name: str = "", with_integers: bool = False) -> Named:
     """The tensors of real or complex numbers in a function's result, by name."""
     import dataclasses
     from collections.abc import Mapping
@@ -24,16 +24,17 @@ def tensors_in(value: Any, name: str = "") -> Named:
     import torch
 
     if isinstance(value, torch.Tensor):
-        return {name or "output": value} if value.is_floating_point() or value.is_complex() else {}
+        return {name or "output": value} if with_integers or value.is_floating_point() or value.is_complex() else {}
     if isinstance(value, Mapping):
         parts = {f"{name}.{key}" if name else str(key): part for key, part in value.items()}
     elif isinstance(value, tuple | list):
         parts = {f"{name or 'output'}[{index}]": part for index, part in enumerate(value)}
     elif dataclasses.is_dataclass(value):
-        return tensors_in({field.name: getattr(value, field.name) for field in dataclasses.fields(value)}, name)
+        fields = {field.name: getattr(value, field.name) for field in dataclasses.fields(value)}
+        return tensors_in(fields, name, with_integers)
     else:
         return {}
-    return {key: tensor for label, part in parts.items() for key, tensor in tensors_in(part, label).items()}
+    return {key: tensor for label, part in parts.items() for key, tensor in tensors_in(part, label, with_integers).items()}
 
 
 def named_tensors(value: Any, name: str = "") -> Named:

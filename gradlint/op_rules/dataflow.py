@@ -51,6 +51,19 @@ SOFTMAXES = _names("softmax log_softmax")
 # In training, a batch norm saves these for its backward, which does not read them.
 SAVED_BUT_UNREAD = ("running_mean", "running_var")
 
+# The result or the gradient of these jumps where an input crosses a threshold, so one rounding can change it by much.
+_BRANCHING = _names(
+    """relu relu6 leaky_relu prelu rrelu selu threshold hardtanh hardswish hardsigmoid hardshrink softshrink abs sign sgn
+    clamp clamp_min clamp_max clip max min amax amin maximum minimum argmax argmin median mode kthvalue topk sort argsort
+    cummax cummin round floor ceil trunc frac remainder fmod mod floordiv floor_divide gt ge lt le long int bucketize
+    searchsorted multinomial bernoulli l1_loss hinge_embedding_loss margin_ranking_loss multi_margin_loss
+    triplet_margin_loss grid_sample nms roi_align roi_pool rnn_relu rnn_relu_cell embedding_bag"""
+)
+
+
+def is_branching(name: str) -> bool:
+    return name.removesuffix("_") in _BRANCHING or "max_pool" in name or "fake_quantize" in name
+
 
 def is_loss(name: str) -> bool:
     return name.endswith("_loss") or name in CLASS_LOSSES or name in _OTHER_LOSSES

@@ -20,6 +20,8 @@ if TYPE_CHECKING:
 Formula = Callable[[dict[str, Any], dict[str, float], Named], Named]
 # These entries of a state are plain numbers, though they are kept as tensors.
 SCALAR_STATE = ("step", "mu_product")
+# These entries of a parameter group do not change what its step should compute.
+IMPLEMENTATION_OPTIONS = ("params", "param_names", "foreach", "fused", "capturable", "differentiable")
 
 
 def sgd_step(options: dict[str, Any], numbers: dict[str, float], tensors: Named) -> Named:

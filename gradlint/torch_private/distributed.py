@@ -38,3 +38,18 @@ def before_process_group_ends(callback: Any) -> AbstractContextManager[Any]:
 def holds_local_norm(placement: Any) -> bool:
     """Returns whether a DTensor with this placement holds, on each rank, the norm of that rank's shards."""
     return type(placement).__name__ == "_NormPartial" or getattr(placement, "reduce_op", None) == "max"
+
+
+def shard_offset(tensor: Any) -> int | None:
+    """Returns the first row that this rank holds of a DTensor, or None unless it is one that is split by rows alone."""
+    if not hasattr(tensor, "placements"):
+        return None
+    mesh, first, rows = tensor.device_mesh, 0, tensor.shape[0] if tensor.dim() else 1
+    for dim, (placement, index) in enumerate(zip(tensor.placements, mesh.get_coordinate(), strict=True)):
+        if type(placement).__name__ == "Shard" and placement.dim == 0:
+            chunk = -(-rows // mesh.size(dim))
+            skipped = min(index * chunk, rows)
+            first, rows = first + skipped, min(chunk, rows - skipped)
+        elif not placement.is_replicate():
+            return None
+    return int(first)

@@ -5,6 +5,7 @@ from __future__ import annotations
 import sys
 from collections.abc import Iterator
 from contextlib import contextmanager
+from functools import partial
 from typing import Any
 
 import torch
@@ -14,6 +15,9 @@ BatchNormBase = torch.nn.modules.batchnorm._BatchNorm
 
 # The code of the frame that runs a module's forward, with the module as `self`.
 MODULE_CALL = torch.nn.Module._call_impl.__code__
+_OUTER_MODULE_CALL = torch.nn.Module._wrapped_call_impl.__code__
+# The wrappers of `torch.compile`, of activation checkpointing and of the first FSDP hold their module under these names.
+WRAPPED_MODULE_ATTRIBUTES = ("_orig_mod", "_checkpoint_wrapped_module", "_fsdp_wrapped_module")
 
 
 _OPTIMIZER_FILE = torch.optim.Optimizer.__init__.__code__.co_filename
@@ -59,3 +63,30 @@ def around_clipping(function: Any, wrap: Any) -> Iterator[None]:
         yield
     finally:
         cell.cell_contents = body
+
+
+@contextmanager
+def around_module_calls(is_wanted: Any, run: Any) -> Iterator[None]:
+    """Inside this block, while `is_wanted()`, calling a module runs `run(module, call, *args, **kwargs)`.
+
+    `call` runs the module with its hooks, compiled if `Module.compile` was used. Only `Module.__call__` is ever handed
+    the wrapper, so nothing that a program compiles or keeps can hold on to it.
+    """
+    from unittest.mock import patch
+
+    class Attribute:
+        def __init__(self, name: str) -> None:
+            self.name, self.original = name, getattr(torch.nn.Module, name)
+
+        def __get__(self, module: Any, owner: Any = None) -> Any:
+            if module is None:
+                return self.original
+            call = vars(module).get(self.name, self.original and self.original.__get__(module))
+            is_called = call is not None and sys._getframe(1).f_code is _OUTER_MODULE_CALL
+            return partial(run, module, call) if is_called and is_wanted() else call
+
+        def __set__(self, module: Any, value: Any) -> None:
+            vars(module)[self.name] = value
+
+    with patch.multiple(torch.nn.Module, **{name: Attribute(name) for name in ("_call_impl", "_compiled_call_impl")}):
+        yield

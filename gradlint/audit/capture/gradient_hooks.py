@@ -130,10 +130,12 @@ class GradientHooks:
         function_node: Any,
         on_grad_outputs: Callable[[dict[str, Tensor | None]], None],
         on_gradients: Callable[[list[tuple[str, Tensor | None]]], None],
+        may_entangle: bool = False,
     ) -> None:
         """Hooks the call's nodes. `function_node` is the node of a custom Function, and otherwise None.
 
-        `on_gradients` runs once for each node that passes terms of the inputs' gradients out of the call.
+        `on_gradients` runs once for each node that passes terms of the inputs' gradients out of the call. Unless
+        `may_entangle`, this raises Unsupported if one output feeds another.
         """
         output_nodes = self._output_nodes(outputs, function_node)
         output_edges = {endpoint.edge for endpoint in self.outputs.values()}
@@ -154,7 +156,7 @@ class GradientHooks:
                     if following not in seen:
                         seen.add(following)
                         nodes.append(following)
-        if entangled:
+        if entangled and not may_entangle:
             raise Unsupported("one of its outputs feeds another, so their gradients cannot be told apart")
         for node, endpoints in output_nodes.items():
             node.register_prehook(partial(_before_node, on_grad_outputs, endpoints))

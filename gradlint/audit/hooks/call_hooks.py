@@ -16,6 +16,7 @@ from torch import nn
 from gradlint.audit.hooks.autograd_functions import FunctionHook
 from gradlint.audit.hooks.clipping import CLIPPING_FUNCTIONS, recording_clipping
 from gradlint.audit.hooks.for_rules import comparing_checkpoints, noting_gathers, noting_scaler
+from gradlint.audit.hooks.modules import tracing_modules
 from gradlint.audit.hooks.optional import install_optional
 from gradlint.audit.hooks.torch_functions import RecordingMode
 from gradlint.audit.hooks.torchscript import recording_scripts
@@ -74,6 +75,7 @@ class CallHooks:
             if install("calls of torch functions", self.mode.installed, hides_gradients=True):
                 install("calls of compiled functions", partial(around_compiled_calls, self._enter_compiled))
                 install("custom Functions", FunctionHook(self.mode).installed)
+                install("calls of modules, for the trace", partial(tracing_modules, self.mode))
                 install("TorchScript", partial(recording_scripts, self.mode))
                 install("GradScaler", partial(noting_scaler, self.context))
                 install("gathers across ranks", partial(noting_gathers, self.context))

@@ -50,7 +50,8 @@ def noting_scaler(context: AuditContext) -> Iterator[None]:
     scale, unscale, get_scale = (getattr(torch.amp.GradScaler, name) for name in ("scale", "unscale_", "get_scale"))
 
     def tell_rules(scaler: Any, scaled: Any) -> None:
-        context.rules.tell(lambda rule: rule.after_scale(tensors_among(scaled), get_scale(scaler)))
+        factor = context.tracer.places.loss_scale = get_scale(scaler)
+        context.rules.tell(lambda rule: rule.after_scale(tensors_among(scaled), factor))
 
     @wraps(scale)
     def hooked_scale(scaler: Any, outputs: Any) -> Any:

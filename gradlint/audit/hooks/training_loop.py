@@ -23,7 +23,8 @@ from gradlint.audit.hooks.call_hooks import CallHooks
 from gradlint.audit.hooks.optional import install_optional
 from gradlint.audit.optimizer.lost_updates import LostUpdates
 from gradlint.audit.optimizer.step import RecordedStep, record_step, step_name
-from gradlint.audit.step.schedule import FIRST_STEPS, Schedule
+from gradlint.audit.settings import FIRST_STEPS
+from gradlint.audit.step.schedule import Schedule
 from gradlint.call.source_location import calling_code
 from gradlint.torch_private import (
     BACKWARD_ENTRY,
@@ -160,6 +161,7 @@ class TrainingLoopHooks:
         if not (accumulates and self.schedule.checked):
             return None
         is_followed = self.call_hooks.mode.enabled and not self.recorder.over_limit
+        self.context.tracer.before_backward(tensors, is_followed)
         return self.context.guarded(self.context.rules.before_backward)(tensors, is_followed)
 
     def _list_unwatched_pass(self) -> None:
@@ -187,6 +189,7 @@ class TrainingLoopHooks:
             self.context.guarded(self.schedule.nan_monitor.after_backward)(_tensors(roots))
         if measured:
             self.context.guarded(self.context.rules.after_backward)(measured)
+        self.context.tracer.after_backward()
         self.schedule.await_forward()
 
     def _is_outermost_step(self) -> bool:
@@ -252,6 +255,7 @@ class TrainingLoopHooks:
         self.recorder.unseen_nodes.note_code((name, hash(history.weight_ids)), schedule.checked)
         warmed_up = history.lost_updates.rate.follow(optimizer, may_synchronize=schedule.checked)
         is_new = history.steps < FIRST_STEPS and self.queue.step > FIRST_STEPS
+        self.context.tracer.before_step(optimizer, is_new)
         # A step can be checked without its forward pass, so a new optimizer, or one that has warmed up, is checked now.
         extra = (warmed_up or is_new) and (schedule.take_extra_check() or name not in self._checked_step_names)
         if not (schedule.checked or extra):
@@ -268,6 +272,7 @@ class TrainingLoopHooks:
         step, self._running_step, self.call_hooks.mode.step_trace = self._running_step, None, None
         if step:
             self.context.guarded(step.finish)(history.lost_updates)
+        self.context.tracer.after_step(optimizer)
         history.steps += 1
         # Optimizers that take turns share a training step. The next has begun when a weight is updated again, or when
         # an optimizer that was not there at the start takes over.
@@ -288,6 +293,8 @@ class TrainingLoopHooks:
             return
         schedule, monitor = self.schedule, self.schedule.nan_monitor
         skipped = self.context.guarded(monitor.scale_updated)(scaler)
+        if skipped:
+            self.context.tracer.skip_batch()
         if skipped and monitor.collapsed:  # The optimizer may never step again.
             schedule.end_step()
         elif (skipped and schedule.checked) or monitor.scale_is_falling:

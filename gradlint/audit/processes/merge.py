@@ -9,6 +9,7 @@ from itertools import count
 
 from gradlint.audit.processes.journal import Entry
 from gradlint.report.display import Report
+from gradlint.report.trace.merge import merged_traces
 from gradlint.results import Cause, Coverage, Environment, Member, Result
 from gradlint.scan.fleet.merge import merged_coverage
 
@@ -101,4 +102,5 @@ def merged(entries: Sequence[Entry], ignore: Collection[str]) -> Report | None:
         results=(*results, *lost),
         fleet=tuple(fleet),
         coverage=merged_coverage([*coverages, *map(_coverage_of, lost)]),
+        trace=merged_traces([report.trace for report in trained]),
     )

@@ -17,6 +17,7 @@ from gradlint.audit.nan.findings import NanFindings
 from gradlint.audit.nan.propagation import NanTracker
 from gradlint.audit.rules.dispatch import StepRules
 from gradlint.audit.settings import Settings
+from gradlint.audit.trace.tracer import Tracer
 from gradlint.call.source_location import Locator
 from gradlint.device.runtime import is_capturing
 from gradlint.torch_private import next_sequence_number, unobserved
@@ -45,6 +46,7 @@ class AuditContext:
         # The backward passes that run now are not the program's own: they are those of `check` or `gradcheck`.
         self.is_paused = False
         self.rules = StepRules(settings, self.guarded)
+        self.tracer = Tracer(settings, self.guarded)
 
     def note_training(self) -> None:
         self.training_began = self.training_began or time.perf_counter()

@@ -112,12 +112,16 @@ class Recorder:
         name, args, kwargs = given or (call.name, tuple(tensors.values()), {})
         op = Op(name, args, kwargs, result)
         op.call, op.tensors, op.nodes, op.function_node = call, tensors, nodes, function_node
+        self._announce(op)
+
+    def _announce(self, op: Op) -> None:
         self.context.rules.after_op(op)
+        self.context.tracer.after_op(op)
 
     def note_unrecorded(self, given: Given, result: Any) -> None:
         """Tells the step rules of a call that has no gradient to judge, such as `detach`, `item` or one on integers."""
         if not (self.over_limit or is_transforming()):
-            self.context.guarded(lambda: self.context.rules.after_op(Op(*given, result)))()
+            self.context.guarded(lambda: self._announce(Op(*given, result)))()
 
     def _returned(self, running: Running, result: Any, function_node: Any = None) -> None:
         record, tensors = running

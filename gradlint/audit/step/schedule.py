@@ -7,11 +7,9 @@ import time
 from collections.abc import Callable
 
 from gradlint.audit.nan.monitor import NanMonitor
-from gradlint.audit.settings import Stop
+from gradlint.audit.settings import FIRST_STEPS, Stop
 from gradlint.audit.step.recorder import Recorder
 
-# The second step is checked too, since only then does an optimizer have state.
-FIRST_STEPS = 2
 # After the first check of some code, calls that could not be judged are tried again for this many steps.
 RETRY_STEPS = 8
 # Calls that wait for memory are tried for up to this many steps of a round.
@@ -61,6 +59,7 @@ class Schedule:
         is_planned = step <= FIRST_STEPS or round_is_due or new_code or self.nan_monitor.scale_is_falling
         queue.only_retries = not is_planned
         checked = is_planned or (step <= self._last_retry and queue.has_retries)
+        self.context.tracer.begin_step(step)
         self.set_checked(checked, keep_activations=queue.every_use)
         is_round = step <= FIRST_STEPS or round_is_due
         self.context.guarded(self.context.rules.begin_step)(step, checked, is_round, queue.every_use, after_idle_step)
@@ -124,6 +123,7 @@ class Schedule:
         if tracker.last_value:  # The program may have stopped because of this value, before any backward pass.
             tracker.take_as_loss(tracker.last_value)
         self.nan_monitor.finish()
+        self.context.tracer.finish()
         self.context.guarded(self.context.rules.finish)(seconds > 0)
         if self.checked and self.recorder.passes:
             self.checked_steps += 1

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import json
 from collections import Counter
+from dataclasses import asdict
 from typing import Any
 
 from gradlint.report import messages, summary, wording
@@ -11,6 +12,8 @@ from gradlint.report.baseline.compare import Change, Changes
 from gradlint.report.formats import layout, markdown
 from gradlint.report.formats.layout import BLANK, Line, paragraph
 from gradlint.report.messages import Item
+from gradlint.report.parting import reports as parting
+from gradlint.report.parting.outcome import RunComparison
 from gradlint.results import Result
 
 _WIDEST_LEAD = len("unchecked")
@@ -46,7 +49,7 @@ def _shown(value: Any) -> str:
     return "-" if value is None else str(value)
 
 
-def _environment(changes: Changes) -> list[tuple[str, str, str]]:
+def environment(changes: Changes) -> list[tuple[str, str, str]]:
     return [(key, _shown(old), _shown(new)) for key, (old, new) in changes.environment.items()]
 
 
@@ -66,12 +69,25 @@ def _notes(changes: Changes) -> list[str]:
     return notes + [wording.folded(reason, results) for reason, results in by_reason.items() if results]
 
 
-def _items(changes: Changes) -> list[Item]:
-    items = [Item(change.kind, _sentence(change), _command(change)) for change in changes.changes]
+def items(changes: Changes) -> list[Item]:
+    found = [Item(change.kind, _sentence(change), _command(change)) for change in changes.changes]
     for reason, results in summary.skips(changes.newly_skipped).items():
         lead = "newly unjudged" if results[0].unjudged else "judged before, and now skipped"
-        items.append(Item("skipped", wording.folded(f"{lead}: {reason}", results)))
-    return items + [Item("note", note) for note in _notes(changes)]
+        found.append(Item("skipped", wording.folded(f"{lead}: {reason}", results)))
+    return found + [Item("note", note) for note in _notes(changes)]
+
+
+def run_items(runs: RunComparison) -> list[Item]:
+    """Returns where two runs part, the further differences, and the notes."""
+    found = [Item("part", first.message) for first in runs.partings[:1]]
+    found += [Item("also", f"Step {later.step:,}, {later.kind.value}: {later.message}") for later in runs.partings[1:]]
+    return found + [Item("note", wording.stated(note)) for note in runs.notes]
+
+
+def run_lines(runs: RunComparison) -> list[Line]:
+    found = paragraph(parting.headline(runs), style="bold")
+    found += [line for lead, text, _ in run_items(runs) for line in paragraph(text, lead)]
+    return [*found, *paragraph(parting.coverage(runs)), BLANK]
 
 
 def totals(changes: Changes) -> str:
@@ -84,22 +100,32 @@ def totals(changes: Changes) -> str:
 
 
 def lines(changes: Changes) -> list[Line]:
-    found = [line for key, old, new in _environment(changes) for line in paragraph(f"{key}: {old} -> {new}")]
+    found = [line for key, old, new in environment(changes) for line in paragraph(f"{key}: {old} -> {new}")]
     found = [*(found or paragraph("The environment is the same.")), BLANK]
-    for lead, text, command in _items(changes):
+    for lead, text, command in items(changes):
         found += paragraph(text, lead.ljust(_WIDEST_LEAD)) + layout.command(command)
     return found if found[-1] == BLANK else [*found, BLANK]
 
 
-def as_markdown(changes: Changes) -> str:
+def as_markdown(changes: Changes, runs: RunComparison | None = None) -> str:
     blocks = [f"## gradlint: {totals(changes)}"]
-    if rows := _environment(changes):
+    if runs:
+        found = markdown.bullets([markdown.item(*item) for item in run_items(runs)])
+        opening = f"## gradlint: {markdown.escaped(parting.headline(runs))}"
+        blocks = [opening, found, markdown.escaped(parting.coverage(runs)), f"### {totals(changes)}"]
+    if rows := environment(changes):
         blocks.append(markdown.table(("environment", "old", "new"), rows))
-    blocks.append(markdown.bullets([markdown.item(*item) for item in _items(changes)]))
+    blocks.append(markdown.bullets([markdown.item(*item) for item in items(changes)]))
     return markdown.document(blocks)
 
 
-def as_json(changes: Changes) -> str:
+def _described_runs(runs: RunComparison) -> dict[str, Any]:
+    fields = ("kind", "step", "module", "message")
+    partings = [{name: asdict(each)[name] for name in fields} for each in runs.partings]
+    return {"partings": partings, "steps": list(dict.fromkeys(runs.whole_steps)), "notes": runs.notes}
+
+
+def as_json(changes: Changes, runs: RunComparison | None = None) -> str:
     def described(change: Change) -> dict[str, Any]:
         before, after = (result and json.loads(result.model_dump_json()) for result in change.before_and_after)
         group = change.group
@@ -115,5 +141,6 @@ def as_json(changes: Changes) -> str:
         "newly_skipped": summary.distinct(result.id for result in changes.newly_skipped),
         "no_longer_judged": [result.id for result in changes.no_longer_judged],
         "newly_judged": [result.id for result in changes.newly_judged],
+        "runs": runs and _described_runs(runs),
     }
     return json.dumps(body, indent=1) + "\n"

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 from typing import Any
 
-from jinja2 import Environment, PackageLoader, StrictUndefined
+from jinja2 import Environment, PackageLoader, StrictUndefined, Template
 
 from gradlint.report import answer, fleet_messages, messages, rows, summary, wording
 from gradlint.report.stock.labels import labelled
@@ -51,15 +51,19 @@ def _overview(report: ReportRecord) -> list[tuple[str, dict[str, dict[str, Any]]
     return sorted(grid, key=lambda row: min(map(rank, row[1].values())))
 
 
-def render(report: ReportRecord) -> str:
+def template(name: str) -> Template:
     templates = Environment(
         loader=PackageLoader(__package__, "page"), autoescape=True, undefined=StrictUndefined, trim_blocks=True
     )
     templates.policies["json.dumps_kwargs"] = {"separators": (",", ":")}
+    return templates.get_template(name)
+
+
+def render(report: ReportRecord) -> str:
     report = labelled(report)
     fleet, is_scan = fleet_messages.view(report), answer.is_scan(report)
     known = rows.rows_of_known([result for result in fleet.report.results if result.stock])
-    return templates.get_template("page.html").render(
+    return template("page.html").render(
         report=report,
         wording=wording,
         messages=messages,

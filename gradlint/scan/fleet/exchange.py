@@ -38,6 +38,8 @@ class Label(Record):
     last: bool = False
     # The last parcel of an audit has this.
     coverage: Coverage | None = None
+    # This is the next piece of an audit's trace.
+    trace: str = ""
 
 
 class Collector:
@@ -70,6 +72,7 @@ class Collector:
         label = Label.model_validate_json(first)
         self.merger.members[rank] = label.member or self.merger.members[rank]
         self.merger.add(rank, results)
+        self.merger.traces[rank] += label.trace
         if label.coverage:
             self.merger.coverages.append(label.coverage)
         self._next[rank] += 1
@@ -87,6 +90,7 @@ class Exchange:
         self._member = Member(rank=world.rank, host=socket.gethostname())
         self._announced: Member | None = None
         self._outbox: deque[bytes] = deque()
+        self._unsent_trace = ""
         self._parcels = self._votes = 0
         self._closing = threading.Event()
         self._thread = threading.Thread(target=self._pump, daemon=True)
@@ -103,14 +107,14 @@ class Exchange:
             results = bytearray()
             while self._outbox and len(results) < _PARCEL_BYTES:
                 results += self._outbox.popleft()
-            drained = len(results) < _PARCEL_BYTES
+            trace, self._unsent_trace = self._unsent_trace[:_PARCEL_BYTES], self._unsent_trace[_PARCEL_BYTES:]
+            drained = len(results) < _PARCEL_BYTES and not self._unsent_trace
             # A rank has finished only once all its results are out.
             news = self._member if self._member is not self._announced and drained else None
             last = closing and drained
-            label = Label(member=news, last=last, coverage=coverage if last else None).model_dump_json(
-                exclude_defaults=True
-            )
-            self.store.set(f"parcel/{self.world.rank}/{self._parcels}", f"{label}\n{results.decode()}")
+            label = Label(member=news, last=last, coverage=coverage if last else None, trace=trace)
+            parcel = f"{label.model_dump_json(exclude_defaults=True)}\n{results.decode()}"
+            self.store.set(f"parcel/{self.world.rank}/{self._parcels}", parcel)
             self._parcels, self._announced = self._parcels + 1, news or self._announced
             if drained:
                 return
@@ -140,11 +144,11 @@ class Exchange:
             raise Abandoned from None
         return tally > self.world.size
 
-    def close(self, finished: bool, coverage: Coverage | None = None) -> Report | None:
+    def close(self, finished: bool, coverage: Coverage | None = None, trace: str | None = None) -> Report | None:
         """Returns the report on rank 0, which waits for the other ranks unless it was cut short or is interrupted."""
         self._closing.set()
         self._thread.join(SILENCE_SECONDS)
-        self._member = self._member.model_copy(update={"finished": finished})
+        self._member, self._unsent_trace = self._member.model_copy(update={"finished": finished}), trace or ""
         with suppress(RuntimeError):
             self._send(closing=True, coverage=coverage)
             if self._collector:

@@ -11,6 +11,7 @@ from gradlint.errors import InputError
 from gradlint.report.display import Report
 from gradlint.report.fleet import spans
 from gradlint.report.summary import distinct
+from gradlint.report.trace.merge import merged_traces
 from gradlint.results import Coverage, Member, Result
 
 # Up to this many results, a report keeps every one. Beyond it, ranks that agree on a case share one result.
@@ -62,6 +63,8 @@ class Merger:
     def __init__(self, size: int, fold: bool) -> None:
         self.members = [Member(rank=rank) for rank in range(size)]
         self.coverages: list[Coverage] = []
+        # This has the text of each rank's trace, as far as it has arrived.
+        self.traces = [""] * size
         self._fold = fold
         self._kept: list[_StoredResult] = []
         self._folded: dict[bytes, _StoredResult] = {}
@@ -95,4 +98,5 @@ class Merger:
         common = environments[kinds.index(Counter(kinds).most_common(1)[0][0])]
         partial = not all(member.finished for member in self.members)
         fleet, coverage = tuple(self.members), merged_coverage(self.coverages)
-        return Report(environment=common, results=results, fleet=fleet, partial=partial, coverage=coverage)
+        trace = merged_traces([text for text, member in zip(self.traces, fleet, strict=True) if member.finished])
+        return Report(environment=common, results=results, fleet=fleet, partial=partial, coverage=coverage, trace=trace)

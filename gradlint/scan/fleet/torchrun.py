@@ -6,6 +6,7 @@ from collections.abc import Callable, Iterator, Mapping, Sequence
 from itertools import chain
 
 from gradlint.report.display import Report
+from gradlint.report.trace.merge import MOST_RANKS
 from gradlint.results import Case, Result
 from gradlint.scan.fleet.collective_cases import run_on_world, spread
 from gradlint.scan.fleet.exchange import Exchange
@@ -26,10 +27,10 @@ def gather(report: Report, world: World) -> Report | None:
     exchange.announce(report.environment)
     for result in report.results:
         exchange.publish(result)
-    merged = exchange.close(finished=not report.partial, coverage=report.coverage)
-    return merged and report.model_copy(
-        update={name: getattr(merged, name) for name in ("environment", "results", "fleet", "partial", "coverage")}
-    )
+    sends_trace = world.rank == 0 or world.size <= MOST_RANKS
+    merged = exchange.close(not report.partial, report.coverage, report.trace if sends_trace else None)
+    gathered = ("environment", "results", "fleet", "partial", "coverage", "trace")
+    return merged and report.model_copy(update={name: getattr(merged, name) for name in gathered})
 
 
 class TorchrunRank:

@@ -1,0 +1,1 @@
+"""Records the trace of a run: sketches of what its modules and optimizers compute, for `gradlint diff`."""

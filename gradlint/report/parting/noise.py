@@ -1,0 +1,67 @@
+"""Says how large a gap the precision of two runs explains, given the gaps that came before it in the step.
+
+docs/comparing-runs.md gives the reasons for these constants, and `benchmarks/parting.py` tests them.
+"""
+
+from __future__ import annotations
+
+import math
+from dataclasses import dataclass
+
+from gradlint.report.parting.gaps import Gap
+
+# These are the unit roundoffs of the dtypes in which weights are kept. Sketches are no finer than float32.
+_ROUNDOFFS = {"float16": 2.0**-11, "bfloat16": 2.0**-8}
+FLOAT32_ROUNDOFF = 2.0**-24
+
+# One module may multiply the largest gap before it by this much, and add this many roundings.
+GROWTH, ROUNDINGS = 6.0, 6.0
+# No gap under this counts. Kernels that are sound in float32 differ by more than a few roundings where terms cancel.
+SMALLEST_GAP = 2e-4
+# Noise points in any direction, so it changes a tensor's size by less than this share of what it may change its values.
+SIZE_SHARE = 0.3
+# A gap of g moves about a share g of the elements across a kink, which changes a norm by √g. One element alone changes
+# it by 1/√n times its own weight.
+BRANCH_GROWTH, HEAVIEST_ELEMENT = 3.0, 8.0
+# Where precision explains a gap of this size, the comparison shows nothing.
+USELESS = 1.0
+
+# Where two runs have other weights, data or random draws, only sizes are compared, and only of tensors this large.
+FEWEST_ELEMENTS = 256
+SIZE_FACTOR = 2.0
+
+
+def roundoff(dtype: str) -> float:
+    return _ROUNDOFFS.get(dtype, 2.0**-3 if dtype.startswith("float8") else FLOAT32_ROUNDOFF)
+
+
+def size_factor(found: Gap) -> float:
+    """Returns how many times as large the larger tensor is."""
+    return 1 / (1 - found.size_change) if found.size_change < 1 else math.inf
+
+
+@dataclass
+class Noise:
+    """The gaps that have been explained so far in one step."""
+
+    roundoff: float = FLOAT32_ROUNDOFF
+    largest: float = 0.0
+    largest_forward: float = 0.0
+
+    def allowed(self, follows_branch: bool = False, elements: int = 1) -> float:
+        allowed = max(GROWTH * self.largest, ROUNDINGS * self.roundoff, SMALLEST_GAP)
+        if follows_branch and self.largest_forward:
+            crossings = BRANCH_GROWTH * math.sqrt(self.largest_forward), HEAVIEST_ELEMENT / math.sqrt(elements or 1)
+            return max(allowed, *crossings)
+        return allowed
+
+    def accept(self, found: Gap, is_forward: bool) -> None:
+        self.largest = max(self.largest, found.distance)
+        if is_forward:
+            self.largest_forward = max(self.largest_forward, found.distance)
+
+
+def excess(found: Gap, allowed: float) -> float:
+    """Returns how many times too large a gap is. Up to 1, it is explained."""
+    allowed_size = max(SIZE_SHARE * allowed, allowed**2, SMALLEST_GAP)
+    return max(found.distance / allowed, found.size_change / allowed_size)

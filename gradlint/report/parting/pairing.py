@@ -1,0 +1,107 @@
+"""Finds what corresponds to what in two traces: the steps, and in a step the weights."""
+
+from __future__ import annotations
+
+import math
+from collections import defaultdict
+from collections.abc import Callable, Iterable
+from typing import NamedTuple
+
+from gradlint.report.parting import gaps, noise
+from gradlint.report.parting.gaps import Gap
+from gradlint.report.trace.records import Sketch, Step, Trace, Weight
+
+
+class WeightPair(NamedTuple):
+    old: Weight
+    new: Weight
+
+    @property
+    def name(self) -> str:
+        """A weight whose model was not seen to be called has only its place in the optimizer for a name."""
+        return self.new.name if self.old.name.startswith("parameter ") else self.old.name
+
+    @property
+    def is_trained(self) -> bool:
+        return self.old.group is not None and self.new.group is not None
+
+    @property
+    def elements(self) -> int:
+        return math.prod(self.old.value.shape)
+
+    @property
+    def roundoff(self) -> float:
+        return max(noise.roundoff(self.old.value.dtype), noise.roundoff(self.new.value.dtype))
+
+    @property
+    def is_comparable(self) -> bool:
+        """A shard can be compared only with a shard of the same size."""
+        old, new = self.old.value, self.new.value
+        is_whole = min(gaps.share(old), gaps.share(new)) >= 1
+        return old.shape == new.shape and (is_whole or old.elements == new.elements)
+
+
+def _layout(step: Step) -> dict[tuple[int, int], Weight]:
+    return {(weight.group, weight.position): weight for weight in step.weights if weight.group is not None}
+
+
+def weight_pairs(old: Step, new: Step) -> list[WeightPair]:
+    """Pairs weights by name. If no trained weight has a namesake, they are paired by their places in the optimizer."""
+    by_name = {name: weight for weight in new.weights for name in (weight.name, *weight.aliases)}
+    pairs = {
+        (weight.name, by_name[name].name): WeightPair(weight, by_name[name])
+        for weight in old.weights
+        for name in (weight.name, *weight.aliases)
+        if name in by_name
+    }
+    ours, theirs = _layout(old), _layout(new)
+    if not any(pair.is_trained for pair in pairs.values()) and ours.keys() == theirs.keys():
+        return [WeightPair(ours[place], theirs[place]) for place in ours] or list(pairs.values())
+    return list(pairs.values())
+
+
+def weight_gaps(
+    pairs: Iterable[WeightPair], part: Callable[[Weight], Sketch | None], factor: float = 1.0
+) -> dict[WeightPair, Gap]:
+    """Measures the gap in one part of each weight, after dividing the new run's by `factor`.
+
+    A bias before a norm has a gradient that is nothing but rounding, and one that starts at zero stays so. Each tensor
+    is therefore held to the size of the largest in its module.
+    """
+    vectors, largest = {}, defaultdict[str, float](float)
+    for pair in pairs:
+        if (old := part(pair.old)) and (new := part(pair.new)) and pair.is_comparable:
+            ours, theirs = gaps.whole(old), gaps.whole(new)
+            vectors[pair] = ours, gaps.Vector([value / factor for value in theirs.sums], theirs.norm / factor)
+            if math.isfinite(ours.norm):
+                module = pair.name.rpartition(".")[0]
+                largest[module] = max(largest[module], ours.norm / math.sqrt(pair.elements or 1))
+    return {
+        pair: gaps.gap(*both, least_norm=largest[pair.name.rpartition(".")[0]] * math.sqrt(pair.elements))
+        for pair, both in vectors.items()
+    }
+
+
+def _largest_gap(old: Step, new: Step) -> float:
+    """Returns the largest gap between the trained weights of two steps, in units of what their dtypes explain."""
+    pairs = [pair for pair in weight_pairs(old, new) if pair.is_trained]
+    found = weight_gaps(pairs, lambda weight: weight.value)
+    return max((gap.distance / max(2 * pair.roundoff, noise.SMALLEST_GAP) for pair, gap in found.items()), default=math.inf)
+
+
+def step_offset(old: Trace, new: Trace) -> int:
+    """Returns how many steps the old run had taken when the new one began, which is negative the other way round.
+
+    A run that was resumed in a new process counts from 1 again. It begins with the weights of one of the other's steps.
+    """
+    starts = {0: _largest_gap(old.steps[0], new.steps[0])}
+    starts |= {step.number - 1: _largest_gap(step, new.steps[0]) for step in old.steps if step.number > 1 and not step.turn}
+    starts |= {1 - step.number: _largest_gap(old.steps[0], step) for step in new.steps if step.number > 1 and not step.turn}
+    closest = min(starts, key=starts.__getitem__)
+    # Early steps lie close together, so a run is taken for a resumed one only if that fits clearly better.
+    return closest if starts[closest] <= min(1, starts[0] / 10) else 0
+
+
+def step_pairs(old: Trace, new: Trace, offset: int) -> list[tuple[Step, Step]]:
+    theirs = {(step.number + offset, step.turn): step for step in new.steps}
+    return [(step, theirs[key]) for step in old.steps if (key := (step.number, step.turn)) in theirs]
