@@ -24,6 +24,7 @@ _PLUMBING = (
     "<frozen",
 )
 _STANDARD_LIBRARY = f"{Path(os.__file__).parent}{os.sep}"
+_UNKNOWN_LINE = "an unknown line"
 
 
 class Location(NamedTuple):
@@ -53,7 +54,7 @@ def calling_code() -> CallingCode:
         if shown := _shown(frame.f_code.co_filename):
             return CallingCode(f"{shown}:{frame.f_lineno}", names)
         names.append(frame.f_code.co_name)
-    return CallingCode("an unknown line", names)
+    return CallingCode(_UNKNOWN_LINE, names)
 
 
 def _frames() -> Iterator[FrameType]:
@@ -98,7 +99,7 @@ def own_line(*, outside_modules: bool = False) -> Line:
             if author == "user":
                 return Line(line, library)
             library = library or line
-    return Line(library or "an unknown line")
+    return Line(library or _UNKNOWN_LINE)
 
 
 def stack_digest() -> int:
@@ -126,15 +127,8 @@ class Locator:
         self._paths = WeakIdKeyDictionary()
 
     def here(self) -> Location:
-        source, modules = None, []
-        frame: FrameType | None = sys._getframe(1)
-        while frame is not None:
-            if frame.f_code is MODULE_CALL:
-                modules.append(frame.f_locals["self"])
-            elif source is None and (name := _shown(frame.f_code.co_filename)):
-                source = f"{name}:{frame.f_lineno}"
-            frame = frame.f_back
-        return Location(self._path(modules) if modules else None, source)
+        modules, source = running_modules(), calling_code().source
+        return Location(self._path(modules) if modules else None, None if source == _UNKNOWN_LINE else source)
 
     def _path(self, modules: list[torch.nn.Module]) -> str:
         """Returns the path of the innermost module within the outermost, which itself goes by its class."""

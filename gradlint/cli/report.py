@@ -18,10 +18,11 @@ from gradlint.scan.config import file, values
 
 
 def _selected(report: Report, texts: list[str]) -> Report:
-    present = summary.distinct(map(summary.subject, report.results))
+    """A result is selected by its probe, or in an audit by its op or step rule too."""
+    present = summary.distinct(name for result in report.results for name in (result.op, result.probe))
     with values.at("--select, in this report"):
         names = {values.choice("probe", text, present) for text in values.split(texts)}
-    return report.model_copy(update={"results": tuple(r for r in report.results if summary.subject(r) in names)})
+    return report.model_copy(update={"results": tuple(r for r in report.results if names & {r.op, r.probe})})
 
 
 def _rendered(report: Report, format: str, changes: Changes | None) -> str:

@@ -33,13 +33,25 @@ REARRANGEMENTS = RESHAPES | CASTS | _names("transpose permute movedim moveaxis s
 # These only move values about, from any number of tensors.
 COPIES = REARRANGEMENTS | _names("cat concat concatenate stack vstack copy_ getitem setitem chunk split unbind detach")
 
-ADDITIONS = _names("add add_ radd sub sub_ rsub subtract cat stack")
+DETACHES = _names("detach detach_ data")
+
+PLUS = _names("add add_ radd")
+ADDITIONS = PLUS | _names("sub sub_ rsub subtract cat stack")
 MULTIPLICATIONS = _names("mul mul_ rmul multiply")
 DIVISIONS = _names("div div_ truediv truediv_ divide true_divide")
 SUMS, MEANS = _names("sum nansum"), _names("mean nanmean")
 # This is a sum whose own node may also weigh its elements. So may the autograd nodes whose names start with these.
 DOT = "dot"
 WEIGHING_NODES = ("Mul", "Div", "Neg", "Where", "MaskedFill", "View", "ToCopy", "Dot")
+# The ops of these autograd nodes are linear in all their inputs, and those of the second group in one factor.
+LINEAR_NODES = tuple(
+    f"{name}Backward"
+    for name in _names(
+        """Add Sub Rsub Neg Sum Mean View UnsafeView Squeeze Unsqueeze ToCopy Clone Cat Stack Slice Select Index
+        MaskedSelect MaskedFill Where"""
+    )
+)
+SCALING_NODES = ("MulBackward", "DivBackward", "DotBackward")
 
 # Each element of the target of these is a class, unless it has the value of `ignore_index`.
 CLASS_LOSSES = _names("cross_entropy nll_loss")

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+from collections.abc import Mapping
 from functools import lru_cache
 from typing import Any
 
@@ -23,6 +24,11 @@ def public_name(fn: Any) -> str:
         return f"{getattr(fn.__self__, '__name__', name)}="
     core = name.strip("_") if name.endswith("__") else name.partition(".")[0]
     return f"{core[1:]}_" if core[:1] == "i" and core[1:] in _OPERATORS else core
+
+
+def changes_first_argument(name: str, keywords: Mapping[str, Any]) -> bool:
+    """Returns whether a call of the function with this public name works in place."""
+    return name.endswith("_") or name == "setitem" or keywords.get("inplace") is True
 
 
 def aten_overloads(name: str) -> list[Any]:

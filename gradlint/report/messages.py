@@ -11,8 +11,8 @@ from gradlint.report import conditions, cures, summary
 from gradlint.report.cause_advice import CAUSES
 from gradlint.report.stock.labels import novelty
 from gradlint.report.summary import Group
-from gradlint.report.wording import count, error, listed, printable, share, shell, stated, stopped, verdict
-from gradlint.results import Cause, Environment, Kind, ReportRecord, Result
+from gradlint.report.wording import count, deviation, error, listed, printable, share, shell, stated, stopped, verdict
+from gradlint.results import FINDINGS, Cause, Environment, Kind, ReportRecord, Result
 
 _MOST_CONDITIONS = 3
 # Where the fault lies, by the status of the control, which is the fixed kernel on the same case.
@@ -114,6 +114,18 @@ def _place(group: Group) -> str:
     return " ".join(places)
 
 
+def _has_wrong_tensor(result: Result) -> bool:
+    return any(tensor.status in FINDINGS for tensor in result.tensors)
+
+
+def _wrong_elsewhere(group: Group) -> str:
+    """A bad write is a finding even where the results are right, as they may be in the simplest case alone."""
+    wrong = sorted(filter(_has_wrong_tensor, group.results), key=summary.severity)
+    if _has_wrong_tensor(group.simplest) or not (tensor := wrong[0].worst_comparison if wrong else None):
+        return ""
+    return f"Results are wrong in {count(len(wrong), 'other case')}, at worst in {tensor.name} ({deviation(tensor)})."
+
+
 def _at_worst(group: Group) -> str:
     """Gives the group's largest error where the simplest case, which the message describes, is much milder."""
     simplest, worst = group.simplest.worst_comparison, group.worst.worst_comparison
@@ -143,7 +155,7 @@ def sentence(group: Group, environment: Environment | None = None) -> str:
         text,
         stated(found),
         onset(group),
-        _at_worst(group),
+        _wrong_elsewhere(group) or _at_worst(group),
         _smallest(group),
         *(_labels(group, environment) if environment else ()),
     ]

@@ -24,8 +24,8 @@ DESCRIPTIONS = {
     RuleName.CONSTANT_LOSS_TERM: Description(
         "Each term of the loss that is made from trainable weights carries a gradient.",
         "A term that leaves the graph, by .item(), NumPy, torch.tensor() or detach, and is then added to the loss.",
-        "Terms that are added before they are reduced to one number, or inside compiled code. A Python number is "
-        "recognised only if it changes between two checked passes.",
+        "Terms that are added inside compiled code, or subtracted sample by sample as a baseline is. A Python number "
+        "is recognised only if it changes between two checked passes.",
     ),
     RuleName.GRADIENT_ACCUMULATION: Description(
         "What an optimizer reads is the sum of that step's backward passes.",
@@ -65,7 +65,8 @@ DESCRIPTIONS = {
     ),
     RuleName.INFORMATION_LEAK: Description(
         "An output depends only on its own sample, and a next-token logit only on earlier tokens.",
-        "A view in place of a transpose, a missing batch_first, and a mask or convolution that sees ahead.",
+        "A view in place of a transpose, a missing batch_first, a mask or convolution that sees ahead, and a loss "
+        "that broadcasts a column of predictions against a vector of targets.",
         "Samples that meet in a statistic, a product or a graph are taken to do so by design. A model with sharded "
         "weights is not examined.",
     ),

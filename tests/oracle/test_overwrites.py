@@ -160,3 +160,15 @@ def test_a_probe_finds_it_and_its_reproducer_shows_it(fault, monkeypatch, tmp_pa
         script = code(result, Environment(torch=torch.__version__, device="cpu"))
         assert run(script) == 1 and "WRONG: it" in capsys.readouterr().out
     assert run(script) == 0
+
+
+def test_a_harmless_write_in_the_simplest_case_does_not_hide_wrong_results_in_others():
+    def spoil(y, grad):
+        grad.zero_()
+
+    def exp(x):
+        y = exp_with(in_backward=spoil)(x)
+        return y if x.is_contiguous() else y + (x - x.detach())
+
+    report = gradlint.check(exp, leaf(4, 6), sweep=["layout"])
+    assert "this one call are right. Results are wrong in" in " ".join(str(report).split())

@@ -21,7 +21,7 @@ from gradlint.call.isolation import COLLECTIVE
 from gradlint.call.replay import Named
 from gradlint.call.tensors import device_of, writable
 from gradlint.device.flags import autocast_dtype
-from gradlint.op_rules.names import aten_overloads
+from gradlint.op_rules.names import aten_overloads, changes_first_argument
 from gradlint.op_rules.namespaces import is_foreign
 from gradlint.torch_private import argument_names, tree_map
 
@@ -104,7 +104,7 @@ class Invocation:
         # Beside tensors on an accelerator, a single number or a list of lengths may be on the host.
         self.on_host = {label for label, tensor in self._tensors.items() if tensor.is_cpu and backend != "cpu"}
         self.autocast = autocast_dtype(backend)
-        in_place = name.endswith("_") or name == "setitem" or self.given.get("inplace") is True
+        in_place = changes_first_argument(name, self.given)
         first = next(iter(self.given.values()), None)
         # This names the tensor that an in-place call changes.
         self.target = first.name if kind == "torch" and in_place and type(first) is Slot else None

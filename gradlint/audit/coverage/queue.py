@@ -13,6 +13,7 @@ from gradlint.results import Coverage, Result
 # Shapes that change with every batch make endless call sites. Past this many, the oldest live on only as counts.
 MOST_SITES = 2048
 MOST_FINDINGS_PER_OP = 64
+# A list of names in a report, such as that of the calls that were not judged, is cut off after this many.
 MOST_NAMED = 32
 _MOST_SIBLINGS = 16
 

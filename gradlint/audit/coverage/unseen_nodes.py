@@ -18,6 +18,7 @@ from gradlint.audit.coverage.queue import CheckQueue
 from gradlint.audit.coverage.weights import PLACE
 from gradlint.call.replay import MOST_NODES, graph_nodes
 from gradlint.call.tensors import node_of
+from gradlint.report.wording import listed
 from gradlint.torch_private import (
     is_bookkeeping_node,
     is_cast_node,
@@ -37,8 +38,8 @@ _OUT_OF_SIGHT = (
 _RECORDED = "gradlint recorded"
 # A graph of a familiar size is read on one pass in this many. It is a prime, so that alternating passes all get a turn.
 READ_EVERY = 31
-# These bound the links and sizes that are remembered, the skips in the report, and the nodes that one skip names.
-MOST_KEPT, MOST_LISTED, MOST_NAMED = 1024, 8, 3
+# These bound the links and sizes that are remembered, and the skips in the report.
+MOST_KEPT, MOST_LISTED = 1024, 8
 
 
 @dataclass
@@ -200,6 +201,6 @@ class UnseenNodes:
                 trains = sighting.is_accumulated or not self._has_accumulated
                 names[not trains, sighting.first_step, sighting.advice].add(link[0])
         for (is_stray, step, advice), found in sorted(names.items())[:MOST_LISTED]:
-            named = ", ".join(sorted(found)[:MOST_NAMED]) + (", ..." if len(found) > MOST_NAMED else "")
+            named = listed(sorted(found), 3)
             reason = f"on step {step} it met ops or weights that were never watched ({named}); {advice}"
             self.queue.list_unchecked("a backward pass", reason, has_backward=not is_stray)

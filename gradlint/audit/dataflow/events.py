@@ -15,6 +15,7 @@ from gradlint.audit.dataflow.weights import Norms, Weight
 from gradlint.call.replay import graph_nodes
 from gradlint.call.source_location import Line
 from gradlint.call.tensors import tensors_among
+from gradlint.op_rules.names import changes_first_argument
 
 
 class Op:
@@ -27,7 +28,7 @@ class Op:
     def __init__(self, name: str, args: Any, kwargs: Any, result: Any) -> None:
         self.name, self.args, self.kwargs = name, args, kwargs
         self.inputs = tensors_among(args) + tensors_among(kwargs)
-        self.is_in_place = name.endswith("_") or name == "setitem" or kwargs.get("inplace") is True
+        self.is_in_place = changes_first_argument(name, kwargs)
         self.outputs = tensors_among(args[0] if self.is_in_place and args else result)
         self.is_in_place |= kwargs.get("out") is not None
         self.tensors: dict[str, Tensor] = {}

@@ -17,7 +17,7 @@ from gradlint.audit.dataflow.values import ValueFlow
 from gradlint.audit.dataflow.weights import readable
 from gradlint.call.source_location import Line, own_line, stack_digest
 from gradlint.call.tensors import node_of, tensors_among
-from gradlint.op_rules.dataflow import CLASS_LOSSES, DOT, MEANS, SUMS, WEIGHING_NODES, is_loss
+from gradlint.op_rules.dataflow import CLASS_LOSSES, DIVISIONS, DOT, MEANS, SUMS, WEIGHING_NODES, is_loss
 from gradlint.torch_private import view_base
 
 # Half precision rounds a gradient by up to this share.
@@ -26,13 +26,18 @@ ROUNDING = 0.02
 _MAIN_SHARE = 0.25
 # Masks and factors are followed back for this many ops before a reduction.
 _DEPTH = 4
+# An autograd node has the first of these if it is a reduction's, and the second if it divides each sample by itself.
+_REDUCTION, _PER_SAMPLE = "gradlint reduction", "gradlint per sample"
 
 
 class Batch(NamedTuple):
-    """One micro-batch at one reduction: it has `tokens` that count among its `elements`, each of this `weight`."""
+    """One micro-batch at one reduction: it has `tokens` that count among its `elements`, each of this `weight`.
 
-    tokens: int
-    elements: int
+    In a loss over pixels, the token is the image, so that images of different sizes may weigh the same.
+    """
+
+    tokens: float
+    elements: float
     weight: float
 
 
@@ -54,14 +59,18 @@ class Reduction:
     even_gradients: dict[int, tuple[int, float]] = field(default_factory=dict)
     # Its labels are of sequences, though they may have been flattened.
     has_sequences: bool = False
+    # Its elements are the pixels of this many images.
+    images: int = 0
+    # It is a sum over each sample that is then divided by that sample's own count, so samples weigh the same by design.
+    is_per_sample: bool = False
 
     def batch(self) -> Batch:
         """The earliest op whose gradient is even has all the factors in it."""
         depth = max(self.even_gradients)
         count, size = self.even_gradients[depth]
-        if depth:
-            return Batch(count, self.elements, size)
-        return Batch(int(self.tokens), self.elements, size / int(self.divisor))
+        tokens, weight = (count, size) if depth else (int(self.tokens), size / int(self.divisor))
+        pixels = self.elements / self.images if self.images else 1
+        return Batch(tokens / pixels, self.elements / pixels, weight * pixels)
 
 
 def _tokens_and_divisor(op: Op) -> tuple[Tensor | int, Tensor | int] | None:
@@ -69,7 +78,8 @@ def _tokens_and_divisor(op: Op) -> tuple[Tensor | int, Tensor | int] | None:
     if op.name in SUMS or op.name == DOT:  # A mask has made the other elements zeros.
         return values.count_nonzero(), 1
     if op.name in MEANS:
-        return values.numel(), values.numel() // result.numel()
+        is_per_sample = result.dim() and len(result) == len(values)
+        return None if is_per_sample else (values.numel(), values.numel() // result.numel())
     if op.kwargs.get("reduction") == "none" or result.dim():
         return None
     tokens: Tensor | int = values.numel()
@@ -78,17 +88,35 @@ def _tokens_and_divisor(op: Op) -> tuple[Tensor | int, Tensor | int] | None:
     return tokens, 1 if op.kwargs.get("reduction") == "sum" else tokens
 
 
+def _unflattened(labels: Tensor) -> Tensor:
+    base = view_base(labels)
+    return base if base is not None and labels.dim() == 1 and base.numel() == labels.numel() else labels
+
+
 def _weighing_nodes(node: Any) -> list[Any]:
     """Returns the nodes before a sum or a mean that only mask its elements or multiply them by constants."""
     found: list[Any] = []
     candidate = node if node.name().startswith(WEIGHING_NODES) else node.next_functions[0][0]
     while candidate is not None and candidate.name().startswith(WEIGHING_NODES) and len(found) < _DEPTH:
         following = [each for each, _ in candidate.next_functions if each is not None]
-        if len(following) != 1:
+        if len(following) != 1 or _PER_SAMPLE in candidate.metadata:
             break
         found.append(candidate)
         candidate = following[0]
     return found
+
+
+def _note_division(op: Op) -> None:
+    """Marks a division that has a divisor for each sample, and the sum that it divides."""
+    dividend, divisor, node = op.inputs[0], op.inputs[-1], node_of(op.outputs[0])
+    if node is None or divisor.requires_grad or not (dividend.dim() and divisor.dim()):
+        return
+    if len(dividend) == len(divisor) == divisor.numel():
+        last = (_weighing_nodes(node) or [node])[-1]
+        node.metadata[_PER_SAMPLE] = True
+        for earlier, _ in last.next_functions:
+            if earlier is not None and _REDUCTION in earlier.metadata:
+                earlier.metadata[_REDUCTION].is_per_sample = True
 
 
 class Reductions:
@@ -101,6 +129,8 @@ class Reductions:
         self._reached: dict[Reduction, None] | None = None
 
     def follow(self, op: Op) -> None:
+        if op.name in DIVISIONS and not op.is_opaque:
+            _note_division(op)
         if op.is_opaque or not (op.name in SUMS or op.name in MEANS or op.name == DOT or is_loss(op.name)):
             return
         node, result = node_of(op.outputs[0]), readable(op.outputs[0])
@@ -115,10 +145,15 @@ class Reductions:
         reduction = Reduction(
             site, self._uses[site], has_classes, own_line(), counts[0], elements, counts[1], result.clone()
         )
-        if has_classes:
+        # Images are (N, C, H, W), and their labels (N, H, W).
+        shape = _unflattened(op.inputs[1]).shape if has_classes else op.inputs[0].shape
+        if len(shape) >= (3 if has_classes else 4):
+            reduction.images = shape[0]
+        elif has_classes:
             labels = op.inputs[1]
             reduction.has_sequences = any(each is not None and each.dim() > 1 for each in (labels, view_base(labels)))
         self._uses[site] += 1
+        node.metadata[_REDUCTION] = reduction
         node.register_prehook(partial(self._on_gradients, reduction, 0))
         for depth, earlier in enumerate(() if is_loss(op.name) else _weighing_nodes(node), 1):
             earlier.register_hook(partial(self._on_gradients, reduction, depth))
@@ -139,6 +174,7 @@ class Reductions:
     def end_pass(self) -> list[Reduction]:
         """Returns the main reductions of the pass that weighed their elements evenly."""
         reached = [each for each in self._reached or () if 0 in each.even_gradients and int(each.tokens)]
+        reached = [each for each in reached if not each.is_per_sample]
         self._reached = None
         self._uses.clear()
         parts = {each: each.even_gradients[0][1] * float(each.result.float().abs().sum()) for each in reached}

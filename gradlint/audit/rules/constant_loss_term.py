@@ -6,6 +6,7 @@ import math
 from collections import defaultdict
 from typing import NamedTuple
 
+from gradlint.audit.dataflow.added_constants import AddedConstant, AddedConstants
 from gradlint.audit.dataflow.events import BackwardPass, Op, OptimizerStep
 from gradlint.audit.dataflow.loss_terms import Term
 from gradlint.audit.dataflow.measurements import Measurements
@@ -36,6 +37,10 @@ class _Constant(NamedTuple):
     share: float
 
 
+def _share(size: float, loss: float) -> float:
+    return size / max(abs(loss), size) if size else 0.0
+
+
 class ConstantLossTerm(Rule):
     """A Python number cannot be followed, so it is matched by value: it must change as a value that left torch did."""
 
@@ -45,14 +50,19 @@ class ConstantLossTerm(Rule):
         super().__init__(measured)
         # For a number that is added on one line and the exports of another, this has both values in an earlier pass.
         self._earlier: dict[tuple[Line, int, Line], tuple[float, float]] = {}
+        self._added = AddedConstants(measured.values, measured.in_backward)
         self.forget()
 
     def forget(self) -> None:
+        self._added.forget()
+        # The running pass measures these, each of which comes with the value of its loss.
+        self._in_pass: list[tuple[AddedConstant, float]] = []
         self._exports: dict[Line, list[_Export]] = defaultdict(list)
         self._constants: list[_Constant] = []
         self._forward_has_begun = False
 
     def after_op(self, op: Op) -> None:
+        self._added.follow(op)
         self._forward_has_begun |= any(node_of(tensor) is not None for tensor in op.outputs)
         if self._forward_has_begun and leaves_torch(op) and op.inputs[0].is_floating_point():
             flow = self.measured.values.flow_of(op.inputs[0])
@@ -60,12 +70,19 @@ class ConstantLossTerm(Rule):
                 self._exports[own_line()].append(_Export(flow, self.measured.terms.of(op.inputs[0])))
 
     def before_backward(self, backward: BackwardPass) -> None:
-        for loss in filter(None, map(self.measured.terms.of, backward.roots)):
-            if backward.is_followed and loss.flow.connected:
+        self._in_pass = []
+        for root in backward.roots if backward.is_followed else ():
+            if (loss := self.measured.terms.of(root)) and loss.flow.connected:
                 self.has_examined = True
                 self._examine(loss)
+                self._in_pass += [(constant, loss.number) for constant in self._added.watch(root)]
         self._exports.clear()
         self._forward_has_begun = False
+
+    def after_backward(self, backward: BackwardPass) -> None:
+        for added, loss in self._in_pass:
+            if (share := _share(added.size, loss)) >= SMALLEST_SHARE:
+                self._constants.append(_Constant(added.cut.how, added.cut.line, added.added_at, added.weights, share))
 
     def _examine(self, loss: Term) -> None:
         trained = loss.ancestry(connected_only=True)
@@ -78,8 +95,7 @@ class ConstantLossTerm(Rule):
             return
         for position, (part, term, factor) in enumerate(constants):
             assert term.line
-            size = abs(factor * part.number)
-            share = size / max(abs(loss.number), size) if size else 0.0
+            share = _share(abs(factor * part.number), loss.number)
             if not share >= SMALLEST_SHARE:
                 continue
             if cuts := self.measured.values.cuts_in(part.flow):

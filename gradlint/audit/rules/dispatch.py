@@ -76,7 +76,7 @@ class StepRules:
         return any(rule.has_work for rule in self._listening)
 
     def _norms(self) -> Norms:
-        return self.measured.weights.gradient_norms(self.measured.weights)
+        return self.measured.weights.gradient_norms(self.measured.weights) if self._listening else {}
 
     def begin_step(self, step: int, is_checked: bool, is_round: bool, is_thorough: bool, is_idle: bool) -> None:
         """`is_idle` says that the step which has just ended had no checks."""
@@ -91,6 +91,8 @@ class StepRules:
             self.tell(lambda rule: rule.forget())
 
     def after_op(self, op: Op) -> None:
+        if not self._listening:
+            return
         try:
             self.measured.follow(op)
         except Exception as error:

@@ -1,13 +1,14 @@
 """An output depends only on its own sample, and a next-token logit only on earlier tokens.
 
 On a step with no other checks, a taped forward pass is run again, and the gradient of a few predictions is taken at the
-first activations. In a sound model it is zero elsewhere.
+first activations. In a sound model it is zero elsewhere. A broadcast inside the loss is found as it is made.
 """
 
 from __future__ import annotations
 
 from typing import NamedTuple
 
+from gradlint.audit.dataflow.broadcasts import Broadcast, Broadcasts
 from gradlint.audit.dataflow.dependence.links import NO_GRADIENT, Inconclusive, Mixing
 from gradlint.audit.dataflow.dependence.rerun import run_again
 from gradlint.audit.dataflow.dependence.samples import find_mixing
@@ -47,6 +48,16 @@ def _mixing_finding(mixing: Mixing, taped: _TapedPass) -> Finding:
     return Finding(status, "samples", link.line, taped.weights, message, fix, taped.step)
 
 
+def _broadcast_finding(broadcast: Broadcast, weights: list[str], step: int) -> Finding:
+    samples = broadcast.samples
+    message = (
+        f"{broadcast.name} broadcasts a column of shape ({samples}, 1) against a vector of shape ({samples},), so "
+        f"{percent(1 - 1 / samples)} of the loss's elements pair one sample with another"
+    )
+    fix = "give both the same shape, with squeeze(-1) or unsqueeze(-1)"
+    return Finding("fail" if broadcast.is_certain else "warn", "broadcast", broadcast.line, weights, message, fix, step)
+
+
 def _look_ahead_finding(leak: LookAhead, taped: _TapedPass) -> Finding:
     """A summary of the whole sequence may be an autoencoder's code."""
     line, where = (leak.link.line, f" in {leak.link.name}") if leak.link else (taped.entries[-1].line, "")
@@ -78,17 +89,21 @@ class InformationLeak(Rule):
 
     def forget(self) -> None:
         self._tape, self._stacks = Tape(), set[int]()
+        self._broadcasts = Broadcasts()
 
     def after_op(self, op: Op) -> None:
+        self._broadcasts.follow(op)
         if self._is_due:
             self._tape.follow(op)
 
     def after_backward(self, backward: BackwardPass) -> None:
+        names = [weight.name for weight in backward.reached()]
+        for broadcast in self._broadcasts.in_loss(backward):
+            self.report(_broadcast_finding(broadcast, names, self.measured.step))
         entries = self._tape.entries_behind(backward.roots) if self._is_due else []
         if entries and backward.after and backward.is_followed and backward.stack not in self._stacks:
             self._stacks.add(backward.stack)
             copy_data(entries)
-            names = [weight.name for weight in backward.reached()]
             self._waiting.append(_TapedPass(entries, names, self.measured.step, backward.stack))
         self._has_model |= bool(backward.after)
 

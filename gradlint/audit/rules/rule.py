@@ -9,14 +9,12 @@ from typing import Any, ClassVar
 from torch import Tensor
 from torch.optim import Optimizer
 
-from gradlint.audit.coverage.queue import with_distinct_ids
+from gradlint.audit.coverage.queue import MOST_NAMED, with_distinct_ids
 from gradlint.audit.dataflow.events import BackwardPass, Op, OptimizerStep
 from gradlint.audit.dataflow.measurements import Measurements
 from gradlint.call.source_location import Line
 from gradlint.report.wording import count, listed
 from gradlint.results import STEP_RULES, Result, RuleName, Status
-
-MOST_NAMED = 32
 
 
 @dataclass(frozen=True)

@@ -7,7 +7,7 @@ program has divided by before or after.
 from __future__ import annotations
 
 from collections import defaultdict
-from typing import Any
+from typing import Any, NamedTuple
 
 from gradlint.audit.dataflow.events import BackwardPass, Op, OptimizerStep
 from gradlint.audit.dataflow.measurements import Measurements
@@ -25,7 +25,14 @@ _KEPT_STEPS = 6
 _CHUNK = "chunk"
 
 
-def _averaged_over(batches: list[Batch]) -> list[int] | None:
+class _Place(NamedTuple):
+    line: Line
+    has_sequences: bool
+    # A message calls the reduction's tokens this.
+    noun: str
+
+
+def _averaged_over(batches: list[Batch]) -> list[float] | None:
     """Returns the counts that each batch was divided by, if that is all that makes their weights differ."""
     for counts in ([batch.tokens for batch in batches], [batch.elements for batch in batches]):
         totals = [count * batch.weight for count, batch in zip(counts, batches, strict=True)]
@@ -47,8 +54,7 @@ class TokenWeights(Rule):
     def __init__(self, measured: Measurements) -> None:
         super().__init__(measured)
         self._reductions = Reductions(measured.values, measured.in_backward)
-        # For each key, this has the line of the reduction and whether its tokens are those of sequences.
-        self._places: dict[str, tuple[Line, bool]] = {}
+        self._places: dict[str, _Place] = {}
         self._names: list[str] = []
         # For rank 0, this has the batches of the latest rounds by step and reduction.
         self._rounds: dict[int, dict[str, list[Batch]]] = {}
@@ -73,7 +79,8 @@ class TokenWeights(Rule):
         chunks: dict[str, list[Batch]] = defaultdict(list)
         for reduction in self._reductions.end_pass():
             key, batch = f"{reduction.site} {reduction.use}", reduction.batch()
-            self._places[key] = self._places[reduction.site] = reduction.line, reduction.has_sequences
+            place = _Place(reduction.line, reduction.has_sequences, "images" if reduction.images else "tokens")
+            self._places[key] = self._places[reduction.site] = place
             self._batches[key].append(batch)
             # Other losses in a loop are mostly of scales or layers, which are meant to weigh the same.
             if reduction.has_classes:
@@ -110,14 +117,15 @@ class TokenWeights(Rule):
         misplaced = sum(batch.tokens * abs(batch.weight / total - 1 / tokens) for batch in batches) / 2
         if ratio < SMALLEST_RATIO or misplaced < SMALLEST_SHARE:
             return
+        line, has_sequences, noun = self._places[key]
+        least, most = (f"{round(count, 2):,.10g}" for count in (min(counts), max(counts)))
         message = (
-            f"tokens of one {unit} weigh {ratio:.3g} times those of another, because each {unit} is averaged by "
-            f"itself, over {min(counts):,} to {max(counts):,} tokens. That misplaces {percent(misplaced)} of the weight"
+            f"{noun} of one {unit} weigh {ratio:.3g} times those of another, because each {unit} is averaged by "
+            f"itself, over {least} to {most} {noun}. That misplaces {percent(misplaced)} of the weight"
         )
-        fix = "sum the loss over tokens, and divide by the number of tokens in the whole step"
+        fix = f"sum the loss over {noun}, and divide by the number of {noun} in the whole step"
         fix += ", on all ranks" if ranks > 1 else ""
         # Chunks of one pass, or batches of different sizes, may be meant to weigh the same. Lengths are an accident.
-        line, has_sequences = self._places[key]
         is_by_length = has_sequences or any(batch.tokens < batch.elements for batch in batches)
         status: Status = "fail" if is_by_length and unit != _CHUNK and ratio >= FAILING_RATIO else "warn"
         self.report(Finding(status, "mean-of-means", line, self._names, message, fix, step, ranks))

@@ -52,3 +52,42 @@ def test_a_gradient_penalty_needs_its_graph(audit, loop, layers, create_graph):
     assert [("create_graph=True" in finding.message, finding.status) for finding in findings] == [(True, "fail")] * (
         not create_graph
     )
+
+
+FAULTY_PER_SAMPLE = {
+    "detach": ("warn", lambda main, extra: (main + 0.1 * extra.detach()).mean()),
+    "data": ("fail", lambda main, extra: ((extra.data + main) * (torch.arange(6) < 4)).sum() / 4),
+    "one number": ("warn", lambda main, extra: (main + extra.mean().detach()).mean() + main.sum()),
+    "in place": ("warn", lambda main, extra: (2 * main).add_(extra.detach())[1:].sum()),
+}
+SOUND_PER_SAMPLE = {
+    "with its gradient": lambda main, extra: (main + extra + torch.rand(6)).mean(),
+    "baseline": lambda main, extra: (main - extra.detach()).mean(),
+    "negated baseline": lambda main, extra: (-extra.detach() + main).mean(),
+    "straight-through": lambda main, extra: (main + (extra - main).detach()).mean(),
+    "scaled gradient": lambda main, extra: (0.2 * main + 0.8 * main.detach()).mean(),
+    "part of a prediction": lambda main, extra: (main + extra.detach()).square().mean(),
+    "part of a product": lambda main, extra: ((main + extra.detach()) * main).mean(),
+    "only logged": lambda main, extra: ((main + extra.detach()).mean().item(), main.mean())[1],
+    "masked out": lambda main, extra: main.mean() + 0 * (main + extra.detach()).mean(),
+}
+
+
+def per_sample_training(loop, layers, combine):
+    def loss(x):
+        hidden = layers[0](x)
+        return combine(layers[1](hidden).square().mean(1), hidden.abs().mean(1))
+
+    return loop(loss, *layers)
+
+
+@pytest.mark.parametrize("name", FAULTY_PER_SAMPLE)
+def test_a_term_without_a_gradient_is_found_before_the_mean_too(found, loop, layers, name):
+    expected, combine = FAULTY_PER_SAMPLE[name]
+    [(status, rule, line)] = found(per_sample_training(loop, layers, combine))
+    assert (status, rule) == (expected, RULE) and line.startswith(f'"{name}"')
+
+
+@pytest.mark.parametrize("name", SOUND_PER_SAMPLE)
+def test_sound_uses_of_a_detached_value_for_each_sample_are_silent(found, loop, layers, name):
+    assert not found(per_sample_training(loop, layers, SOUND_PER_SAMPLE[name]))

@@ -146,3 +146,39 @@ def test_the_rerun_leaves_no_activation_behind(audit, loop, layers):
 
     left = []
     assert result_of(audit(program, budget=1e6)).status == "pass" and left == [0]
+
+
+# Each takes a model's column of six predictions, and a vector of six targets.
+BROADCASTS = {
+    "loss function": ("fail", lambda column, y: F.mse_loss(column, y)),
+    "squeezed": ("fail", lambda column, y: F.smooth_l1_loss(column.squeeze(1), y[:, None])),
+    "target": ("fail", lambda column, y: F.mse_loss(column, (y + 0.9 * column.detach()).detach())),
+    "by hand": ("warn", lambda column, y: (column - y).square().mean()),
+    "weighted": ("warn", lambda column, y: -(column * y).sum() / 6),
+}
+PAIRS = {
+    "same shape": lambda column, y: F.mse_loss(column, y[:, None]),
+    "ranking": lambda column, y: F.mse_loss(column - column.view(-1), y[:, None] - y),
+    "margin": lambda column, y: (1 - column.squeeze(1)[:, None] + y).relu().mean(),
+    "distances": lambda column, y: (column.square() + y.square() - 2 * column @ y[None]).mean(),
+    "nearest": lambda column, y: (column - y).abs().amin(1).mean(),
+    "only logged": lambda column, y: ((column - y).square().mean().item(), column.square().mean())[1],
+}
+
+
+def regression(loop, loss):
+    model = nn.Linear(8, 1)
+    return loop(lambda x: loss(model(x), torch.randn(6)), model)
+
+
+@pytest.mark.filterwarnings("ignore:Using a target size")
+@pytest.mark.parametrize("name", BROADCASTS)
+def test_a_column_that_is_broadcast_against_a_vector_mixes_samples(found, loop, name):
+    expected, loss = BROADCASTS[name]
+    [(status, rule, line)] = found(regression(loop, loss))
+    assert (status, rule) == (expected, RULE) and line.startswith(f'"{name}"')
+
+
+@pytest.mark.parametrize("name", PAIRS)
+def test_a_loss_over_pairs_is_silent(found, loop, name):
+    assert not found(regression(loop, PAIRS[name]))

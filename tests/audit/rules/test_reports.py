@@ -1,7 +1,11 @@
 """How a step rule's results come out in each format, and against a baseline."""
 
+import json
+
 import pytest
 
+from gradlint.cli import main
+from gradlint.report import store
 from gradlint.report.baseline.compare import compare
 from gradlint.report.formats import html, junit, markdown
 from gradlint.report.rule_advice import DESCRIPTIONS
@@ -41,3 +45,11 @@ def test_a_baseline_accepts_its_own_finding_and_no_other(report_with):
 def test_every_rule_is_described_and_in_the_manual(request):
     manual = (request.config.rootpath / "docs" / "step-rules.md").read_text(encoding="utf-8")
     assert set(DESCRIPTIONS) == set(RuleName) and all(f"`{rule}`" in manual for rule in RuleName)
+
+
+@pytest.mark.parametrize("name", ["step", "constant-loss-term"])
+def test_a_saved_report_is_selected_by_probe_or_by_rule(report_with, capsys, name):
+    store.save(report_with(1))
+    assert main(["report", "--json", "--select", name]) == 0
+    results = json.loads(capsys.readouterr().out)["results"]
+    assert {result["probe"] for result in results} == {"step"} and (len(results) > 1) == (name == "step")

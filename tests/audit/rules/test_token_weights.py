@@ -67,3 +67,52 @@ def test_sequences_of_different_lengths_need_no_padding_to_fail(found):
         return F.cross_entropy(logits[:, :length].flatten(0, 1), labels[:, :length].contiguous().view(-1))
 
     assert [status for status, _, _ in found(training(unpadded, (2, 16)))] == ["fail"]
+
+
+PER_SEQUENCE = {
+    "sum over its count": lambda losses, mask: (losses.sum(1) / mask.sum(1)).mean(),
+    "clamped count": lambda losses, mask: (losses.sum(-1) / mask.sum(-1).clamp(min=1)).sum(),
+    "count with its axis kept": lambda losses, mask: (losses / mask.sum(1, keepdim=True)).sum(),
+    "no padding": lambda losses, mask: losses[:, : int(mask[0].sum())].mean(1).mean(),
+}
+
+
+@pytest.mark.parametrize("rows", [1, 2])
+@pytest.mark.parametrize("name", PER_SEQUENCE)
+def test_a_mean_over_each_sequence_says_that_sequences_weigh_the_same(found, name, rows):
+    def loss(logits, labels):
+        return PER_SEQUENCE[name](per_token(logits, labels)[:rows], labels[:rows] >= 0)
+
+    assert not found(training(loss, (2, 16)))
+
+
+IMAGE_LOSSES = {
+    "regression": lambda scores, labels: F.mse_loss(scores, torch.ones_like(scores)),
+    "by hand": lambda scores, labels: (scores - 1).abs().mean(),
+    "segmentation": F.cross_entropy,
+    "flattened": lambda scores, labels: F.cross_entropy(scores.movedim(1, -1).reshape(-1, 3), labels.view(-1)),
+}
+
+
+def image_training(loss, shapes, labelled_rows=(None, None)):
+    def program():
+        model = nn.Conv2d(2, 3, 3, padding=1)
+        optimizer = torch.optim.SGD(model.parameters(), 0.01)
+        for (images, side), rows in zip(shapes, labelled_rows, strict=True):
+            labels = torch.randint(3, (images, side, side))
+            labels[:, rows or side :] = -100
+            (loss(model(torch.randn(images, 2, side, side)), labels) / len(shapes)).backward()
+        optimizer.step()
+
+    return program
+
+
+@pytest.mark.parametrize("name", IMAGE_LOSSES)
+def test_images_weigh_the_same_whatever_their_size(audit, found, name):
+    assert not found(image_training(IMAGE_LOSSES[name], [(2, 4), (2, 12)]))
+    [finding] = audit(image_training(IMAGE_LOSSES[name], [(1, 4), (4, 12)])).findings
+    assert (finding.status, finding.op) == ("warn", "token-weights") and "over 1 to 4 images" in finding.message
+
+
+def test_images_with_uneven_shares_of_labelled_pixels_fail(found):
+    assert [status for status, _, _ in found(image_training(F.cross_entropy, [(2, 8), (2, 8)], (1, 8)))] == ["fail"]
