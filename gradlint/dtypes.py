@@ -9,7 +9,7 @@ _ALIASES |= {"half": "float16", "bf16": "bfloat16"}
 
 
 def canonical(name: str) -> str:
-    """The dtype that `name` spells: `fp16`, `Half` and `torch.float16` are all `float16`."""
+    """Returns the dtype that `name` spells: `fp16`, `Half` and `torch.float16` are all `float16`."""
     plain = name.strip().lower().removeprefix("torch.")
     plain = _ALIASES.get(plain, plain)
     if plain in ("float64", "fp64", "double"):

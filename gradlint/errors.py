@@ -15,7 +15,7 @@ class Unsupported(Exception):
 
 
 def unknown(what: str, name: str, valid: Iterable[str]) -> str:
-    """The message for a name that does not exist, with the nearest one that does."""
+    """Returns the message for a name that does not exist, with the nearest one that does."""
     names = sorted(valid)
     nearest = get_close_matches(name, names, n=1, cutoff=0.5)
     more = f" and {len(names) - _MOST_LISTED} more" if len(names) > _MOST_LISTED else ""
@@ -24,5 +24,5 @@ def unknown(what: str, name: str, valid: Iterable[str]) -> str:
 
 
 def first_line(error: BaseException) -> str:
-    """An exception as one line of a result."""
+    """Returns an exception as one line, for a result's message."""
     return f"{type(error).__name__}: {next(iter(str(error).strip().splitlines()), '')}"[:400].removesuffix(": ")

@@ -1,4 +1,4 @@
-"""Bounded reads and atomic writes."""
+"""Reads files up to a size limit, and writes them atomically."""
 
 import os
 import shutil

@@ -23,7 +23,7 @@ def uniform(shape: Shape, generator: Generator, low: float = 0.0, high: float = 
 
 
 def half_zeros(shape: Shape, generator: Generator) -> Tensor:
-    """What follows a ReLU."""
+    """Draws values like those that follow a ReLU."""
     import torch
 
     return torch.randn(shape, generator=generator).relu()

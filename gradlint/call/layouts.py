@@ -1,4 +1,4 @@
-"""From declarations to tensors."""
+"""Draws the tensors that a workload declares, and gives them their strides."""
 
 from __future__ import annotations
 
@@ -13,7 +13,7 @@ MOST_DIRTY_BYTES = 256 << 20
 
 
 def draw_values(name: str, shape: tuple[int, ...], draw: Callable[..., Tensor], dtype: dtype, seed: int) -> Tensor:
-    """Dense host values, rounded to `dtype`. Each name has its own stream, so one input never shifts another."""
+    """Returns dense host values in `dtype`. Each name has its own stream, so one input never shifts another."""
     import zlib
 
     import torch
@@ -22,7 +22,7 @@ def draw_values(name: str, shape: tuple[int, ...], draw: Callable[..., Tensor], 
 
 
 def collapse(values: Tensor, layout: str) -> Tensor:
-    """The values that a tensor in `layout` can hold: a stride of 0 repeats the first element or the first row."""
+    """Returns the values that `layout` can hold: a stride of 0 repeats the first element or the first row."""
     if layout == "constant" and values.numel():
         return values.flatten()[0].expand(values.shape)
     if layout == "expanded" and values.dim():
@@ -31,7 +31,7 @@ def collapse(values: Tensor, layout: str) -> Tensor:
 
 
 def lay_out(values: Tensor, layout: str, device: device | str) -> Tensor:
-    """A copy of `values` on `device`, with the strides of `layout`. Gaps hold NaN, so that reading one shows."""
+    """Returns a copy of `values` on `device`, with the strides of `layout`. Gaps hold NaN, so reading one shows."""
     import torch
 
     shape, rank = values.shape, values.dim()

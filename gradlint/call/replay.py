@@ -17,7 +17,7 @@ MOST_NODES = 20_000
 
 
 def tensors_in(value: Any, name: str = "") -> Named:
-    """The tensors of real or complex numbers in a function's result, by name."""
+    """Returns the tensors of real or complex numbers in a function's result, by name."""
     import dataclasses
     from collections.abc import Mapping
 
@@ -37,7 +37,7 @@ def tensors_in(value: Any, name: str = "") -> Named:
 
 
 def named_tensors(value: Any, name: str = "") -> Named:
-    """The same tensors, dense and real. A complex number counts as two real ones."""
+    """Returns the same tensors, dense and real. A complex number counts as two real ones."""
     import torch
 
     dense = {key: t if t.layout == torch.strided else t.to_dense() for key, t in tensors_in(value, name).items()}
@@ -45,7 +45,7 @@ def named_tensors(value: Any, name: str = "") -> Named:
 
 
 def then_sum(fn: Callable[..., Any]) -> Callable[..., Any]:
-    """`fn`, with each output summed over its last dimension."""
+    """Returns `fn`, with each output summed over its last dimension."""
 
     def summed(**arguments: Any) -> Any:
         result = fn(**arguments)

@@ -1,4 +1,4 @@
-"""From a function of the user's own, and one set of inputs, to a Call and the verdict on it."""
+"""Makes a Call of the user's own function and one set of inputs, and judges it."""
 
 from __future__ import annotations
 
@@ -28,6 +28,7 @@ from gradlint.oracle.overwrites import bad_writes
 from gradlint.oracle.precision import likely_format
 from gradlint.oracle.reference.runs import reference_for
 from gradlint.oracle.tracing import Trace, trace
+from gradlint.report.wording import listed
 from gradlint.results import FINDINGS, STATUSES, Cause
 from gradlint.torch_private import leaf_of
 
@@ -191,15 +192,15 @@ def _constant_weights(bound: BoundFunction) -> list[str]:
 
 def _with_other_values(verdict: Verdict, call: Call, names: list[str]) -> Verdict:
     """Judges the call again on other values, since a factor of 1 or 0 can hide a wrong backward."""
-    listed = ", ".join(names[:3]) + (f" and {len(names) - 3} more" if len(names) > 3 else "")
+    named = listed(names, 3)
     try:
         other = judged(variations.with_other_values(call, names))
     except Exception as error:
         other = Verdict("skip", message=first_line(error))
     if other.status == "skip":
-        return verdict.noting(f"{listed} held a constant, which can hide a fault, and other values were not judged")
+        return verdict.noting(f"{named} held a constant, which can hide a fault, and other values were not judged")
     if other.status in FINDINGS and STATUSES.index(other.status) < STATUSES.index(verdict.status):
-        return replace(other, message=f"with other values in {listed}, which held a constant, {other.message}")
+        return replace(other, message=f"with other values in {named}, which held a constant, {other.message}")
     return verdict
 
 

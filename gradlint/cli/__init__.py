@@ -23,8 +23,8 @@ app = typer.Typer(
     rich_markup_mode=None,
     pretty_exceptions_enable=False,
     context_settings={"help_option_names": ["-h", "--help"]},
-    epilog="Exit status: 0 ok, 1 a case failed, 2 bad input or nothing judged, 3 ranks could not connect, cases "
-    "that a baseline judged now skip, or a reproducer is unconfirmed, 130 interrupted.",
+    epilog="Exit status: 0 ok, 1 a case failed, 2 bad input or nothing judged, 3 nothing failed, but part of "
+    "what was asked went unjudged or unconfirmed, 130 interrupted.",
 )
 app.command()(scan.scan)
 app.add_typer(probe.app, name="probe")

@@ -34,7 +34,7 @@ def _floats(given: Given, names: Sequence[str]) -> list[str]:
 
 
 def _by_operands(*names: str, is_comparison: bool = False) -> Branch:
-    """The rule for an op that chooses for each element, by the values of these arguments."""
+    """Returns the rule for an op that chooses for each element, by the values of these arguments."""
 
     def follow(op: Any, given: Given, real: Sequence[Tensor], is_near: IsNear) -> Any:
         moved, all_near = dict(given), given[names[0]].new_ones((), dtype=torch.bool)
@@ -76,7 +76,7 @@ def _follow_indices(op: Any, given: Given, real: Sequence[Tensor], is_near: IsNe
 
 
 def _by_signs(columns: int, rows: int | None = None) -> Branch:
-    """The rule for a decomposition with these results, whose columns and matching rows are defined up to a sign."""
+    """Returns the rule for a decomposition whose columns, and the matching rows, are defined up to a sign."""
 
     def follow(op: Any, given: Given, real: Sequence[Tensor], is_near: IsNear) -> Any:
         results = list(op(**given))

@@ -20,10 +20,10 @@ from gradlint.call.arguments import filled
 from gradlint.call.replay import Named
 from gradlint.call.tensors import at_least_single, strided_copy
 from gradlint.op_rules.arithmetic import RECURRENT, is_pointwise
+from gradlint.op_rules.dataflow import RESHAPES
 from gradlint.op_rules.formulas import attention_in_blocks
 from gradlint.op_rules.names import aten_overloads
 
-RESHAPES = ("view", "reshape", "flatten", "unflatten", "squeeze", "unsqueeze", "ravel", "view_as", "reshape_as")
 # These torch functions keep far more than their inputs and outputs, so their float64 runs are held to the memory limit.
 COMPOSITES = {"multi_head_attention_forward", "einsum", "cdist", *RECURRENT}
 _ATTENTION = "scaled_dot_product_attention"
@@ -119,7 +119,7 @@ def _expand(call: RecordedArguments) -> list[Form]:
 
 
 def _total(call: RecordedArguments) -> list[Form]:
-    """The sum or the mean of all elements."""
+    """A sum or a mean of all elements adds up the results of its chunks."""
     ((name, shape),) = call.shapes.items()
     dims = argument(call, 1, "dim", call.kwargs.get("axis"))
     if dims is not None and (1 if type(dims) is int else len(dims)) < len(shape):

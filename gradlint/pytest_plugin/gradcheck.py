@@ -11,8 +11,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from gradlint.audit.optimizer.trace import tensor_leaves
-from gradlint.call.tensors import device_of, drawn_grad_output
+from gradlint.call.tensors import device_of, drawn_grad_output, tensors_among
 from gradlint.device.generators import generators_preserved
 from gradlint.torch_private import unobserved
 
@@ -26,9 +25,9 @@ def _grad_output(name: str, output: Tensor) -> Tensor:
 def run_one_pass(func: Callable[..., Any], inputs: Any) -> None:
     """Takes the gradients that `gradcheck(func, inputs)` takes, with a drawn grad_output for every element."""
     arguments = tuple(inputs) if isinstance(inputs, tuple | list) else (inputs,)
-    leaves = [tensor for tensor in tensor_leaves(arguments) if tensor.requires_grad]
+    leaves = [tensor for tensor in tensors_among(arguments) if tensor.requires_grad]
     with generators_preserved(device_of(leaves)):
-        outputs = [tensor for tensor in tensor_leaves(func(*arguments)) if tensor.requires_grad]
+        outputs = [tensor for tensor in tensors_among(func(*arguments)) if tensor.requires_grad]
         if not outputs:
             return
         with unobserved():

@@ -5,13 +5,13 @@ from __future__ import annotations
 from gradlint.report import summary
 from gradlint.report.display import Report
 from gradlint.report.known_issues import known_issue
-from gradlint.scan.shrink import Run, shrink, shrinkable
+from gradlint.scan.shrink import RunCases, shrink, shrinkable
 
 # The search for onsets may take this share of the time of the run, and no less than this.
 SHARE, LEAST_SECONDS = 0.05, 0.5
 
 
-def with_onsets(report: Report, run: Run) -> Report:
+def with_onsets(report: Report, run: RunCases) -> Report:
     """Finds where each group of findings starts, by shrinking its simplest case. Ctrl-C keeps the results."""
     seconds = max(LEAST_SECONDS, SHARE * (report.seconds or 0))
     simplest = (group.simplest for group in summary.groups(report.results))

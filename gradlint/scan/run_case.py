@@ -1,4 +1,4 @@
-"""From a case to its result, in this process."""
+"""Runs a case in this process, and judges it."""
 
 from __future__ import annotations
 

@@ -10,10 +10,11 @@ from typing import Any
 from gradlint.errors import InputError
 from gradlint.probes import Probe
 from gradlint.probes.registry import installed
+from gradlint.report.conditions import in_words
 from gradlint.results import OPINFO, PASSING_EXCESS, Case, Cause, Kind, Onset, Result
 from gradlint.scan.cases import configured, make_case, probe_of
 
-Run = Callable[[Sequence[Case]], Iterable[Result]]
+RunCases = Callable[[Sequence[Case]], Iterable[Result]]
 # Yields a case to run, and is sent its result.
 Trials = Generator[Case, Result, Any]
 
@@ -123,8 +124,7 @@ class Search:
 
     def _phrase(self, name: str) -> str:
         if name.endswith(".layout"):
-            layout = self.smallest.axes[name].replace("_", "-")
-            return f"{'an' if layout[0] in 'aeiou' else 'a'} {layout} {name.removesuffix('.layout')}"
+            return in_words(name, self.smallest.axes[name])
         label = next(label for label in self.finding.conditions if label.startswith(f"{name}="))
         return f"{label} rather than {self._defaults[name]}" if name in self._probe.size_names() else label
 
@@ -146,7 +146,7 @@ def _between(low: int, high: int) -> int:
 
 
 def shrinkable(result: Result) -> bool:
-    """Whether this is a finding of an installed probe that still takes its params. A hang is too slow to repeat."""
+    """Returns whether this is a finding of an installed probe that takes its params. A hang is too slow to repeat."""
     if not result.is_finding or result.kind is not Kind.CASE or result.cause == Cause.HUNG or result.target == OPINFO:
         return False
     try:
@@ -156,7 +156,12 @@ def shrinkable(result: Result) -> bool:
 
 
 def shrink(
-    findings: Iterable[Result], run: Run, seconds: float, *, every_size: bool = False, probe: type[Probe] | None = None
+    findings: Iterable[Result],
+    run: RunCases,
+    seconds: float,
+    *,
+    every_size: bool = False,
+    probe: type[Probe] | None = None,
 ) -> list[Search]:
     """Searches in step, a trial of each at a time, until all are done or `seconds` have passed.
 

@@ -278,3 +278,11 @@ def test_a_function_that_takes_a_process_group_is_listed_and_runs_once(audit, tm
     finally:
         dist.destroy_process_group()
     assert runs.getvalue() == "x" and "other ranks" in of("Doubled", report).message and not report.ok
+
+
+@pytest.mark.parametrize(
+    ("forward", "status"), [(torch.clone, "warn"), (lambda x: x.view_as(x), "warn"), (lambda x: x.clamp(-9, 9), "fail")]
+)
+def test_a_gradient_reversal_only_warns_unless_its_forward_computes_something(audit, forward, status):
+    found = of("Custom", audit(once(custom(forward, lambda g, x: -0.3 * g))))
+    assert (found.status, "gradient reversal" in found.message) == (status, status == "warn")

@@ -168,7 +168,7 @@ def test_a_harmless_write_in_the_simplest_case_does_not_hide_wrong_results_in_ot
 
     def exp(x):
         y = exp_with(in_backward=spoil)(x)
-        return y if x.is_contiguous() else y + (x - x.detach())
+        return y if x.is_contiguous() else y + (x - x.detach()) / 2
 
     report = gradlint.check(exp, leaf(4, 6), sweep=["layout"])
     assert "this one call are right. Results are wrong in" in " ".join(str(report).split())

@@ -2,6 +2,7 @@ from junitparser import JUnitXml
 
 from gradlint.report.baseline.compare import compare
 from gradlint.report.formats import junit
+from gradlint.results import Coverage
 
 
 def parsed(report, changes=None):
@@ -44,3 +45,17 @@ def test_a_case_that_the_baseline_judged_and_now_skips_is_an_error(report, resul
     old = report(result(), result("sgd"), result("conv", "skip"))
     new = report(result(), result("sgd", "skip"), result("conv", "skip"))
     assert list(outcomes(parsed(new, compare(old, new))).values()) == [[], ["Error"], ["Skipped"]]
+
+
+def test_an_audit_that_left_a_gradient_unjudged_is_not_green(report, result):
+    def audit(unjudged):
+        counts = {"steps": 1, "checked_steps": 1, "calls": 2, "checked": 1, "backward_calls": 2, "backward_checked": 1}
+        coverage = Coverage(**counts, backward_passes=1, unjudged=unjudged)
+        return report(result()).model_copy(update={"coverage": coverage})
+
+    assert (parsed(audit(0)).errors, parsed(audit(1)).errors) == (0, 1)
+    assert parsed(audit(1), compare(audit(1), audit(1))).errors == 0
+
+
+def test_a_scan_whose_ranks_could_not_connect_is_not_green(report, result):
+    assert parsed(report(result(), result("ddp", "skip", cause="raised"))).errors == 1

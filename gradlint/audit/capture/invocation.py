@@ -15,7 +15,7 @@ import torch
 from torch import Tensor
 from torch.nn import Parameter
 
-from gradlint.audit.capture.tensors import is_plain, plain
+from gradlint.audit.capture.tensors import is_dtensor, is_partial, is_plain, plain
 from gradlint.call.arguments import Slot, filled, positional_parameters, split
 from gradlint.call.isolation import COLLECTIVE
 from gradlint.call.replay import Named
@@ -93,10 +93,9 @@ class Invocation:
         self.weights = {label: id(tensor) for label, tensor in self._tensors.items() if isinstance(tensor, Parameter)}
         # A copy holds a complex number as two real ones, and only this rank's shard of a DTensor.
         self.complex_inputs = {label for label, tensor in self._tensors.items() if tensor.is_complex()}
-        self.is_sharded = any(hasattr(tensor, "placements") for tensor in self._tensors.values())
+        self.is_sharded = any(map(is_dtensor, self._tensors.values()))
         # It was given a DTensor whose value is a sum over the ranks, which it may make first, with no change of shape.
-        placements = (each for tensor in self._tensors.values() for each in getattr(tensor, "placements", ()))
-        self.takes_partial_sum = any(each.is_partial() for each in placements)
+        self.takes_partial_sum = any(map(is_partial, self._tensors.values()))
         # It returned a DTensor whose value is a sum over the ranks, still to be made.
         self.gives_partial_sum = False
         self.device = device_of(self._tensors.values())

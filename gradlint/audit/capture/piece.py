@@ -1,4 +1,4 @@
-"""From what the audit captured, or a piece of it, to the Call and the Run that the oracle takes."""
+"""Turns what the audit captured, or a piece of it, into the Call and the Run that the oracle takes."""
 
 from __future__ import annotations
 

@@ -36,6 +36,15 @@ def is_plain(tensor: Tensor) -> bool:
     return type(tensor) in (Tensor, torch.nn.Parameter) and tensor.layout == torch.strided and not exotic
 
 
+def is_dtensor(tensor: Tensor | None) -> bool:
+    return hasattr(tensor, "placements")
+
+
+def is_partial(tensor: Tensor | None) -> bool:
+    """Returns whether this is a DTensor whose value is a sum over the ranks that is still to be made."""
+    return any(placement.is_partial() for placement in getattr(tensor, "placements", ()))
+
+
 def local_shard(tensor: Tensor) -> Tensor:
     """Returns this rank's shard of a DTensor, and any other tensor as it is."""
     if not hasattr(tensor, "to_local"):

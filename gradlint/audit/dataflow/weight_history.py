@@ -25,8 +25,8 @@ class History:
     weight: Weight
     first_values: Tensor | None = None
     has_moved: bool = False
-    # A step was seen after its first values, and then a later look. A short-lived model may have moved before that.
-    was_stepped_since: bool = False
+    # Its optimizer was first seen to step after this many training steps. Only a later look shows whether it moved.
+    first_stepped_after: float = math.inf
     was_compared: bool = False
     has_had_gradient: bool = False
     # Its optimizer has stepped it, though perhaps on a gradient of zeros, which still lets weight decay move it.
@@ -83,12 +83,12 @@ class Histories:
             history.is_connected |= bool(weight.bit & loss.connected) and _has_grad(weight)
             history.cut = history.cut or next((cut for cut in cuts if cut.weights & weight.bit), None)
 
-    def note_step(self, step: OptimizerStep) -> None:
+    def note_step(self, step: OptimizerStep, steps: int) -> None:
         has_overflowed = math.inf in step.norms.values()
         for history in map(self.of, step.weights):
             history.is_held, history.stepped_by = True, (step.optimizer_number, step.line)
             history.has_had_gradient |= history.weight in step.norms
-            history.was_stepped_since = history.first_values is not None
+            history.first_stepped_after = min(history.first_stepped_after, steps)
             history.has_been_stepped |= _has_grad(history.weight) and not has_overflowed
 
     def find_other_optimizers(self) -> None:
@@ -109,7 +109,7 @@ class Histories:
                 del self._by_weight[weight]
             elif not history.has_moved and (values := readable(weight.tensor)) is not None:
                 self.steps, now = steps, sample(values, _SAMPLE)
-                history.was_compared = history.was_stepped_since
+                history.was_compared = history.first_values is not None and steps > history.first_stepped_after
                 history.first_values = now if history.first_values is None else history.first_values
                 history.has_moved = not torch.equal(now, history.first_values.to(now.dtype))
 

@@ -15,7 +15,14 @@ from torch.nn.parameter import is_lazy
 from torch.optim import Optimizer
 from torch.utils.weak import WeakIdKeyDictionary
 
-from gradlint.audit.capture.tensors import has_memory, is_plain, local_shard, parameters_of, plain
+from gradlint.audit.capture.tensors import (
+    has_memory,
+    is_dtensor,
+    is_plain,
+    local_shard,
+    parameters_of,
+    plain,
+)
 from gradlint.call.source_location import Line, own_line, running_modules, variable_name
 from gradlint.call.tensors import node_of
 from gradlint.torch_private import tensor_slots, uncompiled
@@ -147,7 +154,7 @@ class Weights:
         for used, owner, attribute in owners:
             tensor, module = used(), owner()
             current = None if module is None else dict(tensor_slots(module)[0].items()).get(attribute)
-            if tensor is not None and current is not tensor and hasattr(current, "placements"):
+            if tensor is not None and current is not tensor and is_dtensor(current):
                 weight = self._by_tensor[current] = self._by_tensor[tensor]
                 weight.reference = weakref.ref(current)
 

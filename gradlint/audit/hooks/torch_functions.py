@@ -15,9 +15,10 @@ from torch import Tensor
 from torch.overrides import TorchFunctionMode
 
 from gradlint.audit.capture.invocation import Invocation, describe_function
-from gradlint.audit.optimizer.trace import StepTrace, tensor_leaves
+from gradlint.audit.optimizer.trace import StepTrace
 from gradlint.audit.step.dual_call import is_dual_call, list_nested, mark_views
 from gradlint.audit.step.recorder import Recorder
+from gradlint.call.tensors import tensors_among
 from gradlint.op_rules.dataflow import AUTOGRAD_GRAD, TO_PYTHON, WITH_SIDE_EFFECTS
 from gradlint.op_rules.names import public_name
 from gradlint.op_rules.watched import DUAL_PLUMBING, is_watched
@@ -35,7 +36,7 @@ _BACKWARD = (Tensor.backward, torch.autograd.backward, torch.autograd.grad)
 
 
 def _makes_graph(args: Any, kwargs: Any) -> bool:
-    return torch.is_grad_enabled() and any(tensor.requires_grad for tensor in tensor_leaves(args, kwargs))
+    return torch.is_grad_enabled() and any(tensor.requires_grad for tensor in tensors_among((args, kwargs)))
 
 
 class RecordingMode(TorchFunctionMode):

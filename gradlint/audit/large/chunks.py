@@ -49,6 +49,12 @@ class Split:
         return _laid_out(self.form, tensors)
 
 
+def elements_of(call: Invocation, inputs: Named, outputs: Named) -> int:
+    """Returns how many elements go into a call, come out of it, and are kept inside it."""
+    output_elements = element_count(outputs.values())
+    return element_count(inputs.values()) + output_elements + hidden_elements(call, output_elements)
+
+
 def _laid_out(form: Form, tensors: Named) -> Named:
     return {name: tensor.reshape(-1) for name, tensor in tensors.items()} if form.is_flat else tensors
 
@@ -84,8 +90,7 @@ def splits_of(
 
     An input that no axis splits is left out. It raises Unsupported if all are. Call it inside `isolated`.
     """
-    output_elements = element_count(outputs.values())
-    elements = element_count(inputs.values()) + output_elements + hidden_elements(call, output_elements)
+    elements = elements_of(call, inputs, outputs)
     largest = max(inputs, key=lambda name: inputs[name].numel())
     # An axis that splits a small input, such as a bias, also splits the large ones that it is broadcast against.
     left = sorted(names, key=lambda name: inputs[name].numel()) or [largest]

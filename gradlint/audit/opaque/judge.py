@@ -30,6 +30,7 @@ from gradlint.call.precision import Precision
 from gradlint.call.python_state import PythonState
 from gradlint.call.replay import Named
 from gradlint.call.rollback import Rollback
+from gradlint.call.tensors import drawn_grad_output
 from gradlint.device.generators import GeneratorStates
 from gradlint.errors import InputError, Unsupported
 from gradlint.oracle.closed.agreement import agreeing
@@ -225,6 +226,18 @@ def _graph_verdict(capture: Capture, graph: TracedGraph, settings: Settings) -> 
     return _with_own_forward(cleared, compiled, observed, why, judged)
 
 
+def _only_changes_gradients(capture: Capture) -> bool:
+    """Returns whether a Function returns its inputs as they are, over a wide range, as a gradient reversal does."""
+    call = call_of(capture)[0]
+    drawn = {
+        name: (4096 * drawn_grad_output(name, call.inputs[name]) ** 5).to(call.device) for name in capture.gradients
+    }
+    with suppress(Exception):  # It may refuse these values.
+        outputs = call.forward({name: tensor.clone() for name, tensor in drawn.items()})
+        return len(outputs) == len(drawn) and all(map(torch.equal, outputs.values(), drawn.values()))
+    return False
+
+
 def verdict_on(capture: Capture, settings: Settings) -> Verdict:
     """Judges a capture. Call it inside `isolated`."""
     if isinstance(capture, OpaqueCapture) and capture.is_stale:
@@ -238,11 +251,15 @@ def verdict_on(capture: Capture, settings: Settings) -> Verdict:
                 verdict = _graph_verdict(capture, graph, settings)
             else:
                 verdict = _function_verdict(capture, settings)
+            is_no_derivative = verdict.status == "fail" and verdict.route in ("differences", "own forward")
+            is_identity = is_no_derivative and capture.call.kind == "function" and _only_changes_gradients(capture)
     except (Unsupported, Refused, InputError) as error:
         return Verdict("skip", message=str(error))
     except torch.cuda.OutOfMemoryError:
         return Verdict("skip", message="its device has too little free memory to run it again")
-    if verdict.cause != Cause.STRAIGHT_THROUGH:
+    if is_identity:
+        verdict = replace(verdict, message=f"{verdict.message}; its forward changes nothing, as in a gradient reversal")
+    elif verdict.cause != Cause.STRAIGHT_THROUGH:
         return verdict
     meant = f"if that is meant, pass --ignore {capture.call.name}"
     gradients = [g.model_copy(update={"status": "warn"}) if g.status == "fail" else g for g in verdict.gradients]

@@ -12,7 +12,7 @@ import torch
 from torch import Tensor
 
 from gradlint.audit.capture.sampling import sample
-from gradlint.audit.capture.tensors import is_plain, local_shard, nonfinite_kind
+from gradlint.audit.capture.tensors import is_dtensor, is_partial, is_plain, local_shard, nonfinite_kind
 from gradlint.audit.coverage.call_site import IGNORED, CallSite, Job
 from gradlint.audit.optimizer.norms import ExactNorm, ShardNorms
 from gradlint.audit.optimizer.verdicts import judge_samples, worst_verdict
@@ -37,10 +37,6 @@ def _sample_rows(gradients: list[Tensor]) -> dict[torch.dtype, Tensor]:
     return {dtype: torch.stack(each) for dtype, each in rows.items()}
 
 
-def _is_partial(tensor: Tensor) -> bool:
-    return any(placement.is_partial() for placement in getattr(tensor, "placements", ()))
-
-
 def _coefficient(max_norm: float, total_norm: Tensor) -> Tensor:
     return (max_norm / (total_norm + 1e-6)).clamp(max=1.0)
 
@@ -57,7 +53,7 @@ class RecordedClipping:
         self._exact_norm = ExactNorm(self._shards, float(arguments["norm_type"])) if "norm_type" in arguments else None
         changes_gradients = self._max_norm is not None or self._clip_value is not None
         self._before = _sample_rows(self._shards) if changes_gradients else {}
-        is_sharded = any(hasattr(gradient, "placements") for gradient in gradients)
+        is_sharded = any(map(is_dtensor, gradients))
         self._shard_norms = ShardNorms(gradients) if is_sharded and self._exact_norm else None
 
     def watching(self) -> AbstractContextManager[Any]:
@@ -70,7 +66,7 @@ class RecordedClipping:
         job, exact = self._job(self._check), self._exact_norm
         self._after = _sample_rows(self._shards) if self._before else {}
         self._total = self._norm = None if total is None else sample(torch.as_tensor(total)).reshape(())
-        self._total_is_partial, self._note = _is_partial(total), ""
+        self._total_is_partial, self._note = is_partial(total), ""
         if exact and self._shard_norms:
             self._norm, self._note = self._shard_norms.joined(exact.order), _OWN_PART
             if self._norm is None:
@@ -119,7 +115,7 @@ def _obstacle(context: AuditContext, name: str, gradients: list[Tensor], argumen
         return IGNORED
     if not all(is_plain(local_shard(gradient)) and gradient.is_floating_point() for gradient in gradients):
         return "a gradient is sparse, complex or subclassed"
-    if any(map(_is_partial, gradients)):
+    if any(map(is_partial, gradients)):
         return "a gradient is still to be summed over the ranks"
     if float(arguments.get("norm_type", 2)) <= 0:
         return "its norm_type is not positive"

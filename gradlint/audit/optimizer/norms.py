@@ -14,9 +14,9 @@ from torch.linalg import vector_norm
 from torch.overrides import TorchFunctionMode
 
 from gradlint.audit.capture.tensors import local_shard
-from gradlint.audit.optimizer.trace import tensor_leaves
 from gradlint.audit.optimizer.verdicts import judge_samples
 from gradlint.call.replay import Named
+from gradlint.call.tensors import tensors_among
 from gradlint.device.float64 import has_sound_float64
 from gradlint.op_rules.step_ops import base_name
 from gradlint.oracle import constants
@@ -65,7 +65,7 @@ class ShardNorms(TorchFunctionMode):
     def __torch_function__(self, fn: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
         result = fn(*args, **(kwargs or {}))
         if base_name(fn) in ("norm", "linalg_vector_norm") and args:
-            self._norms |= zip(map(id, tensor_leaves(args[0])), tensor_leaves(result), strict=False)
+            self._norms |= zip(map(id, tensors_among(args[0])), tensors_among(result), strict=False)
         return result
 
     def joined(self, order: float) -> Tensor | None:

@@ -15,12 +15,13 @@ from gradlint.audit.capture.sampling import sample
 from gradlint.audit.capture.tensors import is_plain, local_shard, nonfinite_kind
 from gradlint.audit.coverage.call_site import IGNORED, CallSite, Job
 from gradlint.audit.optimizer.lost_updates import LostUpdates, MeasuredParam
-from gradlint.audit.optimizer.trace import StepTrace, tensor_leaves
+from gradlint.audit.optimizer.trace import StepTrace
 from gradlint.audit.optimizer.updates import FormulaUpdate, TracedUpdate, Update
 from gradlint.audit.step.context import AuditContext
 from gradlint.call.isolation import isolated
 from gradlint.call.replay import Named
 from gradlint.call.source_location import Location
+from gradlint.call.tensors import tensors_among
 from gradlint.device.fallback import cpu_fallbacks
 from gradlint.op_rules.optimizers import SCALAR_STATE, step_formula
 from gradlint.torch_private import has_step_hooks, scaler_state
@@ -106,7 +107,7 @@ class RecordedStep:
         assert param.grad is not None
         before = {"param": sample(param), "grad": sample(param.grad) / float(self._scale or 1)}
         if not self._formula:
-            return TracedUpdate(before, self._trace.follow(param, tensor_leaves(param.grad, state)))
+            return TracedUpdate(before, self._trace.follow(param, tensors_among((param.grad, state))))
         tensors = _sample_state(state, param)
         numbers = {name: float(value) for name, value in state.items() if name not in tensors and value is not None}
         options = {name: _as_numbers(value) for name, value in group.items() if name not in ("params", "param_names")}
@@ -120,7 +121,7 @@ class RecordedStep:
     def follow_new_gradients(self) -> None:
         """Call this when the step has run its closure again."""
         for param in self._trace.params:
-            self._trace.follow(param, tensor_leaves(param.grad))
+            self._trace.follow(param, tensors_among(param.grad))
 
     def stop_watching(self) -> None:
         """Stops looking for ops that fall back to the CPU. It must be called even if the step raised."""

@@ -17,9 +17,10 @@ from torch import Tensor
 from torch.utils.weak import WeakIdKeyDictionary
 
 from gradlint.audit.capture.sampling import sample
-from gradlint.audit.capture.tensors import is_plain, local_shard
+from gradlint.audit.capture.tensors import is_partial, is_plain, local_shard
 from gradlint.audit.step.context import AuditContext
 from gradlint.call.replay import Named
+from gradlint.call.tensors import tensors_among
 from gradlint.op_rules.names import public_name
 from gradlint.op_rules.step_ops import (
     ELEMENTWISE_ON_PAIRS,
@@ -29,7 +30,7 @@ from gradlint.op_rules.step_ops import (
     base_name,
     op_kind,
 )
-from gradlint.torch_private import tree_flatten, tree_map_only
+from gradlint.torch_private import tree_map_only
 
 # A step that iterates, as a line search does, is followed through this many ops for each parameter.
 MOST_OPS = 128
@@ -77,10 +78,6 @@ class _Part(NamedTuple):
     op: SampledOp | None
 
 
-def tensor_leaves(*values: Any) -> list[Tensor]:
-    return [leaf for leaf in tree_flatten(values)[0] if isinstance(leaf, Tensor)]
-
-
 def _split(fn: Any, args: Any, kwargs: dict[str, Any]) -> list[tuple[Any, dict[str, Any]]]:
     """Returns the arguments of a call. For a foreach call, it returns them once for each place, in lists of one."""
     lists = [value for value in (*args, *kwargs.values()) if isinstance(value, list | tuple)]
@@ -101,7 +98,7 @@ def _split(fn: Any, args: Any, kwargs: dict[str, Any]) -> list[tuple[Any, dict[s
 def _run(fn: Any, arguments: Any, /, **operands: Tensor) -> Tensor:
     args, kwargs = tree_map_only(_Operand, lambda operand: operands[operand.name], arguments)
     # A foreach op returns a list, or nothing if it works in place.
-    return tensor_leaves(fn(*args, **kwargs), args)[0]
+    return tensors_among((fn(*args, **kwargs), args))[0]
 
 
 def _copy(source: Tensor) -> Tensor:
@@ -118,7 +115,7 @@ def _needs_only_local_shards(operands: list[Tensor]) -> bool:
     splits = set()
     for tensor in operands:
         placements = getattr(tensor, "placements", ())
-        if any(placement.is_partial() for placement in placements):
+        if is_partial(tensor):
             return False
         if not all(placement.is_replicate() for placement in placements):
             splits.add((placements, tensor.dim()))
@@ -135,12 +132,12 @@ def _sample_operands(fn: Any, args: Any, kwargs: dict[str, Any]) -> SampledOp | 
     """Starts to note an op, or returns None if samples would not show what it does."""
     kind, name = op_kind(fn), public_name(fn)
     arguments = args, {key: value for key, value in kwargs.items() if key != "out"}
-    tensors = tensor_leaves(arguments)
+    tensors = tensors_among(arguments)
     if kind is OpKind.COPY:
         tensors = [tensors[base_name(fn) == "copy"]]
     elif kind is not OpKind.ELEMENTWISE or (name in ELEMENTWISE_ON_PAIRS and len(tensors) < 2):
         return None
-    if not (all(map(_can_sample, tensors)) and _needs_only_local_shards(tensor_leaves(args, kwargs))):
+    if not (all(map(_can_sample, tensors)) and _needs_only_local_shards(tensors_among((args, kwargs)))):
         return None
     shards = [local_shard(tensor).detach() for tensor in tensors]
     try:
@@ -204,14 +201,14 @@ class StepTrace:
     def _before_call(self, fn: Any, args: Any, kwargs: dict[str, Any]) -> list[_Part]:
         parts = []
         for place, (own_args, own_kwargs) in enumerate(_split(fn, args, kwargs)):
-            tensors = tensor_leaves(own_args, own_kwargs)
+            tensors = tensors_among((own_args, own_kwargs))
             if (param := self._owner(tensors)) is None:
                 continue
             trace, name = self.params[param], public_name(fn)
             if len(trace.ops) >= MOST_OPS:
                 trace.missed_ops.add(f"what follows its first {MOST_OPS} ops")
                 continue
-            destination = tensors[0] if name.endswith("_") else next(iter(tensor_leaves(own_kwargs.get("out"))), None)
+            destination = tensors[0] if name.endswith("_") else next(iter(tensors_among(own_kwargs.get("out"))), None)
             op = _sample_operands(fn, own_args, own_kwargs)
             if op and destination is not None and _can_sample(destination) and _is_same_memory(destination, param):
                 op = op._replace(overwritten=sample(destination))
@@ -226,7 +223,7 @@ class StepTrace:
             if destination is not None:
                 results = [destination]
             else:
-                results = tensor_leaves(returned[place] if is_foreach else returned)
+                results = tensors_among(returned[place] if is_foreach else returned)
             for result in results:
                 self._adopt(result, param)
             if op and results and results[0].is_floating_point():

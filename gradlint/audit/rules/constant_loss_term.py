@@ -11,9 +11,10 @@ from gradlint.audit.dataflow.events import BackwardPass, Op, OptimizerStep
 from gradlint.audit.dataflow.loss_terms import Term
 from gradlint.audit.dataflow.measurements import Measurements
 from gradlint.audit.dataflow.values import Flow, How, joined, leaves_torch
-from gradlint.audit.rules.rule import Finding, Rule, percent
+from gradlint.audit.rules.rule import Finding, Rule
 from gradlint.call.source_location import Line, own_line
 from gradlint.call.tensors import node_of
+from gradlint.report.wording import percent
 from gradlint.results import RuleName, Status
 
 # A term under this share of the loss is too small to matter.

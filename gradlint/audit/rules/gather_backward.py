@@ -10,15 +10,17 @@ import torch.distributed as dist
 from torch import Tensor
 from torch.utils.weak import WeakIdKeyDictionary
 
+from gradlint.audit.capture.tensors import is_dtensor
 from gradlint.audit.dataflow.events import BackwardPass, Op, OptimizerStep
 from gradlint.audit.dataflow.measurements import Measurements
 from gradlint.audit.dataflow.replicas import ddp_groups
 from gradlint.audit.dataflow.values import memory_of
 from gradlint.audit.dataflow.weights import Norms, Weight, total_norm
-from gradlint.audit.rules.rule import Finding, Rule, percent
+from gradlint.audit.rules.rule import Finding, Rule
 from gradlint.call.source_location import Line, own_line
 from gradlint.call.tensors import node_of, tensors_among
 from gradlint.op_rules.dataflow import COPIES, MULTIPLICATIONS, READ_NO_VALUES
+from gradlint.report.wording import percent
 from gradlint.results import RuleName
 from gradlint.torch_private import in_function_forward
 
@@ -133,7 +135,7 @@ class GatherBackward(Rule):
         # Under tensor parallelism, a backward that only slices is right.
         if gather.is_sliced and not is_averaged:
             return
-        if not (is_averaged or any(hasattr(weight.tensor, "placements") for weight in weights)):
+        if not (is_averaged or any(is_dtensor(weight.tensor) for weight in weights)):
             self.obstacle = (
                 f"the gather at {gather.line} has no backward, which is right only if every rank computes the whole "
                 "loss and the gradients are summed, and how this program combines them is not known"

@@ -9,8 +9,9 @@ from dataclasses import dataclass, field
 from gradlint.audit.dataflow.events import BackwardPass, OptimizerStep
 from gradlint.audit.dataflow.measurements import Measurements
 from gradlint.audit.dataflow.weights import Norms, Weight, total_norm
-from gradlint.audit.rules.rule import Finding, Rule, percent
+from gradlint.audit.rules.rule import Finding, Rule
 from gradlint.call.source_location import Line
+from gradlint.report.wording import percent
 from gradlint.results import RuleName, Status
 
 # An old gradient under this share of what the optimizer reads is too small to matter.

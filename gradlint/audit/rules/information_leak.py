@@ -16,10 +16,11 @@ from gradlint.audit.dataflow.dependence.tape import Entry, Tape, copy_data
 from gradlint.audit.dataflow.dependence.tokens import LookAhead, find_leak, next_token_loss
 from gradlint.audit.dataflow.events import BackwardPass, Op
 from gradlint.audit.dataflow.measurements import Measurements
-from gradlint.audit.rules.rule import Finding, Rule, percent
+from gradlint.audit.rules.rule import Finding, Rule
 from gradlint.call.isolation import Refused
 from gradlint.errors import Unsupported, first_line
 from gradlint.op_rules.dataflow import RESHAPES, SEQUENCE_LAYERS
+from gradlint.report.wording import percent
 from gradlint.results import RuleName, Status
 
 # A round examines the losses of this many backward passes, each from another line.

@@ -11,14 +11,15 @@ from torch import Tensor
 from torch.autograd.function import BackwardCFunction
 from torch.optim import Optimizer
 
+from gradlint.audit.capture.tensors import is_dtensor
 from gradlint.audit.dataflow.events import BackwardPass, OptimizerStep
 from gradlint.audit.dataflow.measurements import Measurements
 from gradlint.audit.dataflow.ranks import world_size
 from gradlint.audit.dataflow.replicas import Digest, GradientNorms, RankWeights, ddp_groups, differ, digest
 from gradlint.audit.dataflow.weights import Norms, Weight, readable
-from gradlint.audit.rules.rule import Finding, Rule, percent
+from gradlint.audit.rules.rule import Finding, Rule
 from gradlint.call.source_location import Line
-from gradlint.report.wording import count
+from gradlint.report.wording import count, percent
 from gradlint.results import RuleName, Status
 
 # Replicas have drifted once they are apart by this share of the way that they have moved.
@@ -63,7 +64,7 @@ class ReplicaDrift(Rule):
         if step.optimizer_number not in self._optimizers:
             self._optimizers.add(step.optimizer_number)
             declared = ddp_groups(self.measured.weights)
-            whole = [weight for weight in step.weights if not hasattr(weight.tensor, "placements")]
+            whole = [weight for weight in step.weights if not is_dtensor(weight.tensor)]
             self._groups |= {weight: ranks for weight, ranks in declared.items() if ranks}
             self._groups |= {weight: None for weight in whole if weight not in declared and weight.used_at}
             trained = [weight for weight in self._groups if weight in step.norms]

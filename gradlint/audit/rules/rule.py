@@ -50,10 +50,6 @@ class Finding:
         )
 
 
-def percent(share: float) -> str:
-    return f"{share:.0%}" if share >= 0.095 else f"{100 * share:.2g}%"
-
-
 class Rule:
     """A rule that has had nothing to examine, as one about ranks in a lone process, gives no result.
 

@@ -9,8 +9,9 @@ from torch.utils.weak import WeakIdKeyDictionary
 from gradlint.audit.dataflow.measurements import Measurements
 from gradlint.audit.dataflow.saved_tensors import Change
 from gradlint.audit.dataflow.weights import readable
-from gradlint.audit.rules.rule import Finding, Rule, percent
+from gradlint.audit.rules.rule import Finding, Rule
 from gradlint.call.source_location import own_line
+from gradlint.report.wording import percent
 from gradlint.results import RuleName
 
 # A change under this share of a tensor's size is too small to matter.

@@ -13,8 +13,9 @@ from gradlint.audit.dataflow.events import BackwardPass, Op, OptimizerStep
 from gradlint.audit.dataflow.measurements import Measurements
 from gradlint.audit.dataflow.ranks import world_size
 from gradlint.audit.dataflow.reductions import ROUNDING, Batch, Reductions
-from gradlint.audit.rules.rule import Finding, Rule, percent
+from gradlint.audit.rules.rule import Finding, Rule
 from gradlint.call.source_location import Line
+from gradlint.report.wording import percent
 from gradlint.results import RuleName, Status
 
 # Weights that differ by less than this factor, or that misplace less than this share of the total, do not matter.

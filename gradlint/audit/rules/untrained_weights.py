@@ -15,9 +15,9 @@ from gradlint.audit.dataflow.events import BackwardPass, Op, OptimizerStep
 from gradlint.audit.dataflow.measurements import Measurements
 from gradlint.audit.dataflow.values import How
 from gradlint.audit.dataflow.weight_history import Histories, History
-from gradlint.audit.rules.rule import Finding, Rule, percent
+from gradlint.audit.rules.rule import Finding, Rule
 from gradlint.call.source_location import Line
-from gradlint.report.wording import count
+from gradlint.report.wording import count, percent
 from gradlint.results import RuleName, Status
 
 # An optimizer has had its chance to step after this many backward passes, and to move a weight after this many steps.
@@ -54,7 +54,7 @@ class UntrainedWeights(Rule):
             history.is_optimizer_used = True
 
     def before_step(self, step: OptimizerStep) -> None:
-        self._histories.note_step(step)
+        self._histories.note_step(step, self.measured.step - 1)
         self._histories.look(self.measured.step - 1)
         if not self._has_stepped:
             self._has_stepped = True

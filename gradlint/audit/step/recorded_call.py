@@ -15,7 +15,7 @@ from gradlint.audit import judge, opaque
 from gradlint.audit.capture.copies import Capture, NoRoom
 from gradlint.audit.capture.gradient_hooks import GradientHooks
 from gradlint.audit.capture.invocation import Invocation
-from gradlint.audit.capture.tensors import is_plain, plain
+from gradlint.audit.capture.tensors import is_partial, is_plain, plain
 from gradlint.audit.coverage.call_site import CallSite, Job
 from gradlint.audit.coverage.weights import PLACE
 from gradlint.audit.large import route
@@ -100,7 +100,7 @@ class RecordedCall:
         values, made_values = _plain(tensors), list(map(plain, made))
         if not all(map(is_plain, made_values)):
             self._obstacle = self._obstacle or "it returns a sparse, nested or subclassed tensor"
-        call.gives_partial_sum = any(each.is_partial() for tensor in made for each in getattr(tensor, "placements", ()))
+        call.gives_partial_sum = any(map(is_partial, made))
         self.location = context.locator.here()
         has_graph = any(t.requires_grad for t in made) if function_node is None else bool(function_node.next_functions)
         differentiable = has_graph and self._hooks is not None

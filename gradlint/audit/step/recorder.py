@@ -29,7 +29,7 @@ T = TypeVar("T")
 # A call that is running has its record and its input tensors.
 Running = tuple[RecordedCall, Named]
 # This is the name of a function, with its positional and keyword arguments.
-Given = tuple[str, Any, Any]
+FunctionCall = tuple[str, Any, Any]
 
 # This many bytes of activations are kept alive on their device until the backward pass, to explain a NaN.
 ACTIVATION_BYTES = 256 << 20
@@ -106,7 +106,7 @@ class Recorder:
         self.context.guarded(self._tell_rules)(running, None, result, [function_node], function_node)
 
     def _tell_rules(
-        self, running: Running, given: Given | None, result: Any, nodes: list[Any], function_node: Any = None
+        self, running: Running, given: FunctionCall | None, result: Any, nodes: list[Any], function_node: Any = None
     ) -> None:
         call, tensors = running[0].call, running[1]
         name, args, kwargs = given or (call.name, tuple(tensors.values()), {})
@@ -114,7 +114,7 @@ class Recorder:
         op.call, op.tensors, op.nodes, op.function_node = call, tensors, nodes, function_node
         self.context.rules.after_op(op)
 
-    def note_unrecorded(self, given: Given, result: Any) -> None:
+    def note_unrecorded(self, given: FunctionCall, result: Any) -> None:
         """Tells the step rules of a call that has no gradient to judge, such as `detach`, `item` or one on integers."""
         if not (self.over_limit or is_transforming()):
             self.context.guarded(lambda: self.context.rules.after_op(Op(*given, result)))()
@@ -126,7 +126,7 @@ class Recorder:
             if record.capture:
                 self.with_copies.append(record)
 
-    def record(self, describe: Callable[[], Invocation], run: Callable[[], T], given: Given | None = None) -> T:
+    def record(self, describe: Callable[[], Invocation], run: Callable[[], T], given: FunctionCall | None = None) -> T:
         """Returns `run()`, and records it as the call that `describe()` gives. `given` is for a torch function."""
         first_number, running = next_sequence_number(), self.before_call(describe)
         if running is None:

@@ -38,7 +38,7 @@ class Measurement(NamedTuple):
 
 
 def has_grown(now: Measurement, before: Measurement, same_budget: bool) -> bool:
-    """Whether `now`, a tensor that warns or fails, is clearly worse than `before`.
+    """Returns whether `now`, a tensor that warns or fails, is clearly worse than `before`.
 
     The relative error decides, because it does not depend on the oracle's budget. The excess does depend on it,
     so it is used only with `same_budget`, where it shows a fault in too few elements to move the norm.
@@ -55,7 +55,7 @@ def has_grown(now: Measurement, before: Measurement, same_budget: bool) -> bool:
 
 
 def is_known_garbage(now: Measurement, in_case: Sequence[Measurement], in_kernel: Sequence[Measurement]) -> bool:
-    """Whether `now` is another value of garbage that was seen before, in its own case or in another of its kernel."""
+    """Returns whether `now` is more of the garbage that was seen before, in its case or in another of its kernel."""
     if any(before.is_erratic for before in in_case):
         return True
     seen_in_kernel = any(before.is_erratic for before in in_kernel)

@@ -112,11 +112,11 @@ class Index:
         return [result for result in self.comparable(finding) if result.is_of_step_rule and result.status == "pass"]
 
     def ran_alike(self, result: Result) -> bool:
-        """Whether this report measured the case of `result` on the same seed and thread count."""
+        """Returns whether this report measured the case of `result` on the same seed and thread count."""
         return _execution(result, self._other) in self._by_execution
 
     def is_overruled(self, finding: Result) -> bool:
-        """Whether `other` also ran the case in a way that is closer to this report's. That result then decides."""
+        """Returns whether `other` also ran the case in a way closer to this report's. That result then decides."""
         seeds = {result.seed for result in self.judged.get(finding.id, ())}
 
         def closeness(result: Result) -> tuple[bool, bool]:
@@ -125,7 +125,7 @@ class Index:
         return any(closeness(result) > closeness(finding) for result in self._other_judged[finding.id])
 
     def judged_before(self, skip: Result) -> bool:
-        """Whether this report judged what `other` skipped. An ill-conditioned result was no verdict either way."""
+        """Returns whether this report judged what `other` skipped. An ill-conditioned result was no verdict."""
         if all(result.cause == Cause.ILL_CONDITIONED for result in self.judged.get(skip.id, ())):
             return False
         if skip.id not in self._other_judged:

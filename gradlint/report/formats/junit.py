@@ -65,6 +65,11 @@ def render(report: ReportRecord, changes: Changes | None = None) -> str:
     root = Element("testsuites", name="gradlint")
     # A run that examined nothing, or not all that it should, must not look green.
     reasons = wording.caveats(report) + ([] if report.judged else ["Nothing was judged."])
+    # With a baseline, each gap that it does not accept is an error of its own.
+    if report.coverage and report.coverage.gap and (changes is None or not report.coverage.backward_passes):
+        reasons.append(wording.stated(report.coverage.gap))
+    if report.obstructed and changes is None:
+        reasons.append("Some cases could not be run.")
     if reasons:
         case = Element("testcase", classname="gradlint.run", name="run", time="0.000")
         SubElement(case, "error", message=printable(" ".join(reasons)), type="error")

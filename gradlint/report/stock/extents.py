@@ -93,7 +93,7 @@ def stock_cures(torch_version: str) -> list[str]:
 
     Those of the `ops` profile are left out. They are for ops such as `div`, which they would slow in every model.
     """
-    of_probes = (kind for kind in kinds().values() if kind.when.get("target") != ("opinfo",))
+    of_probes = (kind for kind in kinds().values() if not kind.is_of_opinfo)
     wanted = {kind.name for kind in of_probes if kind.may_be_in(torch_version)}
     extents = (item for measured in measured_backends().values() for item in measured.extents.items())
     return [cure for name, extent in extents if name in wanted for cure in extent.cures]

@@ -80,7 +80,7 @@ def _at_another_shape(probe: Probe) -> Workload:
 
 
 def applies(workload: Workload, dtype: str, axis: str, level: str) -> bool:
-    """Whether this level changes anything in this workload."""
+    """Returns whether this level changes anything in this workload."""
     if axis.endswith(".layout"):
         name = axis.removesuffix(".layout")
         declared = workload.inputs.get(name)

@@ -22,7 +22,7 @@ def folds(ranks: int, cases: int) -> bool:
 
 
 def encode(result: Result, brief: bool = False) -> bytes:
-    """Two lines of JSON: the outcome, which is equal on ranks that agree, and the result.
+    """Returns two lines of JSON: the outcome, which is equal on ranks that agree, and the result.
 
     A `brief` pass leaves out its figures, for a rank whose result will most likely be folded into another's.
     """

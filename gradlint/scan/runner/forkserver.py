@@ -21,7 +21,7 @@ _HARMLESS = ("/dev/null", "/dev/zero", "/dev/random", "/dev/urandom", "/dev/tty"
 
 
 def _driver_is_open() -> bool:
-    """Whether an import has started an accelerator's runtime, which would not survive a fork."""
+    """Returns whether an import has started an accelerator's runtime, which would not survive a fork."""
     paths = map(os.path.realpath, Path("/proc/self/fd").iterdir())
     return any(path.startswith("/dev/") and not path.startswith(_HARMLESS) for path in paths)
 

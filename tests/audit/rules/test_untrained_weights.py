@@ -1,4 +1,5 @@
 import copy
+import gc
 
 import pytest
 import torch
@@ -139,3 +140,16 @@ def test_a_model_that_is_freed_after_a_few_steps_is_not_said_never_to_move():
                 model(torch.randn(4, 8)).square().mean().backward()
                 optimizer.step()
     assert not watcher.report.findings
+
+
+def test_a_model_that_is_gone_after_its_first_step_is_not_said_to_stand_still(found):
+    def program():
+        for _ in range(6):
+            model = nn.Linear(8, 3)
+            optimizer = torch.optim.SGD(model.parameters(), 0.1)
+            model(torch.randn(6, 8)).square().mean().backward()
+            optimizer.step()
+            del model, optimizer
+            gc.collect()
+
+    assert not found(program, every=1, budget=1e6)
