@@ -35,8 +35,8 @@ COPIES = REARRANGEMENTS | _names("cat concat concatenate stack vstack copy_ geti
 
 DETACHES = _names("detach detach_ data")
 
-PLUS = _names("add add_ radd")
-ADDITIONS = PLUS | _names("sub sub_ rsub subtract cat stack")
+PLUS, MINUS = _names("add add_ radd"), _names("sub sub_ subtract")
+ADDITIONS = PLUS | MINUS | _names("rsub cat stack")
 MULTIPLICATIONS = _names("mul mul_ rmul multiply")
 DIVISIONS = _names("div div_ truediv truediv_ divide true_divide")
 SUMS, MEANS = _names("sum nansum"), _names("mean nanmean")

@@ -15,7 +15,7 @@ from gradlint.audit.dataflow.values import Cut, How, ValueFlow
 from gradlint.audit.dataflow.weights import readable
 from gradlint.call.source_location import Line, own_line
 from gradlint.call.tensors import node_of
-from gradlint.op_rules.dataflow import LINEAR_NODES, PLUS, SCALING_NODES
+from gradlint.op_rules.dataflow import LINEAR_NODES, MINUS, PLUS, SCALING_NODES
 from gradlint.torch_private import sequence_number
 
 _ADDED = "gradlint added constant"
@@ -59,7 +59,10 @@ def _linear_parts(tensors: Iterable[Tensor]) -> set[Any]:
 
 
 class AddedConstants:
-    """A constant that is subtracted is left alone, since it is a baseline or the other half of a log-ratio."""
+    """A constant that is subtracted is left alone, since it is a baseline or the other half of a log-ratio.
+
+    So is one that is subtracted and added back, as the maximum in a log-sum-exp is.
+    """
 
     def __init__(self, values: ValueFlow, in_backward: Callable[[Callable[..., Any]], Callable[..., Any]]) -> None:
         self._values, self._on_gradient = values, in_backward(self._measure)
@@ -68,12 +71,16 @@ class AddedConstants:
     def forget(self) -> None:
         # Each tensor that was cut off the graph has its `sources`, unless it is the negative of another.
         self._sources = WeakIdKeyDictionary()
+        # Values from these cuts have been subtracted from ones that have a gradient.
+        self._subtracted = 0
 
     def follow(self, op: Op) -> None:
         for output in op.outputs:
             if node_of(output) is not None:
                 if op.name in PLUS and output.numel() > 1 and op.kwargs.get("alpha", 1) > 0:
                     self._mark(output, op.inputs)
+                elif op.name in MINUS and op.inputs[-1] in self._sources:
+                    self._subtracted |= self._values.flow_of(op.inputs[-1]).cuts
             elif output.is_floating_point() and op.name != "neg":
                 inherited = [self._sources[tensor] for tensor in op.inputs if tensor in self._sources]
                 if inherited or self._values.flow_of(output).cuts:
@@ -85,7 +92,7 @@ class AddedConstants:
             if operand in self._sources and not operand.requires_grad and (values := readable(operand)) is not None:
                 flow = self._values.flow_of(operand)
                 cuts = self._values.cuts_in(flow)
-                if cuts and cuts[-1].how not in _NEVER_HAD_GRADIENT:
+                if cuts and cuts[-1].how not in _NEVER_HAD_GRADIENT and not cuts[-1].bit & self._subtracted:
                     constant = AddedConstant(cuts[-1], flow.weights, own_line(), values.mean(), self._sources[operand])
                     node_of(total).metadata[_ADDED] = constant
 

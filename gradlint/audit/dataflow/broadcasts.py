@@ -5,11 +5,12 @@ from __future__ import annotations
 from typing import NamedTuple
 
 from torch import Tensor
-from torch.nn.parameter import is_lazy
+from torch.nn.parameter import Parameter, is_lazy
 from torch.utils.weak import WeakIdKeyDictionary
 
 from gradlint.audit.dataflow.events import BackwardPass, Op
 from gradlint.audit.dataflow.values import memory_of
+from gradlint.audit.dataflow.weights import readable
 from gradlint.call.source_location import Line, own_line
 from gradlint.call.tensors import node_of
 from gradlint.op_rules.dataflow import CLASS_LOSSES, DETACHES, MEANS, RESHAPES, SUMS, is_loss
@@ -25,6 +26,7 @@ class Broadcast(NamedTuple):
     line: Line
     samples: int
     # The program gave the column its second axis, or made both operands from one tensor, as a loss over pairs does.
+    # Or the vector is no batch, and only happens to be as long as one.
     looks_meant: bool
     # A loss function compares the result with a tensor of another shape, which no loss over pairs does.
     is_certain: bool = False
@@ -32,6 +34,12 @@ class Broadcast(NamedTuple):
 
 def _is_at_most_a_matrix(tensor: Tensor) -> bool:
     return not (is_lazy(tensor) or tensor.is_nested) and tensor.dim() <= 2
+
+
+def _is_table(vector: Tensor) -> bool:
+    """Returns whether a vector is a weight, or rises as a list of quantiles or thresholds does."""
+    values = readable(vector)
+    return isinstance(vector, Parameter) or values is None or bool((values[1:] > values[:-1]).all())
 
 
 def _is_elementwise(op: Op) -> bool:
@@ -74,7 +82,7 @@ class Broadcasts:
             return self._squares.get(matrices[0]) if all(tensor in self._squares for tensor in matrices) else None
         for vector in (tensor for tensor in op.inputs if tensor.dim() == 1 and len(tensor) > 1):
             for column in (tensor for tensor in op.inputs if tensor.shape == (len(vector), 1)):
-                looks_meant = column in self._columns or memory_of(column) is memory_of(vector)
+                looks_meant = column in self._columns or memory_of(column) is memory_of(vector) or _is_table(vector)
                 return Broadcast(op.name, own_line(), len(vector), looks_meant)
         return None
 

@@ -66,6 +66,7 @@ SOUND_PER_SAMPLE = {
     "negated baseline": lambda main, extra: (-extra.detach() + main).mean(),
     "straight-through": lambda main, extra: (main + (extra - main).detach()).mean(),
     "scaled gradient": lambda main, extra: (0.2 * main + 0.8 * main.detach()).mean(),
+    "log-sum-exp": lambda main, extra: ((main - (top := extra.detach())).exp().log() + top).mean(),
     "part of a prediction": lambda main, extra: (main + extra.detach()).square().mean(),
     "part of a product": lambda main, extra: ((main + extra.detach()) * main).mean(),
     "only logged": lambda main, extra: ((main + extra.detach()).mean().item(), main.mean())[1],

@@ -161,6 +161,7 @@ PAIRS = {
     "ranking": lambda column, y: F.mse_loss(column - column.view(-1), y[:, None] - y),
     "margin": lambda column, y: (1 - column.squeeze(1)[:, None] + y).relu().mean(),
     "distances": lambda column, y: (column.square() + y.square() - 2 * column @ y[None]).mean(),
+    "quantiles": lambda column, y: (column * torch.linspace(0.1, 0.9, 6)).abs().mean(),
     "nearest": lambda column, y: (column - y).abs().amin(1).mean(),
     "only logged": lambda column, y: ((column - y).square().mean().item(), column.square().mean())[1],
 }
