@@ -23,12 +23,20 @@ def _requires_grad(node: Node) -> bool:
     return any(tensor.requires_grad for tensor in tensors_among(example_value(node)))
 
 
+def _op_name(node: Node) -> str:
+    return node.target if isinstance(node.target, str) else public_name(node.target)
+
+
+def _float_dtypes(node: Node) -> set[torch.dtype]:
+    return {tensor.dtype for tensor in tensors_among(example_value(node)) if tensor.is_floating_point()}
+
+
 def _may_cut(node: Node) -> bool:
     """Returns whether the gradient through this node may by design not be the derivative, as that of a `detach`."""
-    name = node.target if isinstance(node.target, str) else public_name(node.target)
+    name = _op_name(node)
     if node.op != "placeholder" and (name in CUTS_BY_DESIGN or any(stem in name for stem in CONVENTION_STEMS)):
         return True
-    floats = [tensor for tensor in tensors_among(example_value(node)) if tensor.is_floating_point()]
+    floats = _float_dtypes(node)
     reads_values = not (name.endswith("_like") or name.startswith("new_") or name in ("to", "type_as", "getitem"))
     return bool(floats) and reads_values and not _requires_grad(node) and any(map(_requires_grad, node.all_input_nodes))
 
@@ -74,7 +82,13 @@ class TracedGraph:
         # The gradients of these inputs need not be derivatives.
         self.cut_inputs = {label for label, name in zip(self.labels, names, strict=True) if name in behind_cuts}
         parts = [part for part in graph.modules() if isinstance(part, GraphModule)]
-        targets = [node.target for part in parts for node in part.graph.nodes if node.op == "call_function"]
+        nodes = [node for part in parts for node in part.graph.nodes]
+        targets = [node.target for node in nodes if node.op == "call_function"]
+        # These are the dtypes that it computes in, and the names of its ops on floats. Older compilers leave torch's own
+        # modules whole, and then the ops are not all known.
+        self.dtypes = {dtype for node in nodes for dtype in _float_dtypes(node)}
+        self.op_names = {_op_name(node) for node in nodes if any(map(_float_dtypes, node.all_input_nodes))}
+        self.calls_modules = any(node.op == "call_module" for node in nodes)
         self.communicates = any(map(is_collective, targets))
         # It holds a custom Function, op or kernel, whose faults the eager graph shares.
         self.has_custom_code = not all(map(is_torchs_own, targets))

@@ -18,14 +18,11 @@ from gradlint.audit.capture.gradient_hooks import GradientHooks
 from gradlint.audit.capture.tensors import is_plain, plain
 from gradlint.audit.dataflow.events import Op
 from gradlint.audit.trace import sketches
+from gradlint.audit.trace.arithmetic import Arithmetic
 from gradlint.audit.trace.sketches import ELEMENTS_PER_SUM, SUMS, PendingSketch
 from gradlint.call.replay import Named, tensors_in
 from gradlint.call.tensors import node_of
-from gradlint.device.arithmetic import operand_roundoff
-from gradlint.device.flags import TF32_KINDS, autocast_dtype
 from gradlint.device.runtime import ask
-from gradlint.op_rules.dataflow import is_branching
-from gradlint.oracle.constants import FLOAT32_ROUNDOFF, roundoff
 from gradlint.report.trace.merge import added
 from gradlint.report.trace.records import GRADIENT_ROLES, Place, Role
 from gradlint.torch_private import version
@@ -44,9 +41,9 @@ class ModuleCall:
     number: int = 0
     caller: ModuleCall | None = None
     hooks: GradientHooks | None = None
-    # A branching op ran between its start and the next module's start or end, and the same after its own end.
-    branches_inside: bool = False
-    branches_after: bool = False
+    # An op with a kink ran in its own code, and one ran between its end and the next start of a module.
+    kink_inside: bool = False
+    kink_after: bool = False
     # For each input, these are the sum of the terms of its gradient that have arrived, and their number.
     gradients: dict[str, tuple[Tensor | None, int]] = field(default_factory=dict)
 
@@ -83,11 +80,12 @@ class Places:
         self._calls, self._ops = Counter[str](), Counter[str]()
         # A tensor that one module hands to the next is sketched once. This has its version and its sketch.
         self._sketched = WeakIdKeyDictionary()
-        # This is the call that began or ended last, and whether it ended.
-        self._last_boundary: tuple[ModuleCall, bool] | None = None
-        self._has_branched = False
+        # These are the calls that have ended since a module last began.
+        self._just_ended: list[ModuleCall] = []
+        # An op with a jump has run since a module last began or ended.
+        self._has_jumped = False
+        self.arithmetic = Arithmetic()
         self._generators: dict[torch.device, int] = {}
-        self._roundoffs: dict[torch.device, float] = {}
 
     def _draws(self, device: torch.device) -> int | None:
         """Returns a checksum of the generators that have moved since this was last asked, or None if none has."""
@@ -98,14 +96,6 @@ class Places:
         moved = [(self._generators[own], new) for own, new in now.items() if self._generators.get(own, new) != new]
         self._generators |= now
         return zlib.crc32(repr(moved).encode()) if moved else None
-
-    def _roundoff(self, tensor: Tensor) -> float:
-        device = tensor.device
-        if device not in self._roundoffs:
-            shortened = (operand_roundoff(device, kind, torch.float32, False) for kind in TF32_KINDS)
-            self._roundoffs[device] = max(FLOAT32_ROUNDOFF, *shortened)
-        dtypes = (tensor.dtype if tensor.is_floating_point() else None, autocast_dtype(device.type))
-        return max([self._roundoffs[device], *(roundoff(dtype) for dtype in dtypes if dtype)])
 
     def _add(self, role: Role, call: ModuleCall, label: str, tensor: Tensor) -> None:
         is_gradient = role in GRADIENT_ROLES
@@ -120,26 +110,11 @@ class Places:
             self._sketched[tensor] = version(tensor), pending
         if pending is None:
             return
-        if is_gradient:
-            follows_branch = call.branches_after if role == "grad_output" else call.branches_inside
-            fields: dict[str, Any] = {"follows_branch": follows_branch}
-        else:
-            fields = {"follows_branch": self._has_branched, "draws": self._draws(tensor.device)}
-        fields["roundoff"] = FLOAT32_ROUNDOFF if role == "data" and not tensor.is_floating_point() else self._roundoff(tensor)
+        fields: dict[str, Any] = {"may_jump": call.kink_after if role == "grad_output" else call.kink_inside}
+        if not is_gradient:
+            fields = {"may_jump": self._has_jumped, "draws": self._draws(tensor.device)}
         scale = self.loss_scale if is_gradient or role == "loss" else 1.0
         self._entries.append(_Entry(role, call, label, pending, fields, self.passes, scale))
-
-    def _pass_boundary(self, call: ModuleCall, has_ended: bool) -> None:
-        self._last_boundary, self._has_branched = (call, has_ended), False
-
-    def note_branch(self) -> None:
-        self._has_branched = True
-        if self._last_boundary:
-            call, has_ended = self._last_boundary
-            call.branches_after |= has_ended
-            call.branches_inside |= not has_ended
-        if self.running:
-            self.running.branches_inside = True
 
     def calls_of(self, name: str) -> int:
         return self._calls[name]
@@ -157,14 +132,15 @@ class Places:
             target = "input" if getattr(module, "inplace", False) is True else None
             call.hooks = GradientHooks(inputs, target, autocast=False)
         self.running = call
-        self._pass_boundary(call, has_ended=False)
+        self._just_ended, self._has_jumped = [], False
         return call
 
     def after_module(self, call: ModuleCall, result: Any) -> None:
         outputs = _limited(tensors_in(result, with_integers=True))
         for label, tensor in outputs.items():
             self._add("output", call, label, tensor)
-        self._pass_boundary(call, has_ended=True)
+        self._just_ended.append(call)
+        self._has_jumped = False
         if call.hooks:
             on_outputs, on_inputs = (self._guard(partial(hook, call)) for hook in (self._on_outputs, self._on_inputs))
             call.hooks.register(outputs, None, on_outputs, on_inputs, may_entangle=True)
@@ -187,8 +163,13 @@ class Places:
                 self._add("grad_input", call, label, total)
 
     def after_op(self, op: Op) -> None:
-        if op.is_opaque or is_branching(op.name):
-            self.note_branch()
+        jumps, kinks = self.arithmetic.note(op)
+        self._has_jumped |= jumps
+        if kinks:
+            for ended in self._just_ended:
+                ended.kink_after = True
+            if self.running:
+                self.running.kink_inside = True
         # Labels and targets meet the model's output in an op that no module holds.
         if self.running or not op.nodes or self._ops.total() >= _MOST_OPS:
             return
@@ -213,7 +194,6 @@ class Places:
         self._calls.clear()
         self._ops.clear()
         self._sketched.clear()
-        self._roundoffs.clear()
 
     def drop(self) -> list[_Entry]:
         """Forgets what has been recorded."""

@@ -158,7 +158,8 @@ class Tracer:
         if not self._steps:
             self._seed, self._world_size = torch.initial_seed(), world_size()
             self._rank = dist.get_rank() if self._world_size > 1 else 0
-        fields = {"passes": self.places.passes, "is_cut": self.places.is_cut, "skipped": self._skipped}
+        fields: dict[str, Any] = {"passes": self.places.passes, "is_cut": self.places.is_cut, "skipped": self._skipped}
+        fields |= self.places.arithmetic.fields()
         fields |= {"places": self.places.take(self._rank), "weights": self._weights.take()}
         self._steps.append(Step(number=self._number, turn=self._turn, **fields, **(self._optimizer_fields or {})))
         self._optimizer_fields, self._skipped = None, 0

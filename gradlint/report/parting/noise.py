@@ -22,7 +22,7 @@ SMALLEST_GAP = 2e-4
 SIZE_SHARE = 0.3
 # A gap of g moves about a share g of the elements across a kink, which changes a norm by √g. One element alone changes
 # it by 1/√n times its own weight.
-BRANCH_GROWTH, HEAVIEST_ELEMENT = 3.0, 8.0
+JUMP_GROWTH, HEAVIEST_ELEMENT = 3.0, 8.0
 # Where precision explains a gap of this size, the comparison shows nothing.
 USELESS = 1.0
 
@@ -48,10 +48,11 @@ class Noise:
     largest: float = 0.0
     largest_forward: float = 0.0
 
-    def allowed(self, follows_branch: bool = False, elements: int = 1) -> float:
-        allowed = max(GROWTH * self.largest, ROUNDINGS * self.roundoff, SMALLEST_GAP)
-        if follows_branch and self.largest_forward:
-            crossings = BRANCH_GROWTH * math.sqrt(self.largest_forward), HEAVIEST_ELEMENT / math.sqrt(elements or 1)
+    def allowed(self, growth: float = 1.0, may_jump: bool = False, elements: int = 1) -> float:
+        """`growth` is for code that may grow a gap by more than one ordinary module does."""
+        allowed = max(growth * GROWTH * self.largest, growth * ROUNDINGS * self.roundoff, SMALLEST_GAP)
+        if may_jump and self.largest_forward:
+            crossings = JUMP_GROWTH * math.sqrt(self.largest_forward), HEAVIEST_ELEMENT / math.sqrt(elements or 1)
             return max(allowed, *crossings)
         return allowed
 

@@ -131,5 +131,5 @@ def other_updates(old: Step, new: Step, weights: list[WeightPair], noise_level: 
     worst = max(wrong, key=lambda pair: (wrong[pair][0].distance, pair.elements))
     names = old.optimizer if old.optimizer == new.optimizer else f"{old.optimizer} and {new.optimizer}"
     given = "With the same settings" if by_size else "With the same gradients and settings"
-    others = f" So do the updates of {wording.count(len(wrong) - 1, 'more weight')} differ." if len(wrong) > 1 else ""
+    others = f" In all, the updates of {len(wrong):,} weights differ." if len(wrong) > 1 else ""
     return f"{given} in {names}, the update of {worst.name} {sentences.how(*wrong[worst])}.{others}"

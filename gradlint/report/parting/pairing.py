@@ -5,16 +5,24 @@ from __future__ import annotations
 import math
 from collections import defaultdict
 from collections.abc import Callable, Iterable
-from typing import NamedTuple
+from dataclasses import dataclass
 
 from gradlint.report.parting import gaps, noise
 from gradlint.report.parting.gaps import Gap
 from gradlint.report.trace.records import Sketch, Step, Trace, Weight
 
 
-class WeightPair(NamedTuple):
+@dataclass(frozen=True, eq=False)
+class WeightPair:
     old: Weight
     new: Weight
+
+    def __getitem__(self, side: int) -> Weight:
+        return (self.old, self.new)[side]
+
+    @property
+    def module(self) -> str:
+        return self.name.rpartition(".")[0]
 
     @property
     def name(self) -> str:
@@ -74,10 +82,9 @@ def weight_gaps(
             ours, theirs = gaps.whole(old), gaps.whole(new)
             vectors[pair] = ours, gaps.Vector([value / factor for value in theirs.sums], theirs.norm / factor)
             if math.isfinite(ours.norm):
-                module = pair.name.rpartition(".")[0]
-                largest[module] = max(largest[module], ours.norm / math.sqrt(pair.elements or 1))
+                largest[pair.module] = max(largest[pair.module], ours.norm / math.sqrt(pair.elements or 1))
     return {
-        pair: gaps.gap(*both, least_norm=largest[pair.name.rpartition(".")[0]] * math.sqrt(pair.elements))
+        pair: gaps.gap(*both, least_norm=largest[pair.module] * math.sqrt(pair.elements))
         for pair, both in vectors.items()
     }
 

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import math
 import statistics
+from collections import Counter
 from collections.abc import Iterator
 from dataclasses import replace
 
@@ -16,6 +17,26 @@ from gradlint.report.trace.records import GRADIENT_ROLES, Place, Step, Trace
 
 # A difference has no effect if the loss and the weights' gradients are explained, and closer than this share of it.
 _NO_EFFECT = 0.25
+# Where an op with a kink was not seen, its input is taken to have this many elements.
+_UNSEEN_ELEMENTS = 4096
+
+
+def _rounding_of_data(old: Place, new: Place) -> float:
+    return Noise(max(noise.roundoff(old.sketch.dtype), noise.roundoff(new.sketch.dtype))).allowed()
+
+
+def _condition_of_loss(step: Step) -> float:
+    """Returns how many times a loss and its gradient may magnify a gap in the model's output.
+
+    A softmax turns an absolute error in its logits into a relative one. A squared error is only what is left of the
+    output once the target is taken away.
+    """
+    judged = {place.module for place in step.places if place.role == "grad_output" and place.sketch.shape}
+    outputs = [p.sketch for p in step.places if p.role == "output" and p.sketch.shape and p.module in judged]
+    losses = [place.sketch.size for place in step.places if place.role == "loss"]
+    if not (outputs and losses and min(losses) > 0):
+        return 1.0
+    return max(outputs[-1].size / math.sqrt(min(1, *losses)), 1.0)
 
 
 def _is_inside(place: Place, other: Place) -> bool:
@@ -34,16 +55,27 @@ class Passes:
         if not self._is_split_alike and (self._is_cut or any(len(t.ranks) < t.world_size for t in traces)):
             self.places = []
         self._is_pooled = not self._is_split_alike or self._is_reordered()
-        # Code that only one run shows, as when the other is compiled, may have kinks anywhere.
-        self._has_hidden_code = len(self.places) < max(len(old.places), len(new.places))
-        self.noise = Noise(max((pair.roundoff for pair in weights), default=noise.FLOAT32_ROUNDOFF))
+        self.noise = Noise(max(old.roundoff, new.roundoff, *(pair.roundoff for pair in self._weights)))
+        # The same formulas have the same kinks, so it is enough that one run is known to have none.
+        self._has_jumps, self._has_kinks = old.has_jumps and new.has_jumps, old.has_kinks and new.has_kinks
+        self._seen = {place.module for place, _ in self.places}
+        # This counts the layers whose tensors are not compared, as in compiled code, under the module around them.
+        layers = {pair.module or pair.name for pair in weights}
+        self._unseen = Counter(map(self._nearest_seen, layers - self._seen))
+        self._condition, self._is_at_loss = _condition_of_loss(old), True
+
+    def _nearest_seen(self, module: str) -> str:
+        """Returns the innermost module around this one whose tensors are compared, or "" if there is none."""
+        while module and module not in self._seen:
+            module = module.rpartition(".")[0]
+        return module
 
     def _is_reordered(self) -> bool:
         """Returns whether the step has the same samples in both runs, in another order."""
         data = [(old, new) for old, new in self.places if old.role == "data"]
         for old, new in data[:1]:
             ordered, pooled = gaps.in_order(old.sketch, new.sketch), gaps.pooled(old.sketch, new.sketch, None)
-            allowed = Noise(max(old.roundoff, new.roundoff)).allowed()
+            allowed = _rounding_of_data(old, new)
             return bool(ordered and pooled and pooled.distance <= allowed < ordered.distance / 10)
         return False
 
@@ -65,7 +97,7 @@ class Passes:
 
     def compare_data(self) -> Parting | None:
         for old, new in self._first_data():
-            found, allowed = self._gap(old, new), Noise(max(old.roundoff, new.roundoff)).allowed()
+            found, allowed = self._gap(old, new), _rounding_of_data(old, new)
             has_other_shape = not self._is_pooled and old.sketch.elements != new.sketch.elements
             if has_other_shape or (found and noise.excess(found, allowed) > 1):
                 return sentences.at_place(self.step, old, new, found, allowed)
@@ -83,18 +115,30 @@ class Passes:
             return replace(parting, message=f"{parting.message} It may stem from a call that was not traced.")
         return parting
 
+    def _allowed(self, old: Place, new: Place) -> float:
+        is_forward = old.role not in GRADIENT_ROLES
+        unseen = self._unseen[old.module if old.role in ("output", "grad_input") else old.caller or ""]
+        growth, may_jump, elements = math.sqrt(1 + unseen), old.may_jump and new.may_jump, old.sketch.elements
+        if unseen > 1:
+            may_jump, elements = self._has_jumps if is_forward else self._has_kinks, _UNSEEN_ELEMENTS
+        if self._is_at_loss and not (is_forward and old.sketch.shape):
+            growth *= self._condition
+        return self.noise.allowed(growth, may_jump, elements)
+
     def compare_values(self, result: RunComparison) -> Parting | None:
         """Returns the first place whose gap is not explained by those before it, unless nothing comes of that gap."""
         drift = weight_gaps(self._weights, lambda weight: weight.value)
         self.noise.accept(max(drift.values(), default=Gap(0.0)), is_forward=True)
+        if max(self._unseen.values(), default=0) > 1:  # Layers that were not compared may have rounded differently.
+            self.noise.accept(Gap(self.noise.roundoff), is_forward=True)
         suspect: tuple[int, Gap, float] | None = None
         effect = 0.0
         for index, (old, new) in enumerate(self.places):
             if (found := self._gap(old, new)) is None:
                 continue
-            self.noise.roundoff = max(self.noise.roundoff, old.roundoff, new.roundoff)
-            allowed = self.noise.allowed(old.follows_branch or new.follows_branch, old.sketch.elements)
-            is_forward = old.role not in GRADIENT_ROLES
+            allowed, is_forward = self._allowed(old, new), old.role not in GRADIENT_ROLES
+            if old.sketch.shape:
+                self._is_at_loss = is_forward
             part = "forward" if is_forward else "backward"
             result.points.append(Point(self.step, part, sentences.tensor_name(old), found.distance, allowed))
             is_explained = noise.excess(found, allowed) <= 1
@@ -117,16 +161,9 @@ class Passes:
 
     def _gradient_excess(self, pair: WeightPair, found: Gap) -> tuple[float, float]:
         """Returns how many times too large a gap is, and the gap that is allowed."""
-        allowed = self.noise.allowed(self._has_hidden_code or self._has_kinks, self._smallest_activation)
+        unseen = 0 if pair.module in self._seen else self._unseen[self._nearest_seen(pair.module)]
+        allowed = self.noise.allowed(math.sqrt(1 + unseen), unseen > 1 and self._has_kinks, _UNSEEN_ELEMENTS)
         return noise.excess(found, allowed), allowed
-
-    @property
-    def _has_kinks(self) -> bool:
-        return not self.places
-
-    @property
-    def _smallest_activation(self) -> int:
-        return 1 << 16
 
     def _compare_gradients(self, result: RunComparison) -> tuple[Parting | None, float]:
         """Also returns the largest gap of a weight's gradient, which is infinite if none could be compared."""
@@ -152,16 +189,15 @@ class Passes:
         return self._at_gradient(worst, sentences.how(found[worst], judged[worst][1])), largest
 
     def _at_gradient(self, pair: WeightPair, how: str) -> Parting:
-        module = pair.name.rpartition(".")[0] or None
         message = f"The gradient of {pair.name} {how}."
-        if not self.places:
-            message += " The step's modules were not compared, so the cause may lie in its data or its forward pass."
-        return Parting(PartingKind.BACKWARD, self.step, message, module if self.places else None)
+        if pair.module not in self._seen:
+            message += " That module's own tensors were not compared, as in compiled code, so the cause may lie elsewhere."
+        return Parting(PartingKind.BACKWARD, self.step, message, self._nearest_seen(pair.module) or None)
 
     def _missing_gradient(self) -> Parting | None:
         """A weight that goes unused has no gradient in one process, and one of zeros under DDP or a compiler."""
         for pair in reversed(self._weights):
-            present = [weight for weight in pair if weight.has_gradient]
+            present = [weight for weight in (pair.old, pair.new) if weight.has_gradient]
             if len(present) == 1 and present[0].gradient and present[0].gradient.norm != 0:
                 return self._at_gradient(pair, f"is missing in {'NEW' if pair.old.has_gradient else 'OLD'}")
         return None

@@ -68,7 +68,7 @@ class _Search:
         if counts[0] != counts[1]:
             resumed, other = ("OLD", "NEW") if counts[0] > counts[1] else ("NEW", "OLD")
             message += f" {resumed} was resumed after step {max(counts):g}: run {other} with --at {max(counts) + 1:g}."
-        module = first.name.rpartition(".")[0] or None
+        module = first.module or None
         return Parting(PartingKind.INITIAL_WEIGHTS, step, message, module, is_like_chance=not resized)
 
     @staticmethod
@@ -127,7 +127,7 @@ class _Search:
             self._add(Parting(PartingKind.OPTIMIZER, step, message, is_like_chance=True))
         self._compare_passes(Passes(self.traces, old, new, pairs), old.skipped == new.skipped)
         said = optimizers.other_settings(old, new, pairs)
-        if not said and self._has_sizes:
+        if not said and self._has_sizes and (self._has_values or step <= self.result.partings[0].step + 1):
             level = max(self._gradient_gap, drift)
             said = optimizers.other_updates(old, new, trained, level, by_size=not self._has_values)
         self._add(Parting(PartingKind.OPTIMIZER, step, said) if said else None)
@@ -135,18 +135,16 @@ class _Search:
 
     def _compare_passes(self, passes: Passes, has_same_batch: bool) -> None:
         result, first_point = self.result, len(self.result.points)
-        had_values = self._has_values
-        data = passes.compare_data() if has_same_batch else None
+        self._add(passes.compare_data() if has_same_batch else None)
         # The values are compared in any case, since the plot shows how a gap grows.
-        parting = passes.compare_values(result if had_values else RunComparison(points=result.points))
+        parting = passes.compare_values(result if self._has_values else RunComparison(points=result.points))
         points = result.points[first_point:]
         if points:
             result.whole_steps.append(passes.step)
-        self._add(data)
-        # Without its forward pass, nothing says how far a gap in the weights may move their gradients.
-        if self._has_values and (passes.places or not passes.noise.largest):
+        if self._has_values:
             self._add(parting)
-        if self._has_sizes and not self._has_values and passes.step - result.whole_steps[0] < 2 if points else False:
+        # Runs that chance has set apart soon have other sizes too, so only their first steps are compared by size.
+        if points and result.partings and self._has_sizes and passes.step <= result.partings[0].step + 1:
             self._add(passes.compare_sizes())
         gradients = [point.gap for point in points if point.part == "weight gradient"]
         self._gradient_gap = max([self._gradient_gap, *gradients])
@@ -164,7 +162,7 @@ class _Search:
         for side, (run, own) in enumerate((("OLD", old), ("NEW", new))):
             paired = {pair[side].name for pair in compared}
             if names := [weight.name for weight in own.weights if weight.group is not None and weight.name not in paired]:
-                self.result.note(f"these weights of {run} have no counterpart to compare: {wording.listed(names, 3)}")
+                self.result.note(f"these weights of {run} have no counterpart to compare: {wording.listed(names, 3)}", leaves_gap=True)
 
 
 def compare_runs(old: Trace, new: Trace, is_same_setup: bool) -> RunComparison:
@@ -172,11 +170,13 @@ def compare_runs(old: Trace, new: Trace, is_same_setup: bool) -> RunComparison:
     search = _Search(old, new, is_same_setup)
     for run, trace in (("OLD", old), ("NEW", new)):
         if trace.note:
-            search.result.note(f"in {run}, {trace.note}")
+            search.result.note(f"in {run}, {trace.note}", leaves_gap=True)
     offset = pairing.step_offset(old, new) if old.steps and new.steps else 0
     if offset:
         late, early = ("NEW", "OLD") if offset > 0 else ("OLD", "NEW")
         search.result.note(f"{late} begins at {early}'s step {abs(offset) + 1}, and steps are numbered as in OLD")
     for steps in pairing.step_pairs(old, new, offset):
         search.compare_step(*steps)
+    if not search.result.points:
+        search.result.note("the runs have no traced step in common", leaves_gap=True)
     return search.result

@@ -12,6 +12,8 @@ from gradlint.report.trace.records import Place, Setting
 
 # With a size within this share of the distance, a difference is called a change of scale.
 _MOSTLY_SCALE = 0.6
+# Two unrelated tensors of one size are √2 times that size apart.
+_UNRELATED = 1.0
 
 
 def amount(gap: float) -> str:
@@ -23,9 +25,11 @@ def how(found: Gap, allowed: float | None = None) -> str:
     if math.isinf(found.distance):
         return f"is not finite in {'NEW' if found.ratio else 'OLD'}, and finite in the other"
     if found.ratio in (0, math.inf):
-        return f"is all zeros in {'OLD' if found.ratio else 'NEW'} alone"
+        return f"is all zeros in {'OLD' if found.ratio else 'NEW'}, and not in {'NEW' if found.ratio else 'OLD'}"
     if allowed is None or found.size_change > _MOSTLY_SCALE * found.distance:
         said = f"is {found.ratio:.4g} times as large in NEW"
+    elif found.distance >= _UNRELATED:
+        return "has other values altogether, of about the same size" if found.size_change < 0.3 else "has other values"
     else:
         said = f"differs by {amount(found.distance)}"
     return said if allowed is None else f"{said}, where precision explains {amount(allowed)}"
@@ -55,7 +59,7 @@ def _data(step: int, old: Place, new: Place, found: Gap | None, allowed: float |
     else:
         # Integers are scrambled before they are sketched, so their distance and their sizes mean nothing.
         said = "has other values" if is_integer(old.sketch) else how(found, allowed)
-    message = f"{tensor_name(old)} {said}."
+    message = wording.stated(f"{tensor_name(old)} {said}")
     is_like_chance = found is not None and (is_integer(old.sketch) or noise.size_factor(found) < noise.SIZE_FACTOR)
     if is_like_chance and old.draws != new.draws:
         message += " It follows other random draws, as it does if a loader shuffles with another seed."

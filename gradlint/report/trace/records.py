@@ -59,10 +59,8 @@ class Place(Record):
     # This is the module that called it, if one did.
     caller: str | None = None
     sketch: Sketch
-    # This is the unit roundoff of the coarsest arithmetic that was declared there, by a dtype, autocast or TF32.
-    roundoff: Annotated[float, Field(ge=0, le=1)] = 0.0
-    # An op that chooses by its input's values, as ReLU and top-k do, or code that was not seen, led up to it.
-    follows_branch: bool = False
+    # An op whose result or gradient jumps at a threshold, as those of top-k and ReLU do, has just made it.
+    may_jump: bool = False
     # If random numbers were drawn since the place before, this is a checksum of the generators' states.
     draws: int | None = None
 
@@ -102,6 +100,11 @@ class Step(Record):
     # These are in the order in which they were computed. The backward passes of a step are added up.
     places: Items[Place] = ()
     passes: Count = 0
+    # This is the unit roundoff of the coarsest arithmetic that the run declared, by a dtype, autocast or TF32.
+    roundoff: Annotated[float, Field(ge=0, le=1)] = 0.0
+    # The run has an op whose result jumps, and one whose gradient does.
+    has_jumps: bool = False
+    has_kinks: bool = False
     # Some calls or passes came after the limits on what is recorded.
     is_cut: bool = False
     # A GradScaler skipped this many batches just before.
