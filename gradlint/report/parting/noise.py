@@ -19,10 +19,14 @@ GROWTH, ROUNDINGS = 6.0, 6.0
 # No gap under this counts. Kernels that are sound in float32 differ by more than a few roundings where terms cancel.
 SMALLEST_GAP = 2e-4
 # Noise points in any direction, so it changes a tensor's size by less than this share of what it may change its values.
-SIZE_SHARE = 0.3
+SIZE_SHARE = 0.4
 # A gap of g moves about a share g of the elements across a kink, which changes a norm by √g. One element alone changes
 # it by 1/√n times its own weight.
 JUMP_GROWTH, HEAVIEST_ELEMENT = 3.0, 8.0
+# Updates lie along the directions that the data uses, so a gap that they have made moves an output by more.
+DRIFT_GROWTH = 8.0
+# Past this gap in the weights, two sound runs may differ in any way on a single batch.
+MOST_DRIFT = 0.05
 # Where precision explains a gap of this size, the comparison shows nothing.
 USELESS = 1.0
 
@@ -47,22 +51,27 @@ class Noise:
     roundoff: float = FLOAT32_ROUNDOFF
     largest: float = 0.0
     largest_forward: float = 0.0
+    largest_size_factor: float = 1.0
 
     def allowed(self, growth: float = 1.0, may_jump: bool = False, elements: int = 1) -> float:
         """`growth` is for code that may grow a gap by more than one ordinary module does."""
-        allowed = max(growth * GROWTH * self.largest, growth * ROUNDINGS * self.roundoff, SMALLEST_GAP)
+        allowed = growth * max(GROWTH * self.largest, ROUNDINGS * self.roundoff, SMALLEST_GAP)
         if may_jump and self.largest_forward:
             crossings = JUMP_GROWTH * math.sqrt(self.largest_forward), HEAVIEST_ELEMENT / math.sqrt(elements or 1)
             return max(allowed, *crossings)
         return allowed
 
+    def excess(self, found: Gap, allowed: float, elements: int) -> float:
+        """Returns how many times too large a gap is, by its distance or its change of size. Up to 1, it is explained."""
+        if elements < FEWEST_ELEMENTS:
+            return found.distance / allowed
+        # Sizes stay close even where rounding has left the values unrelated, as in a ResNet's bfloat16 gradients.
+        most_change = 1 - 1 / (SIZE_FACTOR * self.largest_size_factor**2)
+        allowed_change = min(max(SIZE_SHARE * allowed, allowed**2, SMALLEST_GAP), most_change)
+        return max(found.distance / allowed, found.size_change / allowed_change)
+
     def accept(self, found: Gap, is_forward: bool) -> None:
         self.largest = max(self.largest, found.distance)
+        self.largest_size_factor = max(self.largest_size_factor, size_factor(found))
         if is_forward:
             self.largest_forward = max(self.largest_forward, found.distance)
-
-
-def excess(found: Gap, allowed: float) -> float:
-    """Returns how many times too large a gap is. Up to 1, it is explained."""
-    allowed_size = max(SIZE_SHARE * allowed, allowed**2, SMALLEST_GAP)
-    return max(found.distance / allowed, found.size_change / allowed_size)

@@ -1,4 +1,4 @@
-"""Finds what corresponds to what in two traces: the steps, and in a step the weights."""
+"""Finds what corresponds to what in two traces: the steps, and in a step the places and the weights."""
 
 from __future__ import annotations
 
@@ -9,7 +9,7 @@ from dataclasses import dataclass
 
 from gradlint.report.parting import gaps, noise
 from gradlint.report.parting.gaps import Gap
-from gradlint.report.trace.records import Sketch, Step, Trace, Weight
+from gradlint.report.trace.records import Place, Sketch, Step, Trace, Weight
 
 
 @dataclass(frozen=True, eq=False)
@@ -47,6 +47,22 @@ class WeightPair:
         old, new = self.old.value, self.new.value
         is_whole = min(gaps.share(old), gaps.share(new)) >= 1
         return old.shape == new.shape and (is_whole or old.elements == new.elements)
+
+
+def _shared_places(step: Step, other: Step) -> dict[object, Place]:
+    """Returns the places that both steps have. Each takes over the random draws of those before it that are left out."""
+    keys, shared, draws = {place.key for place in other.places}, dict[object, Place](), None
+    for place in step.places:
+        draws = draws if place.draws is None else place.draws
+        if place.key in keys:
+            shared[place.key] = place if draws == place.draws else place.model_copy(update={"draws": draws})
+            draws = None
+    return shared
+
+
+def place_pairs(old: Step, new: Step) -> list[tuple[Place, Place]]:
+    theirs = _shared_places(new, old)
+    return [(place, theirs[key]) for key, place in _shared_places(old, new).items()]
 
 
 def _layout(step: Step) -> dict[tuple[int, int], Weight]:
@@ -89,7 +105,7 @@ def weight_gaps(
     }
 
 
-def _largest_gap(old: Step, new: Step) -> float:
+def largest_gap(old: Step, new: Step) -> float:
     """Returns the largest gap between the trained weights of two steps, in units of what their dtypes explain."""
     pairs = [pair for pair in weight_pairs(old, new) if pair.is_trained]
     found = weight_gaps(pairs, lambda weight: weight.value)
@@ -101,9 +117,9 @@ def step_offset(old: Trace, new: Trace) -> int:
 
     A run that was resumed in a new process counts from 1 again. It begins with the weights of one of the other's steps.
     """
-    starts = {0: _largest_gap(old.steps[0], new.steps[0])}
-    starts |= {step.number - 1: _largest_gap(step, new.steps[0]) for step in old.steps if step.number > 1 and not step.turn}
-    starts |= {1 - step.number: _largest_gap(old.steps[0], step) for step in new.steps if step.number > 1 and not step.turn}
+    starts = {0: largest_gap(old.steps[0], new.steps[0])}
+    starts |= {step.number - 1: largest_gap(step, new.steps[0]) for step in old.steps if step.number > 1 and not step.turn}
+    starts |= {1 - step.number: largest_gap(old.steps[0], step) for step in new.steps if step.number > 1 and not step.turn}
     closest = min(starts, key=starts.__getitem__)
     # Early steps lie close together, so a run is taken for a resumed one only if that fits clearly better.
     return closest if starts[closest] <= min(1, starts[0] / 10) else 0

@@ -12,11 +12,11 @@ from gradlint.report.parting import gaps, noise, sentences
 from gradlint.report.parting.gaps import Gap
 from gradlint.report.parting.noise import Noise
 from gradlint.report.parting.outcome import Parting, PartingKind, Point, RunComparison
-from gradlint.report.parting.pairing import WeightPair, weight_gaps
+from gradlint.report.parting.pairing import WeightPair, place_pairs, weight_gaps
 from gradlint.report.trace.records import GRADIENT_ROLES, Place, Step, Trace
 
 # A difference has no effect if the loss and the weights' gradients are explained, and closer than this share of it.
-_NO_EFFECT = 0.25
+_NO_EFFECT, _LIKE_PADDING = 0.01, 0.25
 # Where an op with a kink was not seen, its input is taken to have this many elements.
 _UNSEEN_ELEMENTS = 4096
 
@@ -48,16 +48,21 @@ class Passes:
         self.step, self._weights = old.number, [pair for pair in weights if pair.is_trained]
         self._ranks = len(traces[0].ranks), len(traces[1].ranks)
         self._is_cut = old.is_cut or new.is_cut
-        theirs = {place.key: place for place in new.places}
-        self.places = [(place, theirs[place.key]) for place in old.places if place.key in theirs]
+        self.places = place_pairs(old, new)
         self._is_split_alike = (traces[0].ranks, old.passes) == (traces[1].ranks, new.passes)
         # Batches that were split in other ways can be compared only if all of both are there.
         if not self._is_split_alike and (self._is_cut or any(len(t.ranks) < t.world_size for t in traces)):
             self.places = []
+        # An op such as top-k has been given values that differ, so it may have made other choices.
+        self._may_choose_otherwise = False
+        # The indices that it returned show that it did.
+        self._has_chosen_otherwise = False
         self._is_pooled = not self._is_split_alike or self._is_reordered()
         self.noise = Noise(max(old.roundoff, new.roundoff, *(pair.roundoff for pair in self._weights)))
         # The same formulas have the same kinks, so it is enough that one run is known to have none.
         self._has_jumps, self._has_kinks = old.has_jumps and new.has_jumps, old.has_kinks and new.has_kinks
+        # This is the largest gap between two weights as the step begins.
+        self.drift = max((gap.distance for gap in weight_gaps(self._weights, lambda w: w.value).values()), default=0.0)
         self._seen = {place.module for place, _ in self.places}
         # This counts the layers whose tensors are not compared, as in compiled code, under the module around them.
         layers = {pair.module or pair.name for pair in weights}
@@ -80,8 +85,15 @@ class Passes:
         return False
 
     def _gap(self, old: Place, new: Place) -> Gap | None:
-        if not self._is_pooled:
-            return gaps.in_order(old.sketch, new.sketch)
+        if self._is_pooled:
+            return self._pooled_gap(old, new)
+        ordered = gaps.in_order(old.sketch, new.sketch)
+        # A mixture of experts sorts its tokens by expert, so one other choice moves many rows.
+        if ordered and self._may_choose_otherwise and (pooled := self._pooled_gap(old, new)):
+            return pooled if pooled.distance < ordered.distance / 3 else ordered
+        return ordered
+
+    def _pooled_gap(self, old: Place, new: Place) -> Gap | None:
         adds_up = old.role in GRADIENT_ROLES or old.role == "loss"
         # A single number may be a mean or a sum over its samples. The loss itself is known to add up.
         if not (old.sketch.shape or old.role == "loss"):
@@ -99,7 +111,7 @@ class Passes:
         for old, new in self._first_data():
             found, allowed = self._gap(old, new), _rounding_of_data(old, new)
             has_other_shape = not self._is_pooled and old.sketch.elements != new.sketch.elements
-            if has_other_shape or (found and noise.excess(found, allowed) > 1):
+            if has_other_shape or (found and found.distance > allowed):
                 return sentences.at_place(self.step, old, new, found, allowed)
         return None
 
@@ -115,33 +127,52 @@ class Passes:
             return replace(parting, message=f"{parting.message} It may stem from a call that was not traced.")
         return parting
 
-    def _allowed(self, old: Place, new: Place) -> float:
-        is_forward = old.role not in GRADIENT_ROLES
-        unseen = self._unseen[old.module if old.role in ("output", "grad_input") else old.caller or ""]
-        growth, may_jump, elements = math.sqrt(1 + unseen), old.may_jump and new.may_jump, old.sketch.elements
-        if unseen > 1:
-            may_jump, elements = self._has_jumps if is_forward else self._has_kinks, _UNSEEN_ELEMENTS
-        if self._is_at_loss and not (is_forward and old.sketch.shape):
-            growth *= self._condition
-        return self.noise.allowed(growth, may_jump, elements)
+    def _unseen_before(self, place: Place) -> int:
+        return self._unseen[place.module if place.role in ("output", "grad_input") else place.caller or ""]
 
-    def compare_values(self, result: RunComparison) -> Parting | None:
+    def _growth(self, unseen: int) -> float:
+        """Returns how much layers that are not compared may grow a gap. With kinks, as in a ResNet, they compound."""
+        return max(math.sqrt(1 + unseen), unseen / 2 if self._has_kinks else 1)
+
+    def _may_jump(self, old: Place, new: Place) -> bool:
+        if self._unseen_before(old) > 1:
+            return self._has_kinks if old.role in GRADIENT_ROLES else self._has_jumps
+        return old.may_jump and new.may_jump
+
+    def _judged(self, old: Place, new: Place, found: Gap) -> tuple[float, float]:
+        """Returns how many times too large a gap is, and the gap that is allowed."""
+        if gaps.is_integer(old.sketch):
+            return found.distance / noise.SMALLEST_GAP, noise.SMALLEST_GAP
+        unseen, elements = self._unseen_before(old), old.sketch.elements
+        growth = self._growth(unseen)
+        if self._is_at_loss and (old.role in GRADIENT_ROLES or not old.sketch.shape):
+            growth *= self._condition
+        may_jump = self._may_jump(old, new) or self._has_chosen_otherwise
+        allowed = self.noise.allowed(growth, may_jump, _UNSEEN_ELEMENTS if unseen > 1 else elements)
+        return self.noise.excess(found, allowed, elements), allowed
+
+    def compare_values(self, result: RunComparison, is_first_step: bool) -> Parting | None:
         """Returns the first place whose gap is not explained by those before it, unless nothing comes of that gap."""
-        drift = weight_gaps(self._weights, lambda weight: weight.value)
-        self.noise.accept(max(drift.values(), default=Gap(0.0)), is_forward=True)
+        self.noise.accept(Gap(self.drift * (1 if is_first_step else noise.DRIFT_GROWTH)), is_forward=True)
         if max(self._unseen.values(), default=0) > 1:  # Layers that were not compared may have rounded differently.
             self.noise.accept(Gap(self.noise.roundoff), is_forward=True)
         suspect: tuple[int, Gap, float] | None = None
         effect = 0.0
         for index, (old, new) in enumerate(self.places):
+            is_forward = old.role not in GRADIENT_ROLES
+            if is_forward and self.noise.largest_forward and self._may_jump(old, new):
+                self._may_choose_otherwise = True
+            if self._may_choose_otherwise and gaps.is_integer(old.sketch):
+                self._has_chosen_otherwise |= old.sketch.pooled != new.sketch.pooled
+                continue
             if (found := self._gap(old, new)) is None:
                 continue
-            allowed, is_forward = self._allowed(old, new), old.role not in GRADIENT_ROLES
+            excess, allowed = self._judged(old, new, found)
             if old.sketch.shape:
                 self._is_at_loss = is_forward
             part = "forward" if is_forward else "backward"
             result.points.append(Point(self.step, part, sentences.tensor_name(old), found.distance, allowed))
-            is_explained = noise.excess(found, allowed) <= 1
+            is_explained = excess <= 1
             if is_explained:
                 self.noise.accept(found, is_forward)
             suspect = suspect or (None if is_explained else (index, found, allowed))
@@ -150,11 +181,20 @@ class Passes:
         of_gradients, largest = self._compare_gradients(result)
         if suspect is None:
             return of_gradients
-        if of_gradients or max(effect, largest) > _NO_EFFECT * suspect[1].distance:
+        if of_gradients or max(effect, largest) > self._harmless_effect(*suspect):
             return self._blamed(*suspect)
         name = sentences.tensor_name(self.places[suspect[0]][0])
         result.note(f"{name} differs, as padding may, but that changes neither the loss nor any weight's gradient")
         return None
+
+    def _harmless_effect(self, index: int, found: Gap, allowed: float) -> float:
+        """Returns the largest gap in the loss and the weights' gradients at which this difference counts as harmless.
+
+        Kernels leave other values at padded positions. That is in a forward pass, and is no change of scale.
+        """
+        is_like_padding = self.places[index][0].role not in GRADIENT_ROLES and found.size_change < found.distance / 2
+        share = _LIKE_PADDING if is_like_padding else _NO_EFFECT
+        return min(share * found.distance, max(allowed, 2 * math.sqrt(self.noise.roundoff)))
 
     def _gradient_gaps(self, factor: float = 1.0) -> dict[WeightPair, Gap]:
         return weight_gaps(self._weights, lambda weight: weight.gradient, factor)
@@ -162,8 +202,8 @@ class Passes:
     def _gradient_excess(self, pair: WeightPair, found: Gap) -> tuple[float, float]:
         """Returns how many times too large a gap is, and the gap that is allowed."""
         unseen = 0 if pair.module in self._seen else self._unseen[self._nearest_seen(pair.module)]
-        allowed = self.noise.allowed(math.sqrt(1 + unseen), unseen > 1 and self._has_kinks, _UNSEEN_ELEMENTS)
-        return noise.excess(found, allowed), allowed
+        allowed = self.noise.allowed(self._growth(unseen), unseen > 1 and self._has_kinks, _UNSEEN_ELEMENTS)
+        return self.noise.excess(found, allowed, pair.elements), allowed
 
     def _compare_gradients(self, result: RunComparison) -> tuple[Parting | None, float]:
         """Also returns the largest gap of a weight's gradient, which is infinite if none could be compared."""

@@ -24,7 +24,8 @@ def compare_traces(old: ReportRecord, new: ReportRecord, names: tuple[str, str])
     """Returns None unless one of the reports has a trace. `names` are for the error about a damaged one."""
     ours, theirs = _trace(old, names[0]), _trace(new, names[1])
     if ours and theirs:
-        return compare_runs(ours, theirs, is_same_setup=old.environment == new.environment)
+        is_deterministic = old.environment.device == "cpu" or bool(old.environment.flags.get("deterministic"))
+        return compare_runs(ours, theirs, should_repeat=is_deterministic and old.environment == new.environment)
     if ours or theirs:
         return RunComparison(notes=[f"{'NEW' if ours else 'OLD'} has no trace: run it again with `gradlint run -o`"])
     return None

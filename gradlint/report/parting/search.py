@@ -16,15 +16,16 @@ _LIKE_INITIALIZATION = 0.2
 
 
 class _Search:
-    def __init__(self, old: Trace, new: Trace, is_same_setup: bool) -> None:
+    def __init__(self, old: Trace, new: Trace, should_repeat: bool) -> None:
         self.traces, self.result = (old, new), RunComparison()
         # The runs have had the same values so far, on the same machine, so rounding has had no gap to grow.
-        self._is_identical = is_same_setup
+        self._is_identical = should_repeat
         # This has each weight as it was on the first step that was compared, and `_last_step` is the latest step.
         self._first: dict[str, WeightPair] = {}
         self._last_step: int | None = None
         # This is the largest gap of a gradient so far.
         self._gradient_gap = 0.0
+        self._has_drifted = False
 
     @property
     def _has_values(self) -> bool:
@@ -64,12 +65,21 @@ class _Search:
             message += f" In all, {len(found):,} of {len(pairs):,} weights and buffers differ."
         if self.traces[0].seed != self.traces[1].seed:
             message += " The runs have other seeds: give both the same `torch.manual_seed`."
-        counts = [max((weight.state_steps or 0 for weight in each.weights), default=0) for each in (old, new)]
-        if counts[0] != counts[1]:
-            resumed, other = ("OLD", "NEW") if counts[0] > counts[1] else ("NEW", "OLD")
-            message += f" {resumed} was resumed after step {max(counts):g}: run {other} with --at {max(counts) + 1:g}."
         module = first.module or None
         return Parting(PartingKind.INITIAL_WEIGHTS, step, message, module, is_like_chance=not resized)
+
+    @staticmethod
+    def unaligned_resume(old: Step, new: Step) -> Parting | None:
+        """Returns a parting if one run begins with an optimizer that has come further, and with other weights."""
+        counts = [max((weight.state_steps or 0 for weight in step.weights), default=0) for step in (old, new)]
+        if counts[0] == counts[1] or pairing.largest_gap(old, new) <= 1:
+            return None
+        resumed, other = ("OLD", "NEW") if counts[0] > counts[1] else ("NEW", "OLD")
+        message = (
+            f"{resumed} was resumed after step {max(counts):g}, and its weights are those of no traced step of {other}."
+            f" To compare from there, run {other} with --at {max(counts) - min(counts) + 1:g}."
+        )
+        return Parting(PartingKind.INITIAL_WEIGHTS, old.number, message)
 
     @staticmethod
     def _ties(step: int, pairs: list[WeightPair]) -> Parting | None:
@@ -118,6 +128,7 @@ class _Search:
         elif self._has_sizes:
             parting, drift = self._drift(step, trained)
             self._add(parting)
+            self._is_identical &= not drift
         self._note_weights(step, old, new, pairs)
         if old.skipped != new.skipped:
             message = (
@@ -127,7 +138,8 @@ class _Search:
             self._add(Parting(PartingKind.OPTIMIZER, step, message, is_like_chance=True))
         self._compare_passes(Passes(self.traces, old, new, pairs), old.skipped == new.skipped)
         said = optimizers.other_settings(old, new, pairs)
-        if not said and self._has_sizes and (self._has_values or step <= self.result.partings[0].step + 1):
+        is_near = step <= self.result.partings[0].step + 1 if self.result.partings else not self._has_drifted
+        if not said and self._has_sizes and is_near:
             level = max(self._gradient_gap, drift)
             said = optimizers.other_updates(old, new, trained, level, by_size=not self._has_values)
         self._add(Parting(PartingKind.OPTIMIZER, step, said) if said else None)
@@ -137,12 +149,20 @@ class _Search:
         result, first_point = self.result, len(self.result.points)
         self._add(passes.compare_data() if has_same_batch else None)
         # The values are compared in any case, since the plot shows how a gap grows.
-        parting = passes.compare_values(result if self._has_values else RunComparison(points=result.points))
+        is_first = self._last_step is None
+        is_judged = self._has_values and (is_first or passes.drift <= noise.MOST_DRIFT)
+        parting = passes.compare_values(result if is_judged else RunComparison(points=result.points), is_first)
         points = result.points[first_point:]
         if points:
             result.whole_steps.append(passes.step)
-        if self._has_values:
+        if is_judged:
             self._add(parting)
+        elif points and self._has_values and not self._has_drifted:
+            result.note(
+                f"by step {passes.step}, the weights are too far apart to compare a step's values, which rounding"
+                " alone can bring about. From there on, only the data, the settings and how far the weights moved count"
+            )
+            self._has_drifted = True
         # Runs that chance has set apart soon have other sizes too, so only their first steps are compared by size.
         if points and result.partings and self._has_sizes and passes.step <= result.partings[0].step + 1:
             self._add(passes.compare_sizes())
@@ -165,9 +185,9 @@ class _Search:
                 self.result.note(f"these weights of {run} have no counterpart to compare: {wording.listed(names, 3)}", leaves_gap=True)
 
 
-def compare_runs(old: Trace, new: Trace, is_same_setup: bool) -> RunComparison:
-    """`is_same_setup` says that both ran on one kind of machine, with the same software and threads."""
-    search = _Search(old, new, is_same_setup)
+def compare_runs(old: Trace, new: Trace, should_repeat: bool) -> RunComparison:
+    """`should_repeat` says that both ran with the same software and threads, on a device that repeats its results."""
+    search = _Search(old, new, should_repeat)
     for run, trace in (("OLD", old), ("NEW", new)):
         if trace.note:
             search.result.note(f"in {run}, {trace.note}", leaves_gap=True)
@@ -175,7 +195,10 @@ def compare_runs(old: Trace, new: Trace, is_same_setup: bool) -> RunComparison:
     if offset:
         late, early = ("NEW", "OLD") if offset > 0 else ("OLD", "NEW")
         search.result.note(f"{late} begins at {early}'s step {abs(offset) + 1}, and steps are numbered as in OLD")
-    for steps in pairing.step_pairs(old, new, offset):
+    pairs = pairing.step_pairs(old, new, offset)
+    if pairs and (parting := search.unaligned_resume(*pairs[0])):
+        return RunComparison(partings=[parting])
+    for steps in pairs:
         search.compare_step(*steps)
     if not search.result.points:
         search.result.note("the runs have no traced step in common", leaves_gap=True)

@@ -83,6 +83,9 @@ def at_place(step: int, old: Place, new: Place, found: Gap | None, allowed: floa
     if has_drawn and allowed is not None and math.isfinite(found.distance) and (keeps_size or old.draws != new.draws):
         if old.draws is None or new.draws is None:
             cause = f"Only {'NEW' if old.draws is None else 'OLD'} draws random numbers in {where}"
+        elif old.draws == new.draws:
+            cause = f"Random numbers are drawn in {where}, from the same state but to another effect"
+            said += " Another layout or kernel does that, and so would a fault there. Compare without dropout to tell."
         else:
             cause = f"Other random numbers are drawn in {where}"
         return Parting(PartingKind.RANDOM_DRAWS, step, f"{cause}: {said}", module, is_like_chance=True)
