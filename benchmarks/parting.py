@@ -2,9 +2,9 @@
 
     python -m benchmarks.parting [--held-out] [--python OTHER/bin/python] [MODEL ...]
 
-Each model trains for two steps in setups that should agree, and then with one fault planted in a module that is drawn at
-random. A faulty run also has other threads, another memory format and another attention kernel than the run that it is
-compared with. `--python` adds that interpreter's torch as a setup. It needs gradlint and the `bench` extra.
+Each model trains for two steps in setups that should agree, and then with one fault planted in a module that is drawn
+at random. A faulty run also has other threads, another memory format and another attention kernel than the run that it
+is compared with. `--python` adds that interpreter's torch as a setup. It needs gradlint and the `bench` extra.
 """
 
 from __future__ import annotations
@@ -188,7 +188,9 @@ def planted_faults(name: str, weights: Path, traces: dict[str, str], totals: Cou
                 continue
             parting = first_parting(old, record(name, f"{precision}+{OTHER_KERNELS}", weights, planted))
             expected = f"{type(model).__name__}.{planted.module}", "forward" if part == "forward" else "backward"
-            outcome = "missed" if not parting else "pinned" if (parting.module, parting.kind) == expected else "misplaced"
+            outcome = (
+                "missed" if not parting else "pinned" if (parting.module, parting.kind) == expected else "misplaced"
+            )
             totals[f"faults in {precision or 'float32'}", outcome] += 1
             if outcome != "pinned":
                 print(f"{name}, {precision or 'float32'}, {planted}: {outcome}. {parting.message if parting else ''}")

@@ -62,7 +62,14 @@ TUNING: dict[str, Recipe] = {
     "mobilenet_v3": _torchvision("mobilenet_v3_small", dropout=0.0),
     "vit": _timm("vit_tiny_patch16_224", img_size=64, depth=4),
     "gpt2": _language(
-        "GPT2LMHeadModel", "GPT2Config", n_layer=4, n_embd=256, n_head=4, resid_pdrop=0.0, embd_pdrop=0.0, attn_pdrop=0.0
+        "GPT2LMHeadModel",
+        "GPT2Config",
+        n_layer=4,
+        n_embd=256,
+        n_head=4,
+        resid_pdrop=0.0,
+        embd_pdrop=0.0,
+        attn_pdrop=0.0,
     ),
     "llama": _language("LlamaForCausalLM", "LlamaConfig", **_GROUPED),
     "bert": _language("BertForMaskedLM", "BertConfig", **_SIZES, **_NO_DROPOUT),
@@ -79,7 +86,12 @@ HELD_OUT: dict[str, Recipe] = {
     "t5": _language(
         "T5ForConditionalGeneration",
         "T5Config",
-        **{"d_model": 128, "d_ff": 256, "d_kv": 32, "num_layers": 2, "num_heads": 4},
-        **{"dropout_rate": 0.0, "decoder_start_token_id": 0},
+        d_model=128,
+        d_ff=256,
+        d_kv=32,
+        num_layers=2,
+        num_heads=4,
+        dropout_rate=0.0,
+        decoder_start_token_id=0,
     ),
 }

@@ -351,7 +351,9 @@ class ReportRecord(Record):
     partial: bool = Field(False, description="The run was cut short, so some cases have no result.")
     fleet: Items[Member] = Field((), description="The ranks, where the run had several.")
     coverage: Coverage | None = None
-    trace: str | None = Field(None, description="An audit's sketches of the run's values, as compressed JSON in base64.")
+    trace: str | None = Field(
+        None, description="An audit's sketches of the run's values, as compressed JSON in base64."
+    )
 
     @property
     def findings(self) -> list[Result]:

@@ -34,7 +34,9 @@ def tensors_in(value: Any, name: str = "", with_integers: bool = False) -> Named
         return tensors_in(fields, name, with_integers)
     else:
         return {}
-    return {key: tensor for label, part in parts.items() for key, tensor in tensors_in(part, label, with_integers).items()}
+    return {
+        key: tensor for label, part in parts.items() for key, tensor in tensors_in(part, label, with_integers).items()
+    }
 
 
 def named_tensors(value: Any, name: str = "") -> Named:

@@ -70,9 +70,9 @@ _JUMPS = _names(
 )
 # The gradient of these jumps in the same way.
 _KINKS = _names(
-    """relu relu6 leaky_relu prelu rrelu selu hardtanh hardswish hardsigmoid softshrink abs clamp clamp_min clamp_max clip
-    max min amax amin maximum minimum cummax cummin l1_loss hinge_embedding_loss margin_ranking_loss multi_margin_loss
-    triplet_margin_loss grid_sample roi_pool rnn_relu rnn_relu_cell embedding_bag"""
+    """relu relu6 leaky_relu prelu rrelu selu hardtanh hardswish hardsigmoid softshrink abs clamp clamp_min clamp_max
+    clip max min amax amin maximum minimum cummax cummin l1_loss hinge_embedding_loss margin_ranking_loss
+    multi_margin_loss triplet_margin_loss grid_sample roi_pool rnn_relu rnn_relu_cell embedding_bag"""
 )
 
 

@@ -16,7 +16,7 @@ BatchNormBase = torch.nn.modules.batchnorm._BatchNorm
 # The code of the frame that runs a module's forward, with the module as `self`.
 MODULE_CALL = torch.nn.Module._call_impl.__code__
 _OUTER_MODULE_CALL = torch.nn.Module._wrapped_call_impl.__code__
-# The wrappers of `torch.compile`, of activation checkpointing and of the first FSDP hold their module under these names.
+# The wrappers of the compiler, of activation checkpointing and of the first FSDP hold their module under these names.
 WRAPPED_MODULE_ATTRIBUTES = ("_orig_mod", "_checkpoint_wrapped_module", "_fsdp_wrapped_module")
 
 
@@ -88,5 +88,6 @@ def around_module_calls(is_wanted: Any, run: Any) -> Iterator[None]:
         def __set__(self, module: Any, value: Any) -> None:
             vars(module)[self.name] = value
 
-    with patch.multiple(torch.nn.Module, **{name: Attribute(name) for name in ("_call_impl", "_compiled_call_impl")}):
+    plain, compiled = Attribute("_call_impl"), Attribute("_compiled_call_impl")
+    with patch.multiple(torch.nn.Module, _call_impl=plain, _compiled_call_impl=compiled):
         yield

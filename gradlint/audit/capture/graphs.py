@@ -84,8 +84,8 @@ class TracedGraph:
         parts = [part for part in graph.modules() if isinstance(part, GraphModule)]
         nodes = [node for part in parts for node in part.graph.nodes]
         targets = [node.target for node in nodes if node.op == "call_function"]
-        # These are the dtypes that it computes in, and the names of its ops on floats. Older compilers leave torch's own
-        # modules whole, and then the ops are not all known.
+        # These are the dtypes that it computes in, and the names of its ops on floats. Older compilers leave torch's
+        # own modules whole, and then the ops are not all known.
         self.dtypes = {dtype for node in nodes for dtype in _float_dtypes(node)}
         self.op_names = {_op_name(node) for node in nodes if any(map(_float_dtypes, node.all_input_nodes))}
         self.calls_modules = any(node.op == "call_module" for node in nodes)

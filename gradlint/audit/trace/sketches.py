@@ -1,8 +1,8 @@
 """Computes sketches on a tensor's own device, and reads them later, all at once.
 
 A tensor is taken in its logical order, as rows of `_WIDTH` elements. The rows are added under one random sign each, and
-the resulting row is added up under several sets of random signs. No matrix product is used, so neither TF32 nor autocast
-touches the result. The signs come from a hash, and so are the same on every device and in every version of torch.
+the resulting row is added up under several sets of random signs. No matrix product is used, so neither TF32 nor
+autocast touches the result. The signs come from a hash, and so are the same on every device and torch version.
 """
 
 from __future__ import annotations

@@ -103,7 +103,7 @@ class Tracer:
         if is_inference and any(param.requires_grad for param in module.parameters()):
             return None
         if not self._names.knows(module):
-            tensors = self._names.add(module, caller and caller.name)
+            tensors = self._names.add(module, caller.name if caller else None)
             if self._number == 1 or self._number in self._settings.at:
                 self._weights.add_model(tensors)
         name = self._names.of_module(module)

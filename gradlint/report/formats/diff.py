@@ -79,7 +79,7 @@ def items(changes: Changes) -> list[Item]:
 
 def run_items(runs: RunComparison) -> list[Item]:
     """Returns where two runs part, the further differences, and the notes."""
-    found = [Item("part", first.message) for first in runs.partings[:1]]
+    found = [Item("first", first.message) for first in runs.partings[:1]]
     found += [Item("also", f"Step {later.step:,}, {later.kind.value}: {later.message}") for later in runs.partings[1:]]
     return found + [Item("note", wording.stated(note)) for note in runs.notes]
 

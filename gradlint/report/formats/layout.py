@@ -22,7 +22,7 @@ BLANK: Line = ("", "", "")
 _LEAD = 6
 _STYLES = {"fail": "bold red", "error": "bold magenta", "warn": "yellow", "skip": "cyan", "pass": "green"}
 _STYLES |= {"new": "bold red", "worse": "bold red", "fixed": "green", "better": "green", "unchecked": "cyan"}
-_STYLES |= {"skipped": "bold yellow", "part": "bold red", "also": "yellow"}
+_STYLES |= {"skipped": "bold yellow", "first": "bold red", "also": "yellow"}
 
 
 def paragraph(text: str, lead: str = "", style: str = "", width: int = WIDTH) -> list[Line]:

@@ -1,1 +1,1 @@
-"""Compares the traces of two runs, and finds the first place where they differ by more than their precision explains."""
+"""Finds the first place where the traces of two runs differ by more than their precision explains."""

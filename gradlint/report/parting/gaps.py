@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import math
-from collections.abc import Sequence
+from collections.abc import Iterable, Sequence
 from typing import NamedTuple
 
 from gradlint.report.trace.records import Sketch
@@ -42,7 +42,7 @@ def difference(old: Vector, new: Vector) -> Vector:
 
 
 def gap(old: Vector, new: Vector, least_norm: float = 0.0) -> Gap:
-    """`least_norm` is for a tensor that may be what is left when larger terms cancel. Errors are measured against it."""
+    """`least_norm` is the scale of the errors in a tensor that may be what is left when larger terms cancel."""
     if math.isinf(old.norm) or math.isinf(new.norm):
         return Gap(0.0) if old.norm == new.norm else Gap(math.inf, ratio(old.norm, new.norm) or 0.0)
     larger = max(old.norm, new.norm)
@@ -59,13 +59,18 @@ def _kind(sketch: Sketch) -> str:
     return "float" if "float" in sketch.dtype else "bool" if sketch.dtype == "bool" else "integer"
 
 
+def is_same_kind(old: Sketch, new: Sketch) -> bool:
+    """Returns False for a mask of booleans and one of floats, which may mean the same."""
+    return _kind(old) == _kind(new)
+
+
 def is_integer(sketch: Sketch) -> bool:
     return _kind(sketch) != "float"
 
 
 def in_order(old: Sketch, new: Sketch) -> Gap | None:
     """Compares two tensors element by element. Returns None if they cannot be compared."""
-    if old.elements != new.elements or _kind(old) != _kind(new):
+    if old.elements != new.elements or not is_same_kind(old, new):
         return None
     return gap(Vector(old.sums, _norm(old)), Vector(new.sums, _norm(new)))
 
@@ -79,7 +84,7 @@ def pooled(old: Sketch, new: Sketch, ranks: tuple[int, int] | None) -> Gap | Non
 
     For a gradient, `ranks` has each run's number of ranks. It adds up over samples and passes, and ranks average it.
     """
-    if old.shape[1:] != new.shape[1:] or _kind(old) != _kind(new):
+    if old.shape[1:] != new.shape[1:] or not is_same_kind(old, new):
         return None
     if old.norm is None or new.norm is None:
         return gap(Vector((), _norm(old)), Vector((), _norm(new)))
@@ -111,3 +116,18 @@ def whole(sketch: Sketch) -> Vector:
     """Returns a weight or its gradient, as the mean of its replicas."""
     replicas = share(sketch)
     return Vector([value / replicas for value in sketch.sums], _norm(sketch) / math.sqrt(replicas))
+
+
+def change(before: Sketch, after: Sketch) -> Vector:
+    """Returns how a weight has changed from one sketch to another."""
+    if before.norm is None or after.norm is None:
+        return Vector((), math.inf)
+    return difference(whole(before), whole(after))
+
+
+def joined(vectors: Iterable[Vector]) -> Vector:
+    """Returns several tensors as one."""
+    parts = list(vectors)
+    count = sum(len(part.sums) for part in parts)
+    sums = [value * math.sqrt(count / len(part.sums)) for part in parts for value in part.sums]
+    return Vector(sums, math.hypot(*(part.norm for part in parts)))

@@ -13,6 +13,8 @@ from gradlint.report.parting.gaps import Gap
 # These are the unit roundoffs of the dtypes in which weights are kept. Sketches are no finer than float32.
 _ROUNDOFFS = {"float16": 2.0**-11, "bfloat16": 2.0**-8}
 FLOAT32_ROUNDOFF = 2.0**-24
+# The difference of two sketches of one weight is uncertain by this share of the weight's norm.
+SKETCH_NOISE = 4e-6
 
 # One module may multiply the largest gap before it by this much, and add this many roundings.
 GROWTH, ROUNDINGS = 6.0, 6.0
@@ -62,7 +64,7 @@ class Noise:
         return allowed
 
     def excess(self, found: Gap, allowed: float, elements: int) -> float:
-        """Returns how many times too large a gap is, by its distance or its change of size. Up to 1, it is explained."""
+        """Returns how many times too large a gap is, by distance or by change of size. Up to 1, it is explained."""
         if elements < FEWEST_ELEMENTS:
             return found.distance / allowed
         # Sizes stay close even where rounding has left the values unrelated, as in a ResNet's bfloat16 gradients.

@@ -3,18 +3,16 @@
 from __future__ import annotations
 
 import math
-from collections.abc import Iterable
 
 from gradlint.report import wording
 from gradlint.report.parting import gaps, noise, sentences
-from gradlint.report.parting.gaps import Gap, Vector
+from gradlint.report.parting.gaps import Gap
 from gradlint.report.parting.pairing import WeightPair
+from gradlint.report.parting.step_pair import StepPair
 from gradlint.report.trace.records import Setting, Step, Weight
 
 # A learning rate that is kept as a tensor has the precision of float32.
 _SAME_SETTING = 1e-6
-# Two sketches of one float32 tensor may differ by this share of its norm.
-_SKETCH_NOISE = 2e-6
 # From the same gradients and state, two updates may differ by this much. Muon, for one, works in bfloat16.
 _SAME_UPDATE = 0.02
 # An optimizer that normalizes turns a gradient that is only rounding into a full update, so once the gradients differ
@@ -38,24 +36,28 @@ def _settings(step: Step, weight: Weight) -> dict[str, Setting]:
     return step.groups[weight.group] if weight.group is not None and weight.group < len(step.groups) else {}
 
 
-def other_settings(old: Step, new: Step, weights: list[WeightPair]) -> str | None:
+def other_settings(step: StepPair) -> str | None:
     """Says how the optimizers differ before they step. An option that only one of them has is no difference."""
+    old, new, weights, trained = step.old, step.new, step.weights, step.trained
     for run, names in (
         ("OLD", [pair.name for pair in weights if pair.old.has_gradient and pair.new.group is None]),
         ("NEW", [pair.name for pair in weights if pair.new.has_gradient and pair.old.group is None]),
     ):
         if names and old.optimizer and new.optimizer:
             return f"Only in {run} does the optimizer train {_some(names)}."
-    trained = [pair for pair in weights if pair.is_trained]
     changed: dict[str, list[str]] = {}
     for pair in trained:
         ours, theirs = _settings(old, pair.old), _settings(new, pair.new)
         for name in ours:
             if name in theirs and _differ(ours[name], theirs[name]):
-                said = f"`{name}` is {sentences.setting(ours[name])} in OLD and {sentences.setting(theirs[name])} in NEW"
+                said = (
+                    f"`{name}` is {sentences.setting(ours[name])} in OLD and {sentences.setting(theirs[name])} in NEW"
+                )
                 changed.setdefault(said, []).append(pair.name)
     if changed:
-        parts = [said if len(names) == len(trained) else f"{said}, for {_some(names)}" for said, names in changed.items()]
+        parts = [
+            said if len(names) == len(trained) else f"{said}, for {_some(names)}" for said, names in changed.items()
+        ]
         return f"{old.optimizer}'s {'; '.join(parts[:3])}."
     return _other_state(old, new, trained)
 
@@ -82,38 +84,21 @@ def _other_state(old: Step, new: Step, trained: list[WeightPair]) -> str | None:
     return None
 
 
-def joined(vectors: Iterable[Vector]) -> Vector:
-    """Returns several tensors as one. Each of their sums estimates a part of its norm."""
-    sums = [value / math.sqrt(len(vector.sums)) for vector in vectors for value in vector.sums]
-    return Vector([value * math.sqrt(len(sums)) for value in sums], math.hypot(*sums))
-
-
-def _update(weight: Weight) -> Vector | None:
-    if weight.stepped is None or weight.value.norm is None:
-        return None
-    if weight.stepped.norm is None:
-        return Vector((), math.inf)
-    return gaps.difference(gaps.whole(weight.value), gaps.whole(weight.stepped))
-
-
-def rounding_of(pair: WeightPair) -> float:
-    """Returns how far apart the rounding of the weights, or of their sketches, may put two updates."""
-    return max(2 * pair.roundoff, _SKETCH_NOISE) * gaps.whole(pair.old.value).norm
-
-
 def _update_gap(pair: WeightPair, noise_level: float, by_size: bool) -> tuple[Gap, float | None] | None:
     """Returns the gap between the updates of one weight and the gap that is allowed, if it is too large."""
-    old, new = _update(pair.old), _update(pair.new)
-    if not (old and new and pair.old.gradient and pair.new.gradient and pair.is_comparable):
+    if not (pair.old.stepped and pair.new.stepped and pair.old.gradient and pair.new.gradient and pair.is_comparable):
         return None
+    old, new = gaps.change(pair.old.value, pair.old.stepped), gaps.change(pair.new.value, pair.new.stepped)
     found = gaps.gap(old, new)
     if math.isinf(found.distance):
         return found, None
-    if gaps.difference(old, new).norm <= 2 * rounding_of(pair):
+    if gaps.difference(old, new).norm <= pair.rounding:
         return None
     is_matrix = len(pair.old.value.shape) > 1 and pair.elements >= noise.FEWEST_ELEMENTS
     if by_size:
-        return (found, None) if is_matrix and noise.size_factor(found) > noise.SIZE_FACTOR**2 * (1 + noise_level) else None
+        return (
+            (found, None) if is_matrix and noise.size_factor(found) > noise.SIZE_FACTOR**2 * (1 + noise_level) else None
+        )
     level = max(noise_level, gaps.gap(gaps.whole(pair.old.gradient), gaps.whole(pair.new.gradient)).distance)
     explained = _SAME_UPDATE + noise.GROWTH * level
     if len(old.sums) >= 16 and found.size_change > max(_ALONG * found.distance, explained):
@@ -123,9 +108,10 @@ def _update_gap(pair: WeightPair, noise_level: float, by_size: bool) -> tuple[Ga
     return (found, explained) if found.distance > explained else None
 
 
-def other_updates(old: Step, new: Step, weights: list[WeightPair], noise_level: float, by_size: bool) -> str | None:
-    """Says how the updates differ. `noise_level` stands for the gaps of the earlier gradients, which the state holds."""
-    wrong = {pair: found for pair in weights if (found := _update_gap(pair, noise_level, by_size))}
+def other_updates(step: StepPair, noise_level: float, by_size: bool) -> str | None:
+    """Says how the updates differ. `noise_level` is the largest gap of earlier gradients, which the state holds."""
+    old, new = step.old, step.new
+    wrong = {pair: found for pair in step.trained if (found := _update_gap(pair, noise_level, by_size))}
     if not wrong:
         return None
     worst = max(wrong, key=lambda pair: (wrong[pair][0].distance, pair.elements))

@@ -42,15 +42,20 @@ class WeightPair:
         return max(noise.roundoff(self.old.value.dtype), noise.roundoff(self.new.value.dtype))
 
     @property
+    def rounding(self) -> float:
+        """How far apart the rounding of the weights, or of their sketches, may put two changes of this weight."""
+        return max(4 * self.roundoff, noise.SKETCH_NOISE) * gaps.whole(self.old.value).norm
+
+    @property
     def is_comparable(self) -> bool:
         """A shard can be compared only with a shard of the same size."""
         old, new = self.old.value, self.new.value
         is_whole = min(gaps.share(old), gaps.share(new)) >= 1
-        return old.shape == new.shape and (is_whole or old.elements == new.elements)
+        return old.shape == new.shape and gaps.is_same_kind(old, new) and (is_whole or old.elements == new.elements)
 
 
 def _shared_places(step: Step, other: Step) -> dict[object, Place]:
-    """Returns the places that both steps have. Each takes over the random draws of those before it that are left out."""
+    """Returns the places that both steps have. Each takes over the random draws of any left out just before it."""
     keys, shared, draws = {place.key for place in other.places}, dict[object, Place](), None
     for place in step.places:
         draws = draws if place.draws is None else place.draws
@@ -109,7 +114,9 @@ def largest_gap(old: Step, new: Step) -> float:
     """Returns the largest gap between the trained weights of two steps, in units of what their dtypes explain."""
     pairs = [pair for pair in weight_pairs(old, new) if pair.is_trained]
     found = weight_gaps(pairs, lambda weight: weight.value)
-    return max((gap.distance / max(2 * pair.roundoff, noise.SMALLEST_GAP) for pair, gap in found.items()), default=math.inf)
+    return max(
+        (gap.distance / max(2 * pair.roundoff, noise.SMALLEST_GAP) for pair, gap in found.items()), default=math.inf
+    )
 
 
 def step_offset(old: Trace, new: Trace) -> int:
@@ -118,8 +125,12 @@ def step_offset(old: Trace, new: Trace) -> int:
     A run that was resumed in a new process counts from 1 again. It begins with the weights of one of the other's steps.
     """
     starts = {0: largest_gap(old.steps[0], new.steps[0])}
-    starts |= {step.number - 1: largest_gap(step, new.steps[0]) for step in old.steps if step.number > 1 and not step.turn}
-    starts |= {1 - step.number: largest_gap(old.steps[0], step) for step in new.steps if step.number > 1 and not step.turn}
+    starts |= {
+        step.number - 1: largest_gap(step, new.steps[0]) for step in old.steps if step.number > 1 and not step.turn
+    }
+    starts |= {
+        1 - step.number: largest_gap(old.steps[0], step) for step in new.steps if step.number > 1 and not step.turn
+    }
     closest = min(starts, key=starts.__getitem__)
     # Early steps lie close together, so a run is taken for a resumed one only if that fits clearly better.
     return closest if starts[closest] <= min(1, starts[0] / 10) else 0

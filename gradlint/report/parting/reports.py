@@ -7,7 +7,7 @@ import statistics
 from gradlint.errors import InputError
 from gradlint.report import wording
 from gradlint.report.parting import noise, sentences
-from gradlint.report.parting.outcome import RunComparison
+from gradlint.report.parting.outcome import PartingKind, RunComparison
 from gradlint.report.parting.search import compare_runs
 from gradlint.report.trace.records import Trace, unpacked
 from gradlint.results import ReportRecord
@@ -39,9 +39,10 @@ def _steps(numbers: list[int]) -> str:
 def headline(runs: RunComparison) -> str:
     if runs.partings:
         first = runs.partings[0]
-        if first.kind is first.kind.BETWEEN_STEPS:
+        if first.kind is PartingKind.BETWEEN_STEPS:
             return f"The runs part before step {first.step:,}."
-        return f"The runs part on step {first.step:,}, in the {first.kind.value}."
+        noun = " pass" if first.kind in (PartingKind.FORWARD, PartingKind.BACKWARD) else ""
+        return f"The runs part on step {first.step:,}, in the {first.kind.value}{noun}."
     return "The runs agree, as far as their precision shows." if runs.points else "The runs' values were not compared."
 
 
@@ -53,10 +54,16 @@ def coverage(runs: RunComparison) -> str:
     if (last := max(runs.weight_gaps, default=0)) > max(runs.whole_steps):
         said += f", and the weights up to step {last:,}"
     if runs.partings:
-        rest = "only sizes and settings" if runs.partings[0].is_like_chance else "only the data and the optimizer's settings"
+        rest = (
+            "only sizes and settings"
+            if runs.partings[0].is_like_chance
+            else "only the data and the optimizer's settings"
+        )
         return f"{said}. After the runs part, {rest} can be compared."
     first = [point.allowed for point in runs.points if point.step == runs.whole_steps[0]]
-    said += f". On the first, a gap of over {sentences.amount(statistics.median(first))} would have shown in half of them"
+    said += (
+        f". On the first, a gap of over {sentences.amount(statistics.median(first))} would have shown in half of them"
+    )
     if blind := sum(allowed >= noise.USELESS for allowed in first):
         said += f", and {blind:,} of the {len(first):,} have too much rounding to show any"
     return f"{said}."

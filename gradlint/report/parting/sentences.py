@@ -43,12 +43,15 @@ def _module(place: Place) -> str:
     return f"call {place.call + 1} of {place.module}" if place.call else place.module
 
 
-def tensor_name(place: Place) -> str:
+def tensor_name(place: Place, in_own_module: bool = False) -> str:
     if place.role == "loss":
         return "the loss"
-    label = {"input": "the input", "output": "the output"}.get(place.label, f"`{place.label}`")
-    prefix = "the gradient of " if place.role.startswith("grad") else ""
-    return f"{prefix}{label} of {_module(place)}"
+    is_plain = place.label in ("input", "output") or place.label.startswith("argument ")
+    label = place.label if is_plain else f"`{place.label}`"
+    prefix = "the gradient of " if place.is_gradient else ""
+    if in_own_module and not place.call:
+        return f"{prefix}its {label}"
+    return f"{prefix}{'the ' if label in ('input', 'output') else ''}{label} of {_module(place)}"
 
 
 def _data(step: int, old: Place, new: Place, found: Gap | None, allowed: float | None) -> Parting:
@@ -70,10 +73,9 @@ def at_place(step: int, old: Place, new: Place, found: Gap | None, allowed: floa
     """Blames the code that made this tensor. `allowed` is None where only sizes were compared."""
     if old.role == "data" or found is None:
         return _data(step, old, new, found, allowed)
-    said = f"{tensor_name(old)} {'has other values' if is_integer(old.sketch) else how(found, allowed)}."
-    is_own_work = old.role in ("output", "grad_input")
-    module = old.module if is_own_work else old.caller
-    if old.role.startswith("grad"):
+    module, is_own_work = old.maker, old.maker == old.module
+    said = f"{tensor_name(old, is_own_work)} {'has other values' if is_integer(old.sketch) else how(found, allowed)}."
+    if old.is_gradient:
         where = f"the backward of {module}" if module else "the backward of the loss, or of other code outside modules"
         return Parting(PartingKind.BACKWARD, step, f"In {where}, {said}", module)
     where = f"the forward of {module}" if module else "code outside all modules"

@@ -38,7 +38,9 @@ def _merged_step(first: Step, second: Step) -> Step:
     places = {place.key: place for place in first.places}
     for place in second.places:
         earlier = places.get(place.key)
-        places[place.key] = earlier.model_copy(update={"sketch": added(earlier.sketch, place.sketch)}) if earlier else place
+        places[place.key] = (
+            earlier.model_copy(update={"sketch": added(earlier.sketch, place.sketch)}) if earlier else place
+        )
     weights = {weight.name: weight for weight in first.weights}
     for weight in second.weights:
         own = weights.setdefault(weight.name, weight)

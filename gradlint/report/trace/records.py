@@ -68,6 +68,15 @@ class Place(Record):
     def key(self) -> tuple[str, str, int, str]:
         return self.role, self.module, self.call, self.label
 
+    @property
+    def is_gradient(self) -> bool:
+        return self.role in GRADIENT_ROLES
+
+    @property
+    def maker(self) -> str | None:
+        """The module whose own code computed this tensor. None stands for code outside all modules."""
+        return self.module if self.role in ("output", "grad_input") else self.caller
+
 
 class Weight(Record):
     """A parameter or a buffer, as a step found it."""
