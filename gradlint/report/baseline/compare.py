@@ -6,7 +6,7 @@ from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
 from typing import Any, Literal
 
-from gradlint.report import summary
+from gradlint.report import known_issues, summary
 from gradlint.report.baseline.call_sites import aligned
 from gradlint.report.baseline.growth import Measurement
 from gradlint.report.baseline.index import Index, Regression, finding_key
@@ -73,7 +73,7 @@ class Changes:
 def _settings(report: ReportRecord) -> dict[str, Any]:
     settings = report.environment.model_dump()
     settings |= settings.pop("libraries") | settings.pop("flags")
-    return settings | {"seeds": summary.seeds(report.results)}
+    return settings | {"backend": known_issues.backend(report.environment), "seeds": summary.seeds(report.results)}
 
 
 def _grouped(kind: ChangeKind, changed: Sequence[Regression], other: Index) -> Iterator[Change]:
@@ -103,7 +103,9 @@ def _only_in(ours: Index, theirs: Index) -> list[Result]:
 
 def _new_gaps(old: ReportRecord, new: ReportRecord, before: Index) -> list[Result]:
     """Returns the skips of `new` that fail the gate."""
-    accepted = {result.id for result in old.results if result.unjudged}
+    # An audit that did not count its backward passes is from 0.1.0, which did not mark its unjudged calls either.
+    is_unmarked = old.coverage is not None and old.coverage.backward_passes is None
+    accepted = {result.id for result in old.results if result.unjudged or (is_unmarked and result.status == "skip")}
 
     def is_new_gap(skip: Result) -> bool:
         if skip.kind is not Kind.AUDIT:
