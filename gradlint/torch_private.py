@@ -104,6 +104,11 @@ def unregister(library: torch.library.Library) -> None:
     library._destroy()
 
 
+def clear_dispatch_cache(op: Any) -> None:
+    """Makes the Python dispatcher, which the compiler traces with, forget which kernels it chose for an overload."""
+    op._dispatch_cache.clear()
+
+
 def _has_kernel(op: Any, key: str) -> bool:
     return torch._C._dispatch_has_kernel(op.name()) and torch._C._dispatch_has_kernel_for_dispatch_key(op.name(), key)
 

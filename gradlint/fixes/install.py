@@ -19,7 +19,13 @@ from gradlint.fixes.remedies import cured_call
 from gradlint.fixes.unfused import cured_step
 from gradlint.op_rules.cures import FUSED_OPTIMIZERS, python_name
 from gradlint.report.cures import Cure, Remedy
-from gradlint.torch_private import autograd_key, differentiable_overloads, hidden_from_compiler, unregister
+from gradlint.torch_private import (
+    autograd_key,
+    clear_dispatch_cache,
+    differentiable_overloads,
+    hidden_from_compiler,
+    unregister,
+)
 
 OPTIMIZERS = tuple(FUSED_OPTIMIZERS.values())
 
@@ -32,8 +38,11 @@ def _installing() -> Iterator[ExitStack]:
         yield undo
 
 
-def _library(namespace: str, undo: ExitStack) -> torch.library.Library:
-    library = torch.library.Library(namespace, "IMPL")
+def _library_for(overload: Any, undo: ExitStack) -> torch.library.Library:
+    """Returns a library for new kernels of the overload. The compiler looks them up afresh, now and after the undo."""
+    clear_dispatch_cache(overload)
+    undo.callback(clear_dispatch_cache, overload)
+    library = torch.library.Library(overload.namespace, "IMPL")
     undo.callback(unregister, library)
     return library
 
@@ -46,7 +55,7 @@ def install_fixed_kernel(name: str) -> ExitStack:
     with _installing() as undo:
         for qualified, kernel in OVERRIDES[name].items():
             namespace, op = qualified.split("::")
-            library = _library(namespace, undo)
+            library = _library_for(getattr(getattr(torch.ops, namespace), op).default, undo)
             for key in DISPATCH_KEYS:
                 library.impl(op, kernel, key)
             if qualified in AUTOGRAD_OVERRIDES:
@@ -94,7 +103,7 @@ def _install_in_dispatcher(op: str, cures: Sequence[Cure], undo: ExitStack) -> N
     # The float64 reference of an audit runs on the host, and needs the right formula too.
     by_device.setdefault("cpu", [cure for cure in cures if cure.remedy is Remedy.FORMULA])
     for overload in overloads_of(op):
-        library = _library(overload.namespace, undo)
+        library = _library_for(overload, undo)
         for device, own in by_device.items():
             if own:
                 library.impl(overload, hidden_from_compiler(partial(cured_call, overload, own)), autograd_key(device))

@@ -9,6 +9,7 @@ from collections.abc import Iterator, Sequence
 from contextlib import ExitStack, contextmanager
 from importlib.util import find_spec
 from pathlib import Path
+from typing import Any
 
 import torch
 
@@ -44,9 +45,26 @@ def patch(*wanted: Wanted) -> Iterator[None]:
     entries = list(dict.fromkeys(entry for name in names for entry in _entries_of(name)))
     try:
         _count(entries, 1)
-        yield
+        with _tagging_compiled_code([name for name in names if "/" in name]):
+            yield
     finally:
         _count(entries, -1)
+
+
+@contextmanager
+def _tagging_compiled_code(names: Sequence[str]) -> Iterator[None]:
+    """Adds the cures to the key of torch's compile cache, which would serve code that was traced without them."""
+    config: Any = getattr(torch.compiler, "config", None)
+    if not hasattr(config, "cache_key_tag"):
+        yield
+        return
+    tag = "".join(f"[{name}]" for name in names)
+    config.cache_key_tag += tag
+    try:
+        yield
+    finally:
+        # Blocks may overlap, so the tag of a later one has to stay.
+        config.cache_key_tag = config.cache_key_tag.replace(tag, "", 1)
 
 
 def _names(wanted: Wanted) -> list[str]:

@@ -1,5 +1,7 @@
 """A cure follows from the cause, applies only under its conditions, and is claimed only after it has worked."""
 
+import os
+import shutil
 import warnings
 
 import pytest
@@ -16,7 +18,7 @@ from gradlint.report.display import Report
 from gradlint.results import Environment, Result
 from gradlint.scan.cases import configured, make_case
 from gradlint.scan.run_case import examine
-from gradlint.torch_private import EagerDispatchMode, op_name, unregister
+from gradlint.torch_private import EagerDispatchMode, op_name, reset_compiler, unregister
 from tests.oracle.planting import spoiled
 
 pytestmark = pytest.mark.usefixtures("one_thread")
@@ -246,11 +248,23 @@ def test_an_uncompiled_op_is_left_out_of_the_graphs():
     assert {"sin", "cos"} <= names and "avg_pool2d" not in names
 
 
-def test_a_cure_reaches_compiled_code():
-    table = torch.zeros(2, 4, dtype=torch.bfloat16, requires_grad=True)
+@pytest.mark.parametrize("backend", ["aot_eager", "inductor"])
+def test_a_cure_reaches_the_code_that_is_compiled_inside_its_block_and_no_other(backend):
+    """The compiler remembers which kernels it chose for an op, and Inductor keeps what it traced on disk."""
+    if backend == "inductor" and os.name == "nt" and not shutil.which("cl"):
+        pytest.skip("Inductor needs MSVC on the path")
+
+    def compiled_gradient():
+        reset_compiler()
+        table = torch.zeros(2, 4, dtype=torch.bfloat16, requires_grad=True)
+        rows = torch.compile(lambda x, ids: x[ids], backend=backend)(table, torch.zeros(1024).long())
+        rows.backward(torch.ones_like(rows))
+        return table.grad[0, 0].item()
+
+    before = compiled_gradient()
     with gradlint.patch("index/cpu/bfloat16/upcast"):
-        torch.compile(lambda x, ids: x[ids].sum(), backend="aot_eager")(table, torch.zeros(1024).long()).backward()
-    assert table.grad[0, 0].item() == 1024
+        assert compiled_gradient() == 1024
+    assert compiled_gradient() == before
 
 
 def report_with(*names):
