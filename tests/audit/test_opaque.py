@@ -196,6 +196,21 @@ def with_own_masks(factor):
     )
 
 
+@pytest.fixture(scope="module")
+def weights_as_inputs():
+    """Skips where the compiler keeps a module's weights inside its graph, since that cannot run again on copies."""
+
+    def backend(graph, inputs):
+        inside.extend(graph.parameters())
+        return graph
+
+    inside, layer = [], nn.Linear(2, 2)
+    reset_compiler()
+    torch.compile(lambda x: layer(x), backend=backend)(torch.ones(2))
+    if inside:
+        pytest.skip("this torch compiles a module's weights into the graph")
+
+
 def compiled_training(forward, factor=1.0, width=16):
     def train():
         reset_compiler()
@@ -214,6 +229,7 @@ def compiled_training(forward, factor=1.0, width=16):
 
 
 @pytest.mark.parametrize("settings", [{}, {"memory": 1}])
+@pytest.mark.usefixtures("weights_as_inputs")
 def test_a_compiled_graph_with_dropout_is_judged_and_keeps_its_bits(audit, settings):
     def block(x):
         return F.dropout(F.dropout(x, 0.1).tanh(), 0.3)
@@ -230,6 +246,7 @@ def test_a_compiled_graph_with_dropout_is_judged_and_keeps_its_bits(audit, setti
 @pytest.mark.filterwarnings("ignore")
 @pytest.mark.parametrize("settings", [{}, {"memory": 1}])
 @pytest.mark.parametrize(("factor", "status"), [(1, "pass"), (1.1, "fail")])
+@pytest.mark.usefixtures("weights_as_inputs")
 def test_a_function_inside_a_compiled_graph_with_dropout_is_judged(audit, factor, status, settings):
     sine = custom(torch.sin, lambda g, x: factor * g * x.cos())
     train = compiled_training(lambda x: F.dropout(sine(x), 0.1), width=300 if settings else 16)
@@ -237,6 +254,7 @@ def test_a_function_inside_a_compiled_graph_with_dropout_is_judged(audit, factor
 
 
 @pytest.mark.filterwarnings("ignore")
+@pytest.mark.usefixtures("weights_as_inputs")
 def test_a_checkpoint_with_dropout_in_a_compiled_graph_is_no_finding(audit):
     def block(x):
         return checkpoint(lambda y: F.dropout(y.sin(), 0.5), x, use_reentrant=False)
@@ -245,6 +263,7 @@ def test_a_checkpoint_with_dropout_in_a_compiled_graph_is_no_finding(audit):
 
 
 @pytest.mark.filterwarnings("ignore")
+@pytest.mark.usefixtures("weights_as_inputs")
 def test_a_detach_in_a_compiled_graph_is_no_finding_against_its_own_forward(audit):
     sine = custom(torch.sin, lambda g, x: g * x.cos())
     found = of("compiled graph", audit(compiled_training(lambda x: sine(x) * x.detach(), width=300), memory=1))
