@@ -69,8 +69,10 @@ class Step:
     needs_cuda: bool = False
 
 
+# The project's own options need pytest-xdist, which this machine may lack.
+PYTEST = "-m pytest -q -p no:cacheprovider -o addopts=--import-mode=importlib"
 STEPS = (
-    Step("tests", 18, "-m pytest -q -p no:cacheprovider -m gpu {root}/tests/native", "pytest", needs_cuda=True),
+    Step("tests", 18, PYTEST + " -m gpu {root}/tests/native", "pytest", needs_cuda=True),
     Step("selftest", 8, "-m gradlint selftest --device {device}"),
     Step("audit", 10, "-m gradlint run {root}/scripts/sample_training.py {device}"),
     Step("scan", 38, "-m gradlint scan --device {device}"),

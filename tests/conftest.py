@@ -1,6 +1,27 @@
 import os
+import signal
 
 import pytest
+
+# The tests run side by side, and most of their tensors are too small to gain from threads. Torch reads this as it is
+# imported, and so do the processes that tests start. The tests that are about threads ask for more.
+os.environ.setdefault("OMP_NUM_THREADS", "1")
+
+# A job that a shell starts in the background ignores Ctrl-C, and so would the commands that tests interrupt.
+if signal.getsignal(signal.SIGINT) == signal.SIG_IGN:
+    signal.signal(signal.SIGINT, signal.default_int_handler)
+
+
+@pytest.hookimpl(optionalhook=True)
+def pytest_xdist_auto_num_workers(config):
+    """Leaves the whole suite to xdist's choice, and runs a named part of it in pytest's own process."""
+    paths = {(config.invocation_params.dir / argument).resolve() for argument in config.args}
+    return None if paths & {config.rootpath, config.rootpath / "tests"} else 0
+
+
+def pytest_collection_modifyitems(items):
+    """Starts the longest file first, so that no worker is left to finish it alone."""
+    items.sort(key=lambda item: not item.nodeid.startswith("tests/stand_in/test_profiles.py"))
 
 
 def pytest_runtest_setup(item):

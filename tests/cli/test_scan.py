@@ -3,32 +3,24 @@
 import json
 import os
 import re
-import signal
 import subprocess
 import sys
-import time
 from pathlib import Path
 
-import psutil
 import pytest
 
 PLUGIN = '''
-import pathlib, time
 from gradlint.probes import Input, Probe, Workload
 
-def double(input, slope, wait):
-    if wait:
-        pathlib.Path("waiting").touch()
-        time.sleep(600)
+def double(input, slope):
     return slope * input + ((2 - slope) * input).detach()
 
 class Double(Probe):
     """Doubles its input, and is right only at slope 2."""
     name, dtypes = "double", ("float32",)
     slope: float = 2.0
-    wait: bool = False
     def workload(self):
-        return Workload(double, {"input": Input((64,))}, {"slope": self.slope, "wait": self.wait})
+        return Workload(double, {"input": Input((64,))}, {"slope": self.slope})
 
 class Unplannable(Probe):
     name = "unplannable"
@@ -97,18 +89,3 @@ def test_results_are_printed_where_they_cannot_be_saved():
     Path(".gradlint").touch()
     status, out, err = gradlint("probe double")
     assert status == 0 and out.endswith("1 pass. Exit status 0: no case failed.\n") and "was not saved" in err
-
-
-@pytest.mark.posix
-def test_ctrl_c_saves_what_there_is():
-    process = start("probe double --wait false,true")
-    while not Path("waiting").exists() and process.poll() is None:
-        time.sleep(0.1)
-    time.sleep(2)
-    workers = psutil.Process(process.pid).children(recursive=True)
-    process.send_signal(signal.SIGINT)
-    status, out, err = finish(process)
-    assert status == 130 and "PARTIAL" in out and "Traceback" not in err
-    saved = json.loads(gradlint("report --json")[1])
-    assert saved["partial"] and [result["params"]["wait"] for result in saved["results"]] == [False]
-    assert all(worker.status() == psutil.STATUS_ZOMBIE for worker in psutil.wait_procs(workers, timeout=2)[1])

@@ -1,6 +1,5 @@
 """The real command, stopped from outside while its worker is stuck."""
 
-import json
 import signal
 import subprocess
 import sys
@@ -8,6 +7,8 @@ from contextlib import suppress
 
 import psutil
 import pytest
+
+from gradlint.report import store
 
 pytestmark = pytest.mark.posix
 
@@ -23,8 +24,9 @@ def stuck(tmp_path, command_env, wait_until):
     (tmp_path / "torch.py").write_text("raise SystemExit('this is not torch')")
     # Cases with ranks run last, so the first has finished by the time that the second is stuck.
     (tmp_path / "scan.yaml").write_text("probes: {misbehaving: {how: stuck, rank: 1, world: [1, 2]}}")
-    arguments = [sys.executable, "-m", "gradlint", "scan", "--config", "scan.yaml", "--device", "cpu", "--json"]
-    with psutil.Popen(arguments, cwd=tmp_path, env=command_env, stdout=subprocess.PIPE) as command:
+    arguments = [sys.executable, "-m", "gradlint", "scan", "--config", "scan.yaml", "--device", "cpu"]
+    pipes = {"stdout": subprocess.PIPE, "stderr": subprocess.PIPE, "text": True}
+    with psutil.Popen(arguments, cwd=tmp_path, env=command_env, **pipes) as command:
         try:
             wait_until(lambda: (tmp_path / "stuck").exists() or command.poll() is not None)
             yield command, command.children(recursive=True)
@@ -36,10 +38,10 @@ def stuck(tmp_path, command_env, wait_until):
 def test_ctrl_c_saves_a_partial_report_and_leaves_no_process(stuck, tmp_path, wait_until):
     command, descendants = stuck
     command.send_signal(signal.SIGINT)
-    report = json.loads(command.communicate(timeout=60)[0])
-    assert (command.returncode, report["partial"]) == (130, True)
-    assert [result["status"] for result in report["results"]] == ["pass"]
-    assert list(tmp_path.glob(".gradlint/**/*.json*"))
+    out, err = command.communicate(timeout=60)
+    assert command.returncode == 130 and "PARTIAL" in out and "Traceback" not in err
+    (report,) = map(store.load, tmp_path.glob(".gradlint/run-*.json"))
+    assert report.partial and [result.status for result in report.results] == ["pass"]
     wait_until(lambda: not any(map(alive, descendants)), 10)
 
 
