@@ -1,13 +1,14 @@
 """An output depends only on its own sample, and a next-token logit only on earlier tokens.
 
 On a step with no other checks, a taped forward pass is run again, and the gradient of a few predictions is taken at the
-first activations. In a sound model it is zero elsewhere.
+first activations. In a sound model it is zero elsewhere. A broadcast inside the loss is found as it is made.
 """
 
 from __future__ import annotations
 
 from typing import NamedTuple
 
+from gradlint.audit.dataflow.broadcasts import Broadcast, Broadcasts
 from gradlint.audit.dataflow.dependence.links import NO_GRADIENT, Inconclusive, Mixing
 from gradlint.audit.dataflow.dependence.rerun import run_again
 from gradlint.audit.dataflow.dependence.samples import find_mixing
@@ -15,10 +16,11 @@ from gradlint.audit.dataflow.dependence.tape import Entry, Tape, copy_data
 from gradlint.audit.dataflow.dependence.tokens import LookAhead, find_leak, next_token_loss
 from gradlint.audit.dataflow.events import BackwardPass, Op
 from gradlint.audit.dataflow.measurements import Measurements
-from gradlint.audit.rules.rule import Finding, Rule, percent
+from gradlint.audit.rules.rule import Finding, Rule
 from gradlint.call.isolation import Refused
 from gradlint.errors import Unsupported, first_line
 from gradlint.op_rules.dataflow import RESHAPES, SEQUENCE_LAYERS
+from gradlint.report.wording import percent
 from gradlint.results import RuleName, Status
 
 # A round examines the losses of this many backward passes, each from another line.
@@ -45,6 +47,16 @@ def _mixing_finding(mixing: Mixing, taped: _TapedPass) -> Finding:
     effect = f"{percent(mixing.share)} of one prediction's gradient lies in other samples"
     message = f"{what} mixes the samples of a batch: {effect}"
     return Finding(status, "samples", link.line, taped.weights, message, fix, taped.step)
+
+
+def _broadcast_finding(broadcast: Broadcast, weights: list[str], step: int) -> Finding:
+    samples = broadcast.samples
+    message = (
+        f"{broadcast.name} broadcasts a column of shape ({samples}, 1) against a vector of shape ({samples},), so "
+        f"{percent(1 - 1 / samples)} of the loss's elements pair one sample with another"
+    )
+    fix = "give both the same shape, with squeeze(-1) or unsqueeze(-1)"
+    return Finding("fail" if broadcast.is_certain else "warn", "broadcast", broadcast.line, weights, message, fix, step)
 
 
 def _look_ahead_finding(leak: LookAhead, taped: _TapedPass) -> Finding:
@@ -78,17 +90,21 @@ class InformationLeak(Rule):
 
     def forget(self) -> None:
         self._tape, self._stacks = Tape(), set[int]()
+        self._broadcasts = Broadcasts()
 
     def after_op(self, op: Op) -> None:
+        self._broadcasts.follow(op)
         if self._is_due:
             self._tape.follow(op)
 
     def after_backward(self, backward: BackwardPass) -> None:
+        names = [weight.name for weight in backward.reached()]
+        for broadcast in self._broadcasts.in_loss(backward):
+            self.report(_broadcast_finding(broadcast, names, self.measured.step))
         entries = self._tape.entries_behind(backward.roots) if self._is_due else []
         if entries and backward.after and backward.is_followed and backward.stack not in self._stacks:
             self._stacks.add(backward.stack)
             copy_data(entries)
-            names = [weight.name for weight in backward.reached()]
             self._waiting.append(_TapedPass(entries, names, self.measured.step, backward.stack))
         self._has_model |= bool(backward.after)
 
