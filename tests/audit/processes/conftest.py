@@ -15,10 +15,10 @@ class Scale(torch.autograd.Function):
     @staticmethod
     def forward(ctx, x, factor):
         ctx.factor = factor
-        return x.clone()
+        return x / 2
     @staticmethod
     def backward(ctx, grad):
-        return grad * ctx.factor, None
+        return grad / 2 * ctx.factor, None
 
 def train(factor=1.0, steps=2, model=None):
     torch.manual_seed(0)

@@ -12,7 +12,7 @@ pytestmark = pytest.mark.posix
 
 
 def test_spawned_ranks_are_told_apart_and_get_the_settings(run):
-    Path("formulas.py").write_text("REFERENCES = {'Scale': lambda x, factor: x * 1}")
+    Path("formulas.py").write_text("REFERENCES = {'Scale': lambda x, factor: x / 2}")
     source = """
 import os, torch, training
 
