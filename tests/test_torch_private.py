@@ -25,6 +25,20 @@ def test_unregister_removes_a_kernel_while_the_library_is_still_held():
     torch_private.unregister(schemas)
 
 
+def test_the_python_dispatcher_finds_a_new_kernel_once_its_cache_is_cleared():
+    from torch._dispatch.python import enable_python_dispatcher
+
+    op, library, zero = torch.ops.aten.sinh.default, torch.library.Library("aten", "IMPL"), torch.zeros(())
+    with enable_python_dispatcher():
+        assert op(zero) == 0
+        library.impl(op, torch.cosh, "AutogradCPU")
+        torch_private.clear_dispatch_cache(op)
+        result = op(zero)
+    torch_private.unregister(library)
+    torch_private.clear_dispatch_cache(op)
+    assert result == 1
+
+
 def test_an_override_can_call_torchs_own_autograd_kernel():
     def doubled(tensor):
         return 2 * torch_private.torchs_autograd_kernel(torch.ops.aten.sinh.default, tensor)

@@ -83,3 +83,8 @@ def decomposition_of(op: Any) -> Any:
 def unregister(library: torch.library.Library) -> None:
     """Undoes all of a library's registrations now, and not when it is collected."""
     library._destroy()
+
+
+def clear_dispatch_cache(op: Any) -> None:
+    """Makes the Python dispatcher, which the compiler traces with, forget which kernels it chose for an overload."""
+    op._dispatch_cache.clear()
