@@ -141,6 +141,36 @@ CONVENTIONS: dict[str, Convention] = {
     "_fused_moving_avg_obs_fq_helper": _fake_quantize,
 }
 
+# Where each of these elementwise ops has its kinks: at a number, or at the argument of this name.
+_KINKS: dict[str, tuple[float | str, ...]] = {
+    **dict.fromkeys(("relu", "leaky_relu", "_prelu_kernel", "elu", "abs"), (0.0,)),
+    **dict.fromkeys(("hardswish", "hardsigmoid"), (-3.0, 3.0)),
+    **dict.fromkeys(("clamp", "clamp_min", "clamp_max"), ("min", "max")),
+    # An argument that has its default is not given. To name a kink that an op does not have does no harm.
+    "hardtanh": ("min_val", "max_val", -1.0, 1.0),
+}
+KINKS = {name + suffix: kinks for name, kinks in _KINKS.items() for suffix in ("", "_")}
+
+
+def on_own_side(name: str, run: Callable[[Given], Any], given: Given, fixed: Fixed) -> Tensor:
+    """Runs an op of KINKS, and keeps each element on the side of the kink that it started on, as its gradient does.
+
+    Among millions of activations, a few cross a kink at any step. Each gets the opposite of the change that the same
+    step backwards gives. An element that starts exactly on a kink has no side, and is left as it is.
+    """
+    moved, start = given["self"], fixed(given["self"])
+    crossed = torch.zeros_like(moved, dtype=torch.bool)
+    for kink in (given.get(kink) if isinstance(kink, str) else kink for kink in KINKS[name]):
+        if isinstance(kink, int | float):
+            crossed |= ((start > kink) & (moved < kink)) | ((start < kink) & (moved > kink))
+    if not crossed.any():
+        return run(given)
+    backwards = run(given | {"self": 2 * start - moved})
+    continued = 2 * run(given | {"self": start}) - backwards
+    result = run(given)
+    return result.copy_(continued.where(crossed, result))
+
+
 # The tangent of these ops is for a matrix that stays symmetric or triangular.
 READ_ONE_TRIANGLE = {name for name, convention in CONVENTIONS.items() if convention in (_symmetric, _pinv, _factor)}
 

@@ -14,7 +14,7 @@ from statistics import fmean, median
 from weakref import WeakKeyDictionary
 
 from gradlint.call.tensors import overlaps
-from gradlint.op_rules.conventions import CONVENTIONS
+from gradlint.op_rules.conventions import CONVENTIONS, KINKS
 from gradlint.oracle import constants
 from gradlint.oracle.chunks import joint_norm
 from gradlint.oracle.reference.differences import TOLERANCE, Point, Slopes, scale_of
@@ -213,6 +213,9 @@ def _outcomes(reference: Reference) -> dict[str, Outcome]:
         return found
     try:
         examination = _Examination(point.assuming())
+        if reference.ops & KINKS.keys() and not point.with_conventions:
+            # The screen may have failed only because its step took some elements across a kink.
+            suspects = _suspects(examination.point, suspects)
         if left := examination.at_the_point(suspects):
             examination.off_the_kinks(left)
     except Exception as error:

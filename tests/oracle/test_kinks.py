@@ -105,3 +105,31 @@ def test_a_quantile_among_ties_passes_and_hides_no_fault():
     x = leaf(6, 19).detach().round().requires_grad_()
     assert result(lambda x: x.quantile(0.3, 1), x).status == "pass"
     assert result(lambda x: spoiled(lambda g: g * 1.1)(x).quantile(0.3, 1), x).status == "fail"
+
+
+NEAR_KINKS = {
+    "relu": (F.relu, 0),
+    "relu in place": (lambda y: y.clone().relu_(), 0),
+    "leaky_relu": (F.leaky_relu, 0),
+    "abs": (torch.abs, 0),
+    "selu": (F.selu, 0),
+    "relu6": (F.relu6, 6),
+    "hardtanh": (F.hardtanh, -1),
+    "hardswish": (F.hardswish, 3),
+    "clamp": (lambda y: y.clamp(-2, 2), 2),
+}
+
+
+@pytest.mark.parametrize("name", NEAR_KINKS)
+def test_activations_that_any_step_takes_across_a_kink_cost_few_passes_and_hide_no_fault(name):
+    activation, kink = NEAR_KINKS[name]
+    x, passes = leaf(40, 50, dtype=torch.float64), []
+    # Every element lies just beside the kink, on one side or the other, as a few among millions always do.
+    shift = kink - x.detach() + 1e-11 * leaf(40, 50, seed=1).detach().sign().double()
+
+    def fn(x, before=torch.clone):
+        passes.append(x.dtype)
+        return activation(before(x) + shift)
+
+    assert result(fn, x).status == "pass" and len(passes) <= 8
+    assert result(partial(fn, before=spoiled(lambda g: g * 1.001)), x).status == "fail"

@@ -4,13 +4,23 @@ from __future__ import annotations
 
 from collections.abc import Collection, Iterator
 from dataclasses import dataclass, field
+from functools import partial
 from typing import Any
 
 import torch
 from torch import Tensor
 
 from gradlint.call.source_location import calling_code
-from gradlint.op_rules.conventions import ADDITIONS, CONVENTIONS, CUTS_BY_DESIGN, ROUNDINGS, SOFTMAXES, is_step
+from gradlint.op_rules.conventions import (
+    ADDITIONS,
+    CONVENTIONS,
+    CUTS_BY_DESIGN,
+    KINKS,
+    ROUNDINGS,
+    SOFTMAXES,
+    is_step,
+    on_own_side,
+)
 from gradlint.oracle import constants
 from gradlint.oracle.reference.float64 import Float64
 from gradlint.torch_private import by_name, in_function_forward, op_name, tree_map, written_arguments
@@ -64,6 +74,8 @@ class WithConventions(Float64):
         is_untracked = name in _LEAVE_THE_GRAPH or not torch.is_grad_enabled()
         if is_untracked and not (in_function_forward() or self.has_returned):
             args = self._cut(op, args)
+        # Only autograd is known to take each element's own side. A custom Function may solve for a smooth result.
+        has_sides = name in KINKS and not is_untracked and args[0].requires_grad and args[0].is_floating_point()
         args, kwargs = self.promote(args), self.promote(kwargs)
         if is_step(name, kwargs) and isinstance(args[0], Tensor) and args[0].is_floating_point():
             self.base.steps[calling_code().source] = None
@@ -72,8 +84,9 @@ class WithConventions(Float64):
                 result = self.compute(op, args, kwargs)
                 rounded = self._fixed(result)
                 return result.copy_(rounded + change) if self.straight_through else result
-        if name in CONVENTIONS:
-            return CONVENTIONS[name](lambda given: self.compute(op, (), given), by_name(op, args, kwargs), self._fixed)
+        if name in CONVENTIONS or has_sides:
+            formula = partial(on_own_side, name) if has_sides else CONVENTIONS[name]
+            return formula(lambda given: self.compute(op, (), given), by_name(op, args, kwargs), self._fixed)
         if name in ADDITIONS and not kwargs and any(map(_holds_finite_mask, args)):
             return self._masked(op, args)
         if name in SOFTMAXES and args[0].numel():

@@ -218,11 +218,13 @@ class Point:
         size = min(self.sizes[name] for name in names)
         step = self._step(size, _SHORTEST_STEP)
         tolerance = TOLERANCE * size + _FINE_ROUNDOFF * self._magnitude / step
-        up = self._slope(directions, step)
-        if abs(up - claimed) <= tolerance + 4 * step * abs(claimed):
+        one_sided = tolerance + 4 * step * abs(claimed)
+        if abs((up := self._slope(directions, step)) - claimed) <= one_sided:
             return True
-        # The other side takes out the curvature. What is left of it, or of kinks in a large network, is small.
-        down = self._slope(directions, -step)
+        # A kink may lie on one side alone.
+        if abs((down := self._slope(directions, -step)) - claimed) <= one_sided:
+            return True
+        # The two sides together take out the curvature. What is left of it is small.
         return abs((up + down) / 2 - claimed) <= tolerance + min(abs(up - down), 64 * step * abs(claimed))
 
     def is_flat(self, name: str) -> bool:
