@@ -146,10 +146,12 @@ class Call:
     def _leaf(self, name: str, writes: Writes, values: Tensor | None = None) -> Tensor:
         tensor = self.inputs[name]
         source = tensor if values is None else values
-        if self._is_guarded(source):
-            values = writes.input(name, source, self.placement.get(name, source.device))
-        elif values is None:
-            values = tensor if name in self.read_only else strided_copy(tensor, device=self.placement.get(name))
+        # The copy is no part of the call, so a mode that watches the run need not pay for its ops.
+        with unobserved():
+            if self._is_guarded(source):
+                values = writes.input(name, source, self.placement.get(name, source.device))
+            elif values is None:
+                values = tensor if name in self.read_only else strided_copy(tensor, device=self.placement.get(name))
         return values.detach().requires_grad_(tensor.requires_grad)
 
     def _run(self) -> Run:
@@ -163,17 +165,18 @@ class Call:
         grad_outputs: Named = {}
 
         def copied_grad_output(name: str, output: Tensor) -> Tensor | None:
-            given = self.grad_output(name, output)
-            if given is None:
-                return None
-            grad_outputs[name] = given
-            # A custom backward may write into its grad_output.
-            if self._is_guarded(given):
-                copy = writes.grad_output(name, given.to(output.dtype), given, output.device).detach()
-            else:
-                copy = strided_copy(given.to(output.dtype), given, output.device)
+            with unobserved():
+                given = self.grad_output(name, output)
+                if given is None:
+                    return None
+                grad_outputs[name] = given
+                # A custom backward may write into its grad_output.
+                if self._is_guarded(given):
+                    copy = writes.grad_output(name, given.to(output.dtype), given, output.device)
+                else:
+                    copy = strided_copy(given.to(output.dtype), given, output.device)
             self._dirty_freed_memory(output, *leaves.values())
-            return copy
+            return copy.detach()  # a tracer knows only the memory that it has seen an op return
 
         fn = self.fn
         if self.compile:

@@ -9,6 +9,7 @@ from __future__ import annotations
 import math
 from collections.abc import Iterable, Sequence
 
+import torch
 from torch import Tensor
 from torch.linalg import vector_norm
 
@@ -47,4 +48,9 @@ def product(left: Tensor, right: Tensor) -> Tensor:
 
 
 def norm_of_product(left: Tensor, right: Tensor) -> float:
-    return math.hypot(*(float(vector_norm(product(*pair))) for pair in chunks(left, right)))
+    """Returns the norm, in float64, of the products that are finite."""
+    parts = []
+    for ours, theirs in chunks(left, right):
+        part = float(vector_norm(theirs.to(torch.float64, copy=True).mul_(ours)))
+        parts.append(part if math.isfinite(part) else float(vector_norm(product(ours, theirs))))
+    return math.hypot(*parts)

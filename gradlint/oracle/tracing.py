@@ -121,6 +121,10 @@ class _Tracer(EagerDispatchMode):
         if self.closed:
             return op(*args, **(kwargs or {}))
         given = tensors_among((args, kwargs))
+        if op.is_view and all(
+            map(self.knows, given)
+        ):  # it reads no values, and the next op that does will compare them
+            return op(*args, **(kwargs or {}))
         with unobserved():
             self._verify(given)
         result = op(*args, **(kwargs or {}))
@@ -177,7 +181,8 @@ class _TorchFunctions(TorchFunctionMode):
             result = fn(*args, **(kwargs or {}))
         finally:
             self.tracer.in_torch_function = False
-        self.tracer.record([tensor for tensor in tensors_among(result) if not self.tracer.knows(tensor)])
+        if new := [tensor for tensor in tensors_among(result) if not self.tracer.knows(tensor)]:
+            self.tracer.record(new)
         return result
 
 

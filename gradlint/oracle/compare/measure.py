@@ -25,6 +25,10 @@ def _row_length(tensor: Tensor) -> int:
     return tensor.shape[-1] if tensor.dim() >= 2 and tensor.numel() and tensor.shape[-1] >= constants.ROW_LENGTH else 0
 
 
+def _minus_exact(exact: Tensor, got: Tensor) -> Tensor:
+    return got.to(torch.float64, copy=True).sub_(exact)
+
+
 @dataclass(frozen=True)
 class Size:
     """How large a tensor is: in the L2 norm, in the max norm, and by last-axis row where rows are long enough."""
@@ -97,7 +101,7 @@ class Measure:
     def _compare(self) -> None:
         self.size = Size.of(self.reference)
         # The slope error is the least-squares factor from the exact tensor to the real one, less 1.
-        self.error, self.slope_error = self._reduce_chunks(lambda exact, got: got.double() - exact, self._compared)
+        self.error, self.slope_error = self._reduce_chunks(_minus_exact, self._compared)
 
     def _reduce_chunks(self, make: Callable[..., Tensor], *others: Tensor) -> tuple[Size, float]:
         """Returns the size of `make(exact, *others)`, and its slope against the exact tensor, a chunk at a time."""
@@ -110,7 +114,7 @@ class Measure:
 
     @cached_property
     def difference(self) -> Tensor:
-        return self._compared.to(torch.float64, copy=True).sub_(self.reference)
+        return _minus_exact(self.reference, self._compared)
 
     def in_run(self, run: Run) -> Tensor:
         """Returns the same tensor of another float64 run, with zeros in the elements that are left out."""
