@@ -143,11 +143,14 @@ class Call:
     def _is_guarded(self, tensor: Tensor) -> bool:
         return self.watches_writes and can_guard(tensor) and not backend_of(self.device).is_lazy
 
+    def _untraced(self) -> AbstractContextManager[Any]:
+        """Hides the copies that a run makes from the modes of a traced run, in which they would cost most of it."""
+        return unobserved() if self.guards_allocations else nullcontext()
+
     def _leaf(self, name: str, writes: Writes, values: Tensor | None = None) -> Tensor:
         tensor = self.inputs[name]
         source = tensor if values is None else values
-        # The copy is no part of the call, so a mode that watches the run need not pay for its ops.
-        with unobserved():
+        with self._untraced():
             if self._is_guarded(source):
                 values = writes.input(name, source, self.placement.get(name, source.device))
             elif values is None:
@@ -165,7 +168,7 @@ class Call:
         grad_outputs: Named = {}
 
         def copied_grad_output(name: str, output: Tensor) -> Tensor | None:
-            with unobserved():
+            with self._untraced():
                 given = self.grad_output(name, output)
                 if given is None:
                     return None
