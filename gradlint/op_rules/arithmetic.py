@@ -164,6 +164,9 @@ SEVERAL_KERNELS: dict[str, Callable[[Given], Any]] = {
     "_foreach_norm": _foreach_norm,
 }
 
+# These return one of their input's values, with no rounding. Their backward finds it again by comparing the two.
+EXTREMES = {"amax", "amin", "aminmax", "max", "min", "median", "nanmedian"}
+
 # With p=inf, these find the largest difference again by its equality with their last argument, the saved distance.
 # Rounding that alone would part the two, as no real kernel does, so each entry computes it anew.
 SAVED_DISTANCES: dict[str, Callable[[Given], Tensor]] = {

@@ -34,6 +34,8 @@ DRIFT_CAP = 2.0**-12
 # EIGHT_BIT_MARGIN + EIGHT_BIT_CHANCE / √n for n independent roundings. The next coarser format costs twice as much.
 EIGHT_BIT_MARGIN = 1.4
 EIGHT_BIT_CHANCE = 2.5
+# A declared rounding may take one activation across a kink, where no rounded run did. This many more look for that.
+FURTHER_RUNS = 16
 
 # A gradient under VANISHING of its terms is float64's roundoff around zero. Its budget is a share of those terms.
 VANISHING = 1e-12

@@ -6,6 +6,7 @@ from gradlint.errors import InputError
 from gradlint.oracle.judge import judge
 from gradlint.probes import Input, Workload
 from gradlint.scan.workload_call import Values
+from tests.oracle.planting import leaf, result, spoiled
 
 E4M3, E5M2 = torch.float8_e4m3fn, torch.float8_e5m2
 HYBRID = (E4M3, E5M2)
@@ -117,3 +118,29 @@ def test_a_workload_and_a_watched_function_can_declare_it(precision, status):
         function.apply(x, w).sin().sum().backward()
         torch.optim.SGD([x, w], 0.1).step()
     assert [result.status for result in watcher.report.results if "Linear" in (result.op or "")] == [status]
+
+
+# Each activation, and the same written with other ops, whose choices cannot be matched with those of the real run.
+SHARP = {
+    "relu": (torch.relu, lambda y: y * (y > 0)),
+    "abs": (torch.abs, lambda y: y.where(y > 0, -y)),
+    "max": (lambda y: y.max(1).values, lambda y: y.amax(1)),
+}
+
+
+@pytest.mark.parametrize("name", SHARP)
+@pytest.mark.parametrize("shape", [(4, 64, 256), (8, 8, 8)])
+def test_a_kink_that_the_declared_rounding_crosses_is_no_finding_and_hides_no_fault(name, shape):
+    (rows, terms, columns), activation = shape, SHARP[name][0]
+
+    def status(formula, seed, before=torch.clone):
+        product = linear(scaled(E4M3), scaled(E4M3)).apply
+        inputs = leaf(rows, terms, seed=seed), leaf(columns, terms, seed=seed + 100)
+        reference = lambda x, w: formula(plain(x, w))  # noqa: E731
+        return result(
+            lambda x, w: activation(product(before(x), w)), *inputs, reference=reference, precision=E4M3
+        ).status
+
+    assert {status(activation, seed) for seed in range(4)} == {"pass"}
+    assert "fail" not in {status(SHARP[name][1], seed) for seed in range(4)}
+    assert status(activation, 0, spoiled(lambda g: 3 * g)) == "fail"

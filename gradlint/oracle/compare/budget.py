@@ -81,6 +81,14 @@ class Budget:
         terms = self.measure.norm_in(self.reference.with_flipped_signs)
         return self.measure.error.norm <= constants.ACCUMULATION * terms
 
+    def is_rare_rounding(self) -> bool:
+        """Returns whether the error is over budget in its norm, and yet one of many more rounded runs moves as far."""
+        measure = self.measure
+        if measure.error.norm <= constants.PASS * self.allowed.norm:
+            return False
+        farthest = self.reference.farthest_movements[measure.part, measure.name]
+        return measure.error.norm <= constants.EIGHT_BIT_MARGIN * farthest
+
     @property
     def is_widened(self) -> bool:
         return self._squares is not None

@@ -51,6 +51,9 @@ def _row_test(budget: Budget) -> Iterator[Grade]:
     precision = budget.reference.call.precision
     share = constants.floor(precision.unit) if precision else constants.ACCUMULATION
     least = max(share * typical, budget.underflow * measure.got.shape[-1] ** 0.5)
+    if precision:
+        # Its rounding takes an activation across a kink in few rows, and the rounded runs do so in others.
+        least = max(least, float(allowed.max()))
     budgets = allowed[wrong].clamp(min=least)
     worst = (errors[wrong] / budgets).argmax()
     yield _graded("row", float(errors[wrong][worst]), float(budgets[worst]), 0.0)
@@ -85,6 +88,12 @@ def worst_test(budget: Budget) -> Grade:
     return min(grades, key=lambda grade: (STATUSES.index(grade.status), grade.test == "zero", -(grade.excess or 0)))
 
 
+def _swamped(budget: Budget, found: Grade) -> Grade:
+    error = budget.measure.relative_error
+    gap = "not zero" if error is None else f"{100 * error:.3g}% off"
+    return Grade("skip", found.excess, reason=f"it is {gap}, but rounding alone can move it as far")
+
+
 def grade(budget: Budget, at_floor: Grade | None = None) -> Grade:
     """Adds rounded runs to the budget for as long as the tensor has not passed. `at_floor` is its test before any."""
     measure = budget.measure
@@ -103,6 +112,8 @@ def grade(budget: Budget, at_floor: Grade | None = None) -> Grade:
     while found.status != "pass" and (run := next(runs, None)):
         budget.add(run)
         found = worst_test(budget)
+    if found.status != "pass" and precision and budget.is_rare_rounding():
+        return _swamped(budget, found)
     if found.status != "pass":
         # A warning says that precision is being lost. More loss than was declared breaks the declaration.
         return replace(found, status="fail") if precision else found
@@ -117,5 +128,4 @@ def grade(budget: Budget, at_floor: Grade | None = None) -> Grade:
         return found
     if budget.is_roundoff_of_terms():
         return replace(found, is_zero=True)
-    reason = f"it is {100 * measure.error.norm / measure.size.norm:.3g}% off, but rounding alone can move it as far"
-    return Grade("skip", found.excess, reason=reason)
+    return _swamped(budget, found)

@@ -19,6 +19,7 @@ from gradlint.call.precision import ROUNDOFFS
 from gradlint.call.tensors import address, overlaps
 from gradlint.device.arithmetic import flushes_subnormals, rounded_partial_sums
 from gradlint.op_rules.arithmetic import (
+    EXTREMES,
     FROM_ROUNDED_OUTPUT,
     LARGER_INTERMEDIATES,
     PRODUCTS,
@@ -84,7 +85,9 @@ class Rounded(Float64):
         # The others shift each value's noise by equal steps, so that together they push it both ways.
         self._shift = (2 * index - 1) % (2 * constants.ROUNDED_RUNS - 2) * 2**63 // (constants.ROUNDED_RUNS - 1) - 2**63
         # An 8-bit kernel scales its operands, which moves the grid that they are rounded to. So each run has its own.
-        self._grid = 2 ** (index / constants.ROUNDED_RUNS)
+        # The further runs have grids between those of the first.
+        rounds, place = divmod(index, constants.ROUNDED_RUNS)
+        self._grid = 2 ** (place / constants.ROUNDED_RUNS + rounds / (constants.ROUNDED_RUNS + constants.FURTHER_RUNS))
         self._dtypes: dict[int, torch.dtype | None] = {}
         # The storages that a custom Function wrote, which are rounded once they leave it.
         self._unrounded: set[int] = set()
@@ -176,7 +179,8 @@ class Rounded(Float64):
                 own = torch.float32
             else:
                 self._unrounded.discard(address(tensor))
-            self._round(tensor, own, 1 if address(tensor) in statistics else summed_length(op, given, tensor))
+            if name not in EXTREMES:
+                self._round(tensor, own, 1 if address(tensor) in statistics else summed_length(op, given, tensor))
         return result
 
     def _operands(self, name: str, args: Any, dtype: torch.dtype | None) -> Any:

@@ -145,6 +145,18 @@ class Reference:
                 self._rounded.append(self._rounded_run(index))
             yield self._rounded[index]
 
+    @cached_property
+    def farthest_movements(self) -> dict[tuple[str, str], float]:
+        """The norm of the largest movement of each output and gradient in further rounded runs, which are not kept."""
+        farthest: dict[tuple[str, str], float] = {}
+        for index in range(constants.ROUNDED_RUNS, constants.ROUNDED_RUNS + constants.FURTHER_RUNS):
+            run = self._rounded_run(index)
+            for part in ("outputs", "gradients"):
+                for name, exact in getattr(self.exact, part).items():
+                    moved = joint_norm([getattr(run, part)[name] - exact])
+                    farthest[part, name] = max(moved, farthest.get((part, name), 0.0))
+        return farthest
+
     def _rounded_run(self, index: int) -> Run:
         mode = self.mode(Rounded, index=index)
         inputs, grad_outputs = wide_copies(self.inputs), wide_copies(self.grad_outputs)
@@ -248,7 +260,7 @@ def following_real_run(reference: Reference, call: Call, observed: Run) -> Refer
     call = replace(call, reference_on_device=reference.call.reference_on_device)
     try:
         recording = record(call, observed)
-        if not call.formula:
+        if reference.may_branch:
             return Reference(call, observed.grad_outputs, recording, _NEAR_FLOORS * constants.floor(reference.unit))
         if recording.declared_unit > reference.unit:
             return Reference(call, observed.grad_outputs, recording)
