@@ -154,6 +154,19 @@ def _measured(point: Point, name: str, slopes: Slopes) -> Outcome:
     return Unsure(reason) if reason else _explained(point, name, slopes)
 
 
+def _among_ties(point: Point, name: str) -> Disagreement | None:
+    """Judges the sum of the gradient over equal values. However they share it, a step that keeps them equal is smooth."""
+    values = point.inputs[name]
+    if point.base.cuts or values.unique().numel() == values.numel():
+        return None
+    tied = point.keeping_ties()
+    slopes = tied.slopes(name)
+    if not (_convicts(slopes, point.sizes[name]) and tied.is_smooth(name, slopes)) or _obstacle(point, slopes):
+        return None
+    claimed, measured, gap = (math.hypot(*each) for each in (slopes.claimed, slopes.measured, slopes.gaps))
+    return Disagreement(claimed / measured, gap / measured) if measured else None
+
+
 class _Examination:
     """Measures the inputs that failed the screen, up to the limit."""
 
@@ -200,6 +213,8 @@ class _Examination:
             if (found := self.point.beyond_both_sides(name, jittered, opposite)) is not None:
                 given, sound, gap = (joint_norm([tensor]) for tensor in (*found, found[0] - found[1]))
                 self.outcomes[name] = Disagreement(given / sound, gap / sound) if sound else Disagreement(None, None)
+            elif among_ties := _among_ties(self.point, name):
+                self.outcomes[name] = among_ties
 
 
 def _outcomes(reference: Reference) -> dict[str, Outcome]:

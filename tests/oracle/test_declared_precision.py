@@ -124,7 +124,7 @@ def test_a_workload_and_a_watched_function_can_declare_it(precision, status):
 SHARP = {
     "relu": (torch.relu, lambda y: y * (y > 0)),
     "abs": (torch.abs, lambda y: y.where(y > 0, -y)),
-    "max": (lambda y: y.max(1).values, lambda y: y.amax(1)),
+    "max": (lambda y: y.topk(1).values[:, 0], lambda y: y.amax(1)),
 }
 
 

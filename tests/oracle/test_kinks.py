@@ -88,6 +88,14 @@ def test_a_function_may_share_the_gradient_of_a_maximum_among_ties():
     assert result(custom(lambda x: x.max(1).values, shared), torch.ones(4, 5, requires_grad=True)).status == "pass"
 
 
+@pytest.mark.parametrize("reference", [None, lambda x: x.amax(1)])
+def test_ties_may_not_each_have_the_whole_gradient_of_their_maximum(reference):
+    whole = custom(lambda x: x.amax(1), lambda g, x: g[:, None] * (x == x.amax(1, keepdim=True)))
+    assert result(whole, leaf(20, 30), reference=reference).status == "pass"
+    found = result(whole, leaf(20, 30).detach().round().requires_grad_(), reference=reference)
+    assert (found.status, found.cause) == ("fail", "disagrees with its forward")
+
+
 def test_a_kink_hides_no_gradient_that_is_wrong_at_the_exact_point_of_other_elements():
     def softplus(x):
         return x.clamp(min=0) + torch.log1p(torch.exp(-x.abs()))

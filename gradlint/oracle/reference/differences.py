@@ -85,6 +85,7 @@ class Point:
         self.reference, self.inputs, self.run, self.scales = reference, inputs, run, scales
         self.with_conventions = with_conventions
         self._options: dict[str, object] = {}
+        self._keeps_ties = False
         self._grad_outputs = {name: tensor for name, tensor in reference.grad_outputs.items() if name in run.outputs}
         self._gradients = {name: run.gradients[name].contiguous() for name in scales}
         # The norm of each gradient per unit of relative movement, which is the slope along a random direction.
@@ -255,10 +256,20 @@ class Point:
 
     def _random_directions(self, name: str) -> list[Tensor]:
         generator, like = generator_for("directions"), self.inputs[name]
+        if self._keeps_ties:
+            values, positions = like.unique(return_inverse=True)
+            draws = (tiled_random(values, generator, _away_from_zero) for _ in range(_DIRECTIONS))
+            return [draw[positions].mul_(self.scales[name]) for draw in draws]
         return [self._lengths(name, generator).mul_(random_signs(like, generator)) for _ in range(_DIRECTIONS)]
 
     def slopes(self, name: str, *, coarse: bool = False) -> Slopes:
         return self._central(name, self._random_directions(name), coarse)
+
+    def keeping_ties(self) -> Point:
+        """Returns the same point, whose random directions move equal values equally."""
+        other = copy(self)
+        other._keeps_ties = True
+        return other
 
     def is_smooth(self, name: str, slopes: Slopes) -> bool:
         """Returns whether both sides agree far more closely than the gradient does, and the slopes add up.
