@@ -16,28 +16,29 @@ GradOutput = Callable[[str, "Tensor"], "Tensor | None"]
 MOST_NODES = 20_000
 
 
-def tensors_in(value: Any, name: str = "") -> Named:
-    """The tensors of real or complex numbers in a function's result, by name."""
+def tensors_in(value: Any, name: str = "", with_integers: bool = False) -> Named:
+    """Returns the tensors of real or complex numbers in a function's result, by name."""
     import dataclasses
     from collections.abc import Mapping
 
     import torch
 
     if isinstance(value, torch.Tensor):
-        return {name or "output": value} if value.is_floating_point() or value.is_complex() else {}
+        return {name or "output": value} if with_integers or value.is_floating_point() or value.is_complex() else {}
     if isinstance(value, Mapping):
         parts = {f"{name}.{key}" if name else str(key): part for key, part in value.items()}
     elif isinstance(value, tuple | list):
         parts = {f"{name or 'output'}[{index}]": part for index, part in enumerate(value)}
     elif dataclasses.is_dataclass(value):
-        return tensors_in({field.name: getattr(value, field.name) for field in dataclasses.fields(value)}, name)
+        fields = {field.name: getattr(value, field.name) for field in dataclasses.fields(value)}
+        return tensors_in(fields, name, with_integers)
     else:
         return {}
-    return {key: tensor for label, part in parts.items() for key, tensor in tensors_in(part, label).items()}
+    return {key: tensor for label, part in parts.items() for key, tensor in tensors_in(part, label, with_integers).items()}
 
 
 def named_tensors(value: Any, name: str = "") -> Named:
-    """The same tensors, dense and real. A complex number counts as two real ones."""
+    """Returns the same tensors, dense and real. A complex number counts as two real ones."""
     import torch
 
     dense = {key: t if t.layout == torch.strided else t.to_dense() for key, t in tensors_in(value, name).items()}
@@ -45,7 +46,7 @@ def named_tensors(value: Any, name: str = "") -> Named:
 
 
 def then_sum(fn: Callable[..., Any]) -> Callable[..., Any]:
-    """`fn`, with each output summed over its last dimension."""
+    """Returns `fn`, with each output summed over its last dimension."""
 
     def summed(**arguments: Any) -> Any:
         result = fn(**arguments)

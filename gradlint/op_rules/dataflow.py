@@ -33,13 +33,25 @@ REARRANGEMENTS = RESHAPES | CASTS | _names("transpose permute movedim moveaxis s
 # These only move values about, from any number of tensors.
 COPIES = REARRANGEMENTS | _names("cat concat concatenate stack vstack copy_ getitem setitem chunk split unbind detach")
 
-ADDITIONS = _names("add add_ radd sub sub_ rsub subtract cat stack")
+DETACHES = _names("detach detach_ data")
+
+PLUS, MINUS = _names("add add_ radd"), _names("sub sub_ subtract")
+ADDITIONS = PLUS | MINUS | _names("rsub cat stack")
 MULTIPLICATIONS = _names("mul mul_ rmul multiply")
 DIVISIONS = _names("div div_ truediv truediv_ divide true_divide")
 SUMS, MEANS = _names("sum nansum"), _names("mean nanmean")
 # This is a sum whose own node may also weigh its elements. So may the autograd nodes whose names start with these.
 DOT = "dot"
 WEIGHING_NODES = ("Mul", "Div", "Neg", "Where", "MaskedFill", "View", "ToCopy", "Dot")
+# The ops of these autograd nodes are linear in all their inputs, and those of the second group in one factor.
+LINEAR_NODES = tuple(
+    f"{name}Backward"
+    for name in _names(
+        """Add Sub Rsub Neg Sum Mean View UnsafeView Squeeze Unsqueeze ToCopy Clone Cat Stack Slice Select Index
+        MaskedSelect MaskedFill Where"""
+    )
+)
+SCALING_NODES = ("MulBackward", "DivBackward", "DotBackward")
 
 # Each element of the target of these is a class, unless it has the value of `ignore_index`.
 CLASS_LOSSES = _names("cross_entropy nll_loss")
@@ -50,6 +62,26 @@ SEQUENCE_LAYERS = frozenset(RECURRENT) | {"multi_head_attention_forward"}
 SOFTMAXES = _names("softmax log_softmax")
 # In training, a batch norm saves these for its backward, which does not read them.
 SAVED_BUT_UNREAD = ("running_mean", "running_var")
+
+# The result of these jumps where an input crosses a threshold, so that one rounding can change it by much.
+_JUMPS = _names(
+    """sign sgn argmax argmin topk sort argsort kthvalue median mode round floor ceil trunc frac remainder fmod mod
+    floordiv floor_divide gt ge lt le long int bucketize searchsorted multinomial bernoulli threshold hardshrink nms"""
+)
+# The gradient of these jumps in the same way.
+_KINKS = _names(
+    """relu relu6 leaky_relu prelu rrelu selu hardtanh hardswish hardsigmoid softshrink abs clamp clamp_min clamp_max clip
+    max min amax amin maximum minimum cummax cummin l1_loss hinge_embedding_loss margin_ranking_loss multi_margin_loss
+    triplet_margin_loss grid_sample roi_pool rnn_relu rnn_relu_cell embedding_bag"""
+)
+
+
+def has_jump(name: str) -> bool:
+    return name.removesuffix("_") in _JUMPS or "fake_quantize" in name
+
+
+def has_kink(name: str) -> bool:
+    return name.removesuffix("_") in _KINKS or "max_pool" in name or has_jump(name)
 
 
 def is_loss(name: str) -> bool:

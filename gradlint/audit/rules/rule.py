@@ -9,14 +9,12 @@ from typing import Any, ClassVar
 from torch import Tensor
 from torch.optim import Optimizer
 
-from gradlint.audit.coverage.queue import with_distinct_ids
+from gradlint.audit.coverage.queue import MOST_NAMED, with_distinct_ids
 from gradlint.audit.dataflow.events import BackwardPass, Op, OptimizerStep
 from gradlint.audit.dataflow.measurements import Measurements
 from gradlint.call.source_location import Line
 from gradlint.report.wording import count, listed
 from gradlint.results import STEP_RULES, Result, RuleName, Status
-
-MOST_NAMED = 32
 
 
 @dataclass(frozen=True)
@@ -50,10 +48,6 @@ class Finding:
             weights=tuple(self.weights[:MOST_NAMED]),
             message=f"{message}. To fix it, {self.fix}",
         )
-
-
-def percent(share: float) -> str:
-    return f"{share:.0%}" if share >= 0.095 else f"{100 * share:.2g}%"
 
 
 class Rule:
