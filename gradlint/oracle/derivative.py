@@ -9,12 +9,13 @@ from __future__ import annotations
 
 import math
 from bisect import bisect_left
+from collections.abc import Callable, Iterator
 from dataclasses import dataclass, replace
 from statistics import fmean, median
 from weakref import WeakKeyDictionary
 
 from gradlint.call.tensors import overlaps
-from gradlint.op_rules.conventions import CONVENTIONS, KINKS
+from gradlint.op_rules.conventions import CONVENTIONS
 from gradlint.oracle import constants
 from gradlint.oracle.chunks import joint_norm
 from gradlint.oracle.reference.differences import TOLERANCE, Point, Slopes, scale_of
@@ -25,6 +26,8 @@ from gradlint.results import Cause
 _BAND = 100
 # One wrong layer spoils every gradient before it, and one kink lies on the path of many. This many are measured.
 _MOST_MEASURED = 4
+# The rest are then only told from the sound ones, in about this many groups.
+_GROUPS = 16
 # Differences vouch for a gradient when their own error is under this share of it.
 _RESOLUTION = 1e-3
 # A forward such as 1 + erf(x) is off by a rounding of 1, however small its result. That hides a slope under this.
@@ -67,6 +70,16 @@ def _suspects(point: Point, names: list[str]) -> list[str]:
             found += band
         left = left[len(band) :]
     return [name for name in names if name in found]
+
+
+def _narrowed(point: Point, suspects: list[str], group_size: Callable[[], int]) -> Iterator[str]:
+    """Yields the suspects that still fail once they are halved into groups of this size, which may change meanwhile."""
+    if len(suspects) <= group_size():
+        yield from suspects
+        return
+    middle = len(suspects) // 2
+    for half in (suspects[:middle], suspects[middle:]):
+        yield from _narrowed(point, _suspects(point, half), group_size)
 
 
 def _convicts(slopes: Slopes, size: float) -> bool:
@@ -155,7 +168,7 @@ def _measured(point: Point, name: str, slopes: Slopes) -> Outcome:
 
 
 def _among_ties(point: Point, name: str) -> Disagreement | None:
-    """Judges the sum of the gradient over equal values. However they share it, a step that keeps them equal is smooth."""
+    """Judges the sum of the gradient over equal values, by steps that keep them equal and so meet no kink."""
     values = point.inputs[name]
     if point.base.cuts or values.unique().numel() == values.numel():
         return None
@@ -188,18 +201,19 @@ class _Examination:
     def at_the_point(self, suspects: list[str]) -> list[str]:
         """Settles the inputs in which the function is smooth at the point given, and returns the others."""
         left: list[str] = []
-        for name in suspects:
-            may_try = len(left) < _MOST_MEASURED and not self.is_full
-            if not (may_try and (self.point.agrees([name]) or self.measure_if_smooth(self.point, name))):
+
+        def may_try() -> bool:
+            return len(left) < _MOST_MEASURED and not self.is_full
+
+        for name in _narrowed(self.point, suspects, lambda: 1 if may_try() else len(suspects)):
+            if not (may_try() and self.measure_if_smooth(self.point, name)):
                 left.append(name)
         return left
 
     def off_the_kinks(self, names: list[str]) -> None:
         jittered = self.point.jittered(names, 1.0)
-        suspects = _suspects(jittered, names)
-        for name in suspects:
-            if len(suspects) > 1 and jittered.agrees([name]):
-                continue
+        group_size = math.ceil(len(names) / _GROUPS)
+        for name in _narrowed(jittered, _suspects(jittered, names), lambda: group_size if self.is_full else 1):
             if self.is_full:
                 self.outcomes[name] = Unsure("it was left unmeasured after other gradients disagreed with the forward")
             else:
@@ -228,8 +242,8 @@ def _outcomes(reference: Reference) -> dict[str, Outcome]:
         return found
     try:
         examination = _Examination(point.assuming())
-        if reference.ops & KINKS.keys() and not point.with_conventions:
-            # The screen may have failed only because its step took some elements across a kink.
+        if not point.with_conventions:
+            # The screen may have failed only for elements that crossed a kink, or whose change a mask absorbed.
             suspects = _suspects(examination.point, suspects)
         if left := examination.at_the_point(suspects):
             examination.off_the_kinks(left)

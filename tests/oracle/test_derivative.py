@@ -132,3 +132,18 @@ def test_the_zero_gradient_of_a_fine_staircase_is_no_finding():
     x = (40 * leaf(20).detach()).requires_grad_()
     assert result(lambda x: x.round(decimals=3), x).status in ("pass", "skip")
     assert result(custom(lambda x: x.sin() * (x > -1000), lambda g, x: 0 * g), leaf(20)).status == "fail"
+
+
+@pytest.mark.parametrize("wrong_from", [0, 100, 199])
+def test_the_passes_that_find_wrong_inputs_do_not_grow_with_their_number(wrong_from):
+    wrong, passes = spoiled(lambda g: 1.5 * g), []
+
+    def fn(inputs):
+        passes.append(1)
+        rows = torch.stack(inputs)
+        return torch.cat([rows[:wrong_from], wrong(rows[wrong_from:])]).sin()
+
+    found = result(fn, [leaf(8, seed=seed) for seed in range(200)])
+    statuses = [gradient.status for gradient in found.gradients]
+    assert found.status == "fail" and len(passes) < 250
+    assert set(statuses[:wrong_from]) <= {"pass"} and "pass" not in statuses[wrong_from:]
