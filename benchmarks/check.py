@@ -63,6 +63,7 @@ def swiglu(gate, up):
 # Each takes 1 or 10, by which it multiplies its batch. The last three were first timed after the tuning.
 WORKLOADS = {
     "gelu, 32 x 32": lambda n: (F.gelu, leaves((32 * n, 32))),
+    "gelu, 100 x 1024": lambda n: (F.gelu, leaves((100 * n, 1024))),
     "gelu, 400 x 1024": lambda n: (F.gelu, leaves((400 * n, 1024))),
     "layer_norm, 400 x 768": lambda n: (layer_norm, leaves((400 * n, 768), (768,), (768,))),
     "linear, 100 x 1024": lambda n: (F.linear, leaves((100 * n, 1024), (1024, 1024))),
@@ -98,7 +99,7 @@ def widened(tensors):
 
 
 def measure(fn, inputs):
-    """Milliseconds for a pass, and then in passes: the floor, check, check of a wrong backward, and gradcheck."""
+    """Returns the cells of a row: a pass in milliseconds, four costs in passes, and gradcheck's time over check's."""
     outputs, is_module = fn(*inputs), isinstance(fn, nn.Module)
     seeds = [torch.randn_like(output) for output in (outputs if isinstance(outputs, tuple) else [outputs])]
     device = inputs[0].device
@@ -125,7 +126,10 @@ def measure(fn, inputs):
     calls = [floor if has_float64 else None, partial(checked, fn, "pass"), partial(checked, faulty, "fail")]
     # It does not see a module's parameters, and after any mismatch it builds the whole Jacobian.
     calls.append(gradcheck if has_float64 and not is_module else None)
-    return [f"{plain * 1e3:.2f}", *(f"{timed(call) / plain:.1f}" if call else "" for call in calls)]
+    passes = [timed(call) / plain if call else None for call in calls]
+    _, of_check, _, of_gradcheck = passes
+    speedup = of_gradcheck and of_gradcheck / of_check
+    return [f"{plain * 1e3:.2f}", *(f"{figure:.1f}" if figure else "" for figure in (*passes, speedup))]
 
 
 def main():
@@ -136,7 +140,8 @@ def main():
     device, wrong = resolve_device(options.device), []
     select(device)
     chosen = [name for name in WORKLOADS if not options.names or any(word in name for word in options.names)]
-    print("| function | batch | one pass, ms | floor | `check` | on a finding | `gradcheck` |\n|---" + "|--:" * 6 + "|")
+    print("| function | batch | one pass, ms | floor | `check` | on a finding | `gradcheck` | times as fast |")
+    print("|---" + "|--:" * 7 + "|")
     for name, times in product(chosen, (1, 10)):
         torch.manual_seed(0)
         try:
