@@ -62,7 +62,7 @@ MIXING = leaf(16, 16, seed=1).detach()
 ON_KINKS = {
     "sum of one-sided pieces": lambda x: x.clamp(min=0) + 0.5 * x.clamp(max=0),
     "neither piece": lambda x: x.relu() - 0.5 * (-x).relu(),
-    "many kinks for each element": lambda x: x + ((x * (x == 0)) @ MIXING).clamp(min=0) @ MIXING,
+    "many kinks for each element": lambda x: x + (x[:, :3] @ MIXING[:3]).clamp(min=0) @ MIXING,
     "ties": lambda x: x[:, :3].amax(1) - x[:, :3].amin(1) + x.sum(1),
     "norm": lambda x: x[:, :3].norm(dim=1) + x.sum(1),
 }
