@@ -62,7 +62,7 @@ MIXING = leaf(16, 16, seed=1).detach()
 ON_KINKS = {
     "sum of one-sided pieces": lambda x: x.clamp(min=0) + 0.5 * x.clamp(max=0),
     "neither piece": lambda x: x.relu() - 0.5 * (-x).relu(),
-    "many kinks for each element": lambda x: x + ((x * (x == 0)) @ MIXING).clamp(min=0) @ MIXING,
+    "many kinks for each element": lambda x: x + (x[:, :3] @ MIXING[:3]).clamp(min=0) @ MIXING,
     "ties": lambda x: x[:, :3].amax(1) - x[:, :3].amin(1) + x.sum(1),
     "norm": lambda x: x[:, :3].norm(dim=1) + x.sum(1),
 }
@@ -88,6 +88,14 @@ def test_a_function_may_share_the_gradient_of_a_maximum_among_ties():
     assert result(custom(lambda x: x.max(1).values, shared), torch.ones(4, 5, requires_grad=True)).status == "pass"
 
 
+@pytest.mark.parametrize("reference", [None, lambda x: x.amax(1)])
+def test_ties_may_not_each_have_the_whole_gradient_of_their_maximum(reference):
+    whole = custom(lambda x: x.amax(1), lambda g, x: g[:, None] * (x == x.amax(1, keepdim=True)))
+    assert result(whole, leaf(20, 30), reference=reference).status == "pass"
+    found = result(whole, leaf(20, 30).detach().round().requires_grad_(), reference=reference)
+    assert (found.status, found.cause) == ("fail", "disagrees with its forward")
+
+
 def test_a_kink_hides_no_gradient_that_is_wrong_at_the_exact_point_of_other_elements():
     def softplus(x):
         return x.clamp(min=0) + torch.log1p(torch.exp(-x.abs()))
@@ -105,3 +113,31 @@ def test_a_quantile_among_ties_passes_and_hides_no_fault():
     x = leaf(6, 19).detach().round().requires_grad_()
     assert result(lambda x: x.quantile(0.3, 1), x).status == "pass"
     assert result(lambda x: spoiled(lambda g: g * 1.1)(x).quantile(0.3, 1), x).status == "fail"
+
+
+NEAR_KINKS = {
+    "relu": (F.relu, 0),
+    "relu in place": (lambda y: y.clone().relu_(), 0),
+    "leaky_relu": (F.leaky_relu, 0),
+    "abs": (torch.abs, 0),
+    "selu": (F.selu, 0),
+    "relu6": (F.relu6, 6),
+    "hardtanh": (F.hardtanh, -1),
+    "hardswish": (F.hardswish, 3),
+    "clamp": (lambda y: y.clamp(-2, 2), 2),
+}
+
+
+@pytest.mark.parametrize("name", NEAR_KINKS)
+def test_activations_that_any_step_takes_across_a_kink_cost_few_passes_and_hide_no_fault(name):
+    activation, kink = NEAR_KINKS[name]
+    x, passes = leaf(40, 50, dtype=torch.float64), []
+    # Every element lies just beside the kink, on one side or the other, as a few among millions always do.
+    shift = kink - x.detach() + 1e-11 * leaf(40, 50, seed=1).detach().sign().double()
+
+    def fn(x, before=torch.clone):
+        passes.append(x.dtype)
+        return activation(before(x) + shift)
+
+    assert result(fn, x).status == "pass" and len(passes) <= 8
+    assert result(partial(fn, before=spoiled(lambda g: g * 1.001)), x).status == "fail"

@@ -85,6 +85,7 @@ class Point:
         self.reference, self.inputs, self.run, self.scales = reference, inputs, run, scales
         self.with_conventions = with_conventions
         self._options: dict[str, object] = {}
+        self._keeps_ties = False
         self._grad_outputs = {name: tensor for name, tensor in reference.grad_outputs.items() if name in run.outputs}
         self._gradients = {name: run.gradients[name].contiguous() for name in scales}
         # The norm of each gradient per unit of relative movement, which is the slope along a random direction.
@@ -218,11 +219,13 @@ class Point:
         size = min(self.sizes[name] for name in names)
         step = self._step(size, _SHORTEST_STEP)
         tolerance = TOLERANCE * size + _FINE_ROUNDOFF * self._magnitude / step
-        up = self._slope(directions, step)
-        if abs(up - claimed) <= tolerance + 4 * step * abs(claimed):
+        one_sided = tolerance + 4 * step * abs(claimed)
+        if abs((up := self._slope(directions, step)) - claimed) <= one_sided:
             return True
-        # The other side takes out the curvature. What is left of it, or of kinks in a large network, is small.
-        down = self._slope(directions, -step)
+        # A kink may lie on one side alone.
+        if abs((down := self._slope(directions, -step)) - claimed) <= one_sided:
+            return True
+        # The two sides together take out the curvature. What is left of it is small.
         return abs((up + down) / 2 - claimed) <= tolerance + min(abs(up - down), 64 * step * abs(claimed))
 
     def is_flat(self, name: str) -> bool:
@@ -253,10 +256,20 @@ class Point:
 
     def _random_directions(self, name: str) -> list[Tensor]:
         generator, like = generator_for("directions"), self.inputs[name]
+        if self._keeps_ties:
+            values, positions = like.unique(return_inverse=True)
+            draws = (tiled_random(values, generator, _away_from_zero) for _ in range(_DIRECTIONS))
+            return [draw[positions].mul_(self.scales[name]) for draw in draws]
         return [self._lengths(name, generator).mul_(random_signs(like, generator)) for _ in range(_DIRECTIONS)]
 
     def slopes(self, name: str, *, coarse: bool = False) -> Slopes:
         return self._central(name, self._random_directions(name), coarse)
+
+    def keeping_ties(self) -> Point:
+        """Returns the same point, whose random directions move equal values equally."""
+        other = copy(self)
+        other._keeps_ties = True
+        return other
 
     def is_smooth(self, name: str, slopes: Slopes) -> bool:
         """Returns whether both sides agree far more closely than the gradient does, and the slopes add up.
