@@ -92,6 +92,8 @@ def record(name: str, setup: str, weights: Path, planted: Planted | None = None)
     layout = torch.channels_last if "channels_last" in options else torch.contiguous_format
     device = "standin" if "standin" in options else "cpu"
     model.to(device, dtype).to(memory_format=layout)
+    if hasattr(model, "tie_weights"):  # A move to an out-of-tree device unties them.
+        model.tie_weights()
     if planted:
         planted.plant(model)
     optimizer = torch.optim.AdamW(model.parameters(), 1e-4)

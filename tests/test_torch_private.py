@@ -514,3 +514,21 @@ def test_the_overloads_and_keys_that_a_cure_needs_are_found():
     assert callable(torch_private.decomposition_of(torch.ops.aten.upsample_nearest2d.vec))
     given = torch_private.by_name(torch.ops.aten.add.Tensor, (1, 2), {"alpha": 3})
     assert torch_private.split_arguments(torch.ops.aten.add.Tensor, given) == ([1, 2], {"alpha": 3})
+
+
+@pytest.mark.parametrize("is_compiled", [False, True])
+def test_around_module_calls_sees_keywords_and_leaves_nothing_behind(is_compiled):
+    seen, module = [], torch.nn.Tanh()
+
+    def run(module, call, *args, **kwargs):
+        seen.append(list(kwargs))
+        return call(*args, **kwargs)
+
+    with torch_private.around_module_calls(lambda: not torch.compiler.is_compiling(), run):
+        if is_compiled:
+            module.compile(backend="eager")
+        kept = module._call_impl
+        assert module(input=torch.zeros(1)).item() == 0
+    module(torch.zeros(1))
+    kept(torch.zeros(1))
+    assert seen == [["input"]]

@@ -7,6 +7,8 @@ from torch import nn
 from torch.distributed import _functional_collectives as functional
 from torch.distributed.device_mesh import init_device_mesh
 
+from gradlint.torch_private import shard_offset
+
 dtensor = pytest.importorskip("torch.distributed.tensor")
 fake = pytest.importorskip("torch.testing._internal.distributed.fake_pg")
 pytestmark = pytest.mark.skipif(not hasattr(dtensor, "DTensor"), reason="this torch has no public DTensor")
@@ -71,3 +73,15 @@ def test_a_gradient_that_the_step_sums_over_the_ranks_is_listed(audit, sharded_w
 
     [result] = audit(program).results
     assert (result.op, result.status) == ("SGD.step", "skip") and "between ranks" in result.message
+
+
+@pytest.mark.parametrize(("rank", "first_row"), [(0, 0), (1, 2), (2, 4), (3, 5)])
+def test_a_shard_begins_at_its_row_of_the_whole(rank, first_row):
+    dist.init_process_group("fake", store=fake.FakeStore(), rank=rank, world_size=4)
+    try:
+        mesh = init_device_mesh("cpu", (4,))
+        rows = dtensor.empty(5, 4, device_mesh=mesh, placements=[dtensor.Shard(0)])
+        columns = dtensor.empty(5, 4, device_mesh=mesh, placements=[dtensor.Shard(1)])
+        assert shard_offset(rows) == first_row and shard_offset(columns) is None
+    finally:
+        dist.destroy_process_group()

@@ -1,14 +1,10 @@
-import html as entities
-import json
 import re
-import shutil
-import subprocess
 
 import pytest
 
 from gradlint.report.formats import html
+from tests.report.browser import CHROMIUM, title_after
 
-CHROMIUM = shutil.which("chromium") or shutil.which("chromium-browser") or shutil.which("google-chrome")
 # Uses the page as a person would, and leaves what it saw in the title.
 DRIVER = """<script>
 const look = () => ({
@@ -54,12 +50,7 @@ def test_filters_and_plots_work_in_a_browser(report, result, hostile, tmp_path):
         for rois, ratio, status in ((1, 1.0, "pass"), (8, 2.4, "fail"), (64, 12.7, "fail"), (512, 98.3, "fail"))
     ]
     passes = [result("linear", conditions=(f"rows={rows}",)) for rows in range(150)]
-    page = tmp_path / "report.html"
-    page.write_text(html.render(report(*sweep, *passes, *hostile.results)) + DRIVER, encoding="utf-8")
-    offline = ["--disable-background-networking", "--host-resolver-rules=MAP * ~NOTFOUND"]
-    command = [CHROMIUM, "--headless", "--no-sandbox", *offline, f"--user-data-dir={tmp_path}/profile", "--dump-dom"]
-    dom = subprocess.run([*command, page.as_uri()], capture_output=True, encoding="utf-8", timeout=120).stdout
-    seen = json.loads(entities.unescape(re.search("<title>(.*?)</title>", dom)[1]))
+    seen = title_after(html.render(report(*sweep, *passes, *hostile.results)) + DRIVER, tmp_path)
 
     steps = ("start", "more", "cell", "status", "cleared", "search")
     assert [len(seen[step]["rows"]) for step in steps] == [100, 156, 4, 1, 100, 2]

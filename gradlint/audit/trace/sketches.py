@@ -60,7 +60,8 @@ def _signed_sums(pieces: Iterable[Tensor], start: int, device: torch.device) -> 
     for piece in pieces:
         row, column = divmod(start, _WIDTH)
         start += len(piece)
-        rows = F.pad(piece, (column, -start % _WIDTH)).view(-1, _WIDTH)
+        padding = column, -start % _WIDTH
+        rows = (F.pad(piece, padding) if any(padding) else piece).view(-1, _WIDTH)
         # One float32 norm of millions of elements would come out low on a CPU.
         squares = torch.linalg.vector_norm(rows, dim=1).square_().sum(0, keepdim=True)
         folded = (rows * row_signs[row % _PERIOD :][: len(rows)]).sum(0)

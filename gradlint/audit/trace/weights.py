@@ -59,14 +59,12 @@ class Weights:
         self._gradient_scale = 1.0
 
     def _add(self, tensor: Tensor, names: tuple[str, ...]) -> _Entry | None:
-        if is_lazy(tensor) or (value := sketches.of_weight(tensor, not isinstance(tensor, Parameter))) is None:
-            return None
-        if tensor not in self._by_tensor:
+        """Returns the entry of a weight, which has its values as they were when the step first met it."""
+        is_new = tensor not in self._by_tensor and not is_lazy(tensor)
+        if is_new and (value := sketches.of_weight(tensor, may_be_mask=not isinstance(tensor, Parameter))):
             self._by_tensor[tensor] = _Entry(names, value)
             self._entries.append(self._by_tensor[tensor])
-        entry: _Entry = self._by_tensor[tensor]
-        entry.value = value
-        return entry
+        return self._by_tensor.get(tensor)
 
     def add_model(self, tensors: Iterable[Tensor]) -> None:
         """Takes the parameters and buffers of a model before its forward pass, whether or not they are trained."""

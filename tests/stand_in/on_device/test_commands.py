@@ -14,6 +14,8 @@ from gradlint.cli import main
 from gradlint.device.float64 import has_sound_float64
 from gradlint.faults import FAULTS
 from gradlint.report import store
+from gradlint.report.parting.reports import compare_traces
+from tests.audit.trace.training import train
 from tests.oracle.planting import spoiled
 from tests.stand_in.on_device.common import DEVICE, PROFILE, drawn, gradients, only_on
 
@@ -137,3 +139,16 @@ def test_a_block_of_a_large_product_is_not_allowed_the_split_sums_of_a_small_one
     with gradlint.watch(save=False, memory=256) as watcher, noisy:
         layer(x).backward(grad_output)
     assert [finding.op for finding in watcher.report.findings] == ["linear"]
+
+
+def test_a_run_on_the_device_is_compared_with_one_on_the_cpu():
+    def traced(*options, device):
+        with gradlint.watch(save=False, memory=0.001) as watcher:
+            train(*options, device=device)
+        return watcher.report
+
+    on_cpu, names = traced(device="cpu"), ("old", "new")
+    runs = compare_traces(on_cpu, traced(device=DEVICE), names)
+    assert not (runs.partings or runs.notes) and len(runs.points) > 150
+    (parting,) = compare_traces(on_cpu, traced("wrong_backward", device=DEVICE), names).partings
+    assert parting.module == "LM.blocks.1.proj"

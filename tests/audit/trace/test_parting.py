@@ -1,0 +1,232 @@
+"""Two runs of a real model part at the place where they were made to, and nowhere else."""
+
+import subprocess
+import sys
+from functools import partial
+from pathlib import Path
+
+import pytest
+import torch
+import torch.nn.functional as F
+from torch import nn
+
+from gradlint.report import store
+from tests.audit.trace import training
+from tests.audit.trace.training import LM, saved, scale_input_gradient, train
+
+
+def where(runs):
+    return [(parting.kind.value, parting.step, parting.module) for parting in runs.partings]
+
+
+@pytest.mark.parametrize(
+    "options",
+    [
+        "bfloat16",
+        "autocast",
+        "float16",
+        "accumulated",
+        "reordered",
+        "checkpoint",
+        "reentrant",
+        "compiled",
+        "compiled_in_place",
+        "compiled_loss autocast",
+    ],
+)
+def test_other_ways_to_compute_the_same_step_agree(compared, plain, options):
+    runs = compared(plain, partial(train, *options.split()))
+    assert where(runs) == [] and not runs.notes and runs.whole_steps == [1, 2]
+
+
+def test_autocast_inside_compiled_code_is_allowed_for(compared):
+    assert where(compared(partial(train, "compiled_loss"), partial(train, "compiled_loss", "autocast"))) == []
+
+
+def scale_output(name, factor=1.01):
+    return lambda model: model.get_submodule(name).register_forward_hook(lambda _, inputs, output: output * factor)
+
+
+def attend_everywhere(model):
+    model.blocks[1].attend = lambda q, k, v, is_causal: F.scaled_dot_product_attention(q, k, v)
+
+
+def cut_keys(model):
+    model.blocks[0].attend = lambda q, k, v, **mask: F.scaled_dot_product_attention(q, k.detach(), v, **mask)
+
+
+def spoil_gradient(model):
+    model.blocks[0].mlp[0].weight.register_hook(lambda gradient: gradient.index_fill(0, torch.tensor([7]), 0))
+
+
+@pytest.mark.parametrize(
+    ("change", "kind", "module"),
+    [
+        (scale_output("blocks.0.mlp.1"), "forward", "LM.blocks.0.mlp.1"),
+        (attend_everywhere, "forward", "LM.blocks.1"),
+        (lambda model: scale_input_gradient(model.blocks[1].norm, 1.01), "backward", "LM.blocks.1.norm"),
+        # Its input has a second user, the residual.
+        (lambda model: scale_input_gradient(model.blocks[0].mlp[0], 0.99), "backward", "LM.blocks.0.mlp.0"),
+        (cut_keys, "backward", "LM.blocks.0"),
+        (spoil_gradient, "backward", "LM.blocks.0.mlp.0"),
+        (lambda model: nn.init.zeros_(model.blocks[1].proj.bias), "initial weights", "LM.blocks.1.proj"),
+    ],
+)
+@pytest.mark.parametrize("options", ["", "accumulated"])
+def test_a_fault_is_pinned_to_its_module_and_pass(compared, plain, change, kind, module, options):
+    assert where(compared(plain, partial(train, *options.split(), change=change)))[0] == (kind, 1, module)
+
+
+def test_a_wrong_weight_gradient_is_pinned_though_clipping_spreads_it(compared):
+    def change(model):
+        model.head.weight.register_hook(lambda gradient: gradient * 3)
+
+    runs = compared(partial(train, "clipped"), partial(train, "clipped", change=change))
+    assert where(runs) == [("backward", 1, "LM.head")]
+
+
+def test_a_fault_in_bfloat16_and_one_in_compiled_code_still_show(compared, plain):
+    runs = compared(plain, partial(train, "bfloat16", change=scale_output("blocks.1.proj", 1.2)))
+    assert where(runs) == [("forward", 1, "LM.blocks.1.proj")]
+    assert where(compared(plain, partial(train, "compiled", change=attend_everywhere))) == [("forward", 1, "LM")]
+
+
+@pytest.mark.parametrize(
+    ("program", "kind", "said"),
+    [
+        (partial(train, "one_other_token"), "data", "The input of LM has other values"),
+        (partial(train, "unshifted_labels"), "data", "Argument 2 of cross_entropy"),
+        (
+            partial(train, "dropout"),
+            "random draws",
+            "Only NEW draws random numbers in the forward of LM.blocks.0.mlp.3",
+        ),
+        (partial(train, seed=1), "initial weights", "other seeds"),
+        (partial(train, "clipped"), "optimizer", "Every gradient is 0."),
+        (partial(train, eps=1e-6), "optimizer", "`eps` is 1e-08 in OLD and 1e-06 in NEW"),
+        (partial(train, change=lambda m: m.head.requires_grad_(False)), "optimizer", "Only in OLD does the optimizer"),
+    ],
+)
+def test_each_kind_is_told_apart(compared, plain, program, kind, said):
+    (parting,) = compared(plain, program).partings
+    assert (parting.kind.value, parting.step) == (kind, 1) and said in parting.message
+
+
+def test_batches_that_a_scaler_skips_are_the_optimizers_doing(compared, plain):
+    first = compared(plain, partial(train, "float16", "overflow", steps=16)).partings[0]
+    assert first.kind.value == "optimizer" and "skipped 0 of OLD's" in first.message
+
+
+def test_tied_weights_are_told_from_equal_ones(compared):
+    def tie(model):
+        model.head.weight = model.embed.weight
+
+    def copy(model):
+        model.head.weight.data.copy_(model.embed.weight)
+
+    runs = compared(partial(train, change=tie), partial(train, change=copy))
+    assert runs.partings[0].message == "LM.embed.weight and LM.head.weight are one tensor in OLD, and two in NEW."
+
+
+def test_a_wrong_update_is_the_optimizers(compared, plain, monkeypatch):
+    module = sys.modules[torch.optim.AdamW.step.__module__]
+    name = "adamw" if hasattr(module, "adamw") else "adam"
+    step = getattr(module, name)
+    monkeypatch.setattr(module, name, lambda *args, lr, **options: step(*args, lr=lr * 1.1, **options))
+    (parting,) = compared(plain, partial(train, "accumulated")).partings
+    assert parting.kind.value == "optimizer" and "is 1.1 times as large in NEW" in parting.message
+
+
+def test_runs_with_other_seeds_are_compared_by_size_and_settings(compared):
+    old = partial(train, "dropout")
+    assert where(compared(old, partial(old, seed=1))) == [("initial weights", 1, "LM.embed")]
+    new = partial(old, seed=1, lr=1e-3, change=lambda model: scale_input_gradient(model.blocks[1].proj, 10))
+    assert where(compared(old, new))[1:] == [("backward", 1, "LM.blocks.1.proj"), ("optimizer", 1, None)]
+
+
+def test_other_values_at_padding_are_only_a_note(compared):
+    def program(padding):
+        torch.manual_seed(0)
+        model = nn.Sequential(nn.Linear(16, 16), nn.Tanh(), nn.Linear(16, 16))
+        model[1].register_forward_hook(lambda _, inputs, y: torch.cat([y[:-2], y[-2:] + padding]))
+        model(torch.randn(32, 16))[:-2].square().mean().backward()
+        torch.optim.SGD(model.parameters(), 0.1).step()
+
+    runs = compared(partial(program, 0.0), partial(program, 0.5))
+    assert where(runs) == [] and "the output of Sequential.1 differs" in runs.notes[0]
+
+
+def restart_on_step_5(with_state, step, model, optimizer):
+    if step != 5:
+        return None
+    weights, state = saved(model, optimizer)
+    model = LM(set())
+    model.load_state_dict(weights)
+    optimizer = torch.optim.AdamW(model.parameters(), 3e-3)
+    if with_state:
+        optimizer.load_state_dict(state)
+    return model, optimizer
+
+
+def test_a_resume_inside_a_process_that_loses_the_state(compared):
+    sound, faulty = (partial(train, steps=6, before_step=partial(restart_on_step_5, keeps)) for keeps in (True, False))
+    assert where(compared(sound, partial(train, steps=6))) == []
+    (parting,) = compared(sound, faulty).partings
+    assert parting.step == 5 and "state from 4 earlier steps in OLD, and none in NEW" in parting.message
+
+
+def test_a_resumed_process_is_matched_with_its_step_by_its_weights(compared, traced, plain):
+    checkpoints = {}
+    keep = lambda step, *state: checkpoints.update({step: saved(*state)})  # noqa: E731
+    whole = traced(partial(train, steps=7, before_step=keep), at=[6])
+
+    def resume(with_state, model, optimizer):
+        model.load_state_dict(checkpoints[6][0])
+        if with_state:
+            optimizer.load_state_dict(checkpoints[6][1])
+        return 6
+
+    sound = traced(partial(train, steps=7, resume=partial(resume, True)))
+    runs = compared(whole, sound)
+    assert where(runs) == [] and runs.whole_steps == [6]
+    assert where(compared(whole, partial(train, steps=7, resume=partial(resume, False)))) == [("optimizer", 6, None)]
+    assert "run OLD with --at 6" in compared(plain, sound).partings[0].message
+
+
+@pytest.mark.parametrize(("options", "jolt"), [("", 0.001), ("autocast", 1.0)])
+def test_a_difference_between_traced_steps_is_bracketed(compared, options, jolt):
+    def disturb(step, model, optimizer):
+        if step == 6:
+            model.head.weight.data += jolt
+
+    (parting,) = compared(
+        partial(train, steps=8), partial(train, *options.split(), steps=8, before_step=disturb)
+    ).partings
+    assert (parting.kind.value, parting.step) == ("between traced steps", 8) and "--at 6" in parting.message
+
+
+def test_a_convolutional_net_agrees_across_layouts_and_threads(compared, net, train):
+    def program(layout):
+        torch.manual_seed(0)
+        model = net().to(memory_format=layout)
+        model.drop.p = 0.0
+        train(model)
+
+    runs = compared(partial(program, torch.contiguous_format), partial(program, torch.channels_last))
+    assert where(runs) == [] and len(runs.points) > 80
+
+
+@pytest.mark.posix
+@pytest.mark.parametrize("wrapper", ["ddp", "fsdp"])
+def test_ranks_are_compared_with_one_process(compared, plain, wrapper):
+    if wrapper == "fsdp" and not hasattr(pytest.importorskip("torch.distributed.fsdp"), "fully_shard"):
+        pytest.skip("this torch has no FSDP2")
+    torchrun = ["-m", "torch.distributed.run", "--standalone", "--nproc-per-node", "2"]
+    run = ["-m", "gradlint", "run", "--fail-on", "never", "-o", "ranks.json"]
+    # The ranks' traces meet through torchrun's store in one case, and through the run's journal in the other.
+    launch = [*torchrun, *run] if wrapper == "ddp" else [*run, *torchrun]
+    subprocess.run([sys.executable, *launch, training.__file__, wrapper, "wrong_backward"], check=True)
+    ranks = store.load(Path("ranks.json"))
+    assert where(compared(plain, ranks)) == [("backward", 1, "LM.blocks.1.proj")]
+    runs = compared(partial(train, "wrong_backward"), ranks)
+    assert where(runs) == [] and not runs.notes and max(point.gap for point in runs.points) < 1e-4
