@@ -37,7 +37,6 @@ SOUND_PAIRS = [
     ("", "threads"),
     ("", "channels_last"),
     ("", OTHER_KERNELS),
-    ("", "float64"),
     ("", "bfloat16"),
     ("", "autocast"),
     ("", "compiled"),
@@ -88,7 +87,7 @@ def record(name: str, setup: str, weights: Path, planted: Planted | None = None)
     torch.set_num_threads(2 if "threads" in options else 1)
     model, loss_of = RECIPES[name]()
     model.load_state_dict(torch.load(weights, weights_only=True))
-    dtype = next((getattr(torch, option) for option in options if "float" in option), torch.float32)
+    dtype = torch.bfloat16 if "bfloat16" in options else torch.float32
     layout = torch.channels_last if "channels_last" in options else torch.contiguous_format
     device = "standin" if "standin" in options else "cpu"
     model.to(device, dtype).to(memory_format=layout)

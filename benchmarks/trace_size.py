@@ -29,12 +29,9 @@ def main() -> None:
             optimizer.step()
             optimizer.zero_grad()
     report, steps = watcher.report, unpacked(watcher.report.trace).steps
-    print(
-        f"{len(steps)} traced steps, with {len(steps[0].places):,} tensors and {len(steps[0].weights)} weights on the first"
-    )
-    print(
-        f"the report has {len(json.render(report)) / 1e6:.2f} MB, of which the trace is {len(report.trace) / 1e6:.2f} MB"
-    )
+    first, size = steps[0], len(json.render(report))
+    print(f"{len(steps)} steps, with {len(first.places):,} tensors and {len(first.weights)} weights in the first")
+    print(f"the report has {size / 1e6:.2f} MB, of which the trace is {len(report.trace) / 1e6:.2f} MB")
     started = time.process_time()
     compare_traces(report, report, ("old", "new"))
     print(f"comparing two of them takes {time.process_time() - started:.1f} s")

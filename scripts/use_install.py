@@ -76,6 +76,9 @@ def audit() -> None:
     report = json.loads(Path("audit.json").read_text(encoding="utf-8"))
     found = [result["op"] for result in having(report, "fail", "warn", "error")]
     assert len(found) == 1 and "Wrong" in found[0] and len(having(report, "pass")) >= 5, found
+    # The script sets no seed.
+    run(GRADLINT, "run", "-o", "again.json", "train.py", statuses=(1,))
+    assert "in the initial weights" in run(GRADLINT, "diff", "audit.json", "again.json", statuses=(1,))
 
 
 def main(home: str, clone: str) -> None:
