@@ -64,6 +64,7 @@ class Cause(str, Enum):
     NON_FINITE_MATHS = "non-finite maths"
     OUT_OF_RANGE = "out of range"
     NON_FINITE_VALUE = "non-finite value"
+    DIVERGENCE = "divergence"
     LOSS_SCALE_COLLAPSED = "loss scale collapsed"
     BROKEN_PROBE = "broken probe"
     RAISED = "raised"
@@ -222,6 +223,29 @@ class CallRecord(Record):
     saved: str | None = Field(None, description="The file that holds their values, where the user asked for one.")
 
 
+# JSON has no number that is not finite.
+Figure = float | Literal["NaN", "Inf"] | None
+
+
+class HistoryStep(Record):
+    """One training step of a user's own run. A figure that was not measured is None."""
+
+    step: int = Field(description="A step that a GradScaler skipped may have the same number as the next.")
+    loss: Figure = Field(None, description="The sum over the step's backward passes, without the loss scale.")
+    gradient_norm: Figure = Field(None, description="After the last backward pass, without the loss scale.")
+    learning_rate: Figure = Field(None, description="The highest of any group.")
+    loss_scale: Figure = None
+    skipped: bool = Field(False, description="A GradScaler skipped the optimizer's step.")
+
+
+class HistoryRecord(Record):
+    """The steps that led up to a NaN or an Inf, which is in the last of them."""
+
+    steps: Items[HistoryStep]
+    gradient_share: float | None = Field(None, description="The share of the trained elements in `gradient_norm`.")
+    onset: int | None = Field(None, description="The step on which a divergence began.")
+
+
 class Result(Case):
     """The verdict on a case."""
 
@@ -239,6 +263,7 @@ class Result(Case):
     onset: Onset | None = None
     known_issue: KnownIssue | None = None
     call: CallRecord | None = None
+    history: HistoryRecord | None = None
     seconds: float = 0.0
     threads: int | None = Field(None, description="Set where the case ran again on a baseline's thread count.")
     gradients: Items[Comparison] = Field((), description="Gradients, or what an optimizer step changed.")

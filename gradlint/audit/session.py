@@ -7,6 +7,7 @@ import os
 from collections.abc import Callable, Iterable
 from contextlib import ExitStack, suppress
 from functools import partial
+from types import TracebackType
 
 from gradlint.audit.hooks.call_hooks import CallHooks
 from gradlint.audit.hooks.dynamo import recording_graphs
@@ -108,6 +109,10 @@ class Watcher:
         if self in _watching:
             _watching.clear()
 
+    def look_for_loss(self, traceback: TracebackType | None) -> None:
+        """Takes the traceback with which the program has ended, since it may have stopped at the sight of a NaN."""
+        self.context.guarded(self._schedule.nan_monitor.look_for_loss)(traceback)
+
     def end(self, seconds: float) -> None:
         """Stops watching, and gives the checks that wait this much time."""
         self.remove_hooks()
@@ -125,9 +130,11 @@ class Watcher:
         )
         return store.encodable(with_known_issues(self._stamp(report)))
 
-    def __exit__(self, kind: type[BaseException] | None, *details: object) -> None:
+    def __exit__(self, kind: type[BaseException] | None, error: object, traceback: TracebackType | None) -> None:
         interrupted = kind is not None and issubclass(kind, KeyboardInterrupt)
         try:
+            if traceback:
+                self.look_for_loss(traceback)
             self.end(0 if interrupted else math.inf)
         except KeyboardInterrupt:
             interrupted = True

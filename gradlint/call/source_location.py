@@ -144,5 +144,9 @@ class Locator:
                 self._paths[part] = path.replace("_orig_mod.", "").removesuffix("_orig_mod")
         return next(filter(None, map(self.name_of, modules)), type(uncompiled(root)).__name__)
 
+    def modules(self) -> list[tuple[str, torch.nn.Module]]:
+        """Returns each module that is known and still alive, after its path."""
+        return [(path, part) for part, path in self._paths.items() if isinstance(part, torch.nn.Module)]
+
     def name_of(self, part: object) -> str | None:
         return self._paths.get(part)

@@ -167,3 +167,9 @@ def separate_decay(formula: Formula, options: dict[str, Any]) -> float:
     """Returns the share by which a step shrinks the weights in a multiplication of its own, which is rounded alone."""
     is_decoupled = formula is _adamw_step or options.get("decoupled_weight_decay")
     return options["lr"] * options["weight_decay"] if is_decoupled and not options.get("fused") else 0.0
+
+
+def learning_rate(group: dict[str, Any]) -> Any:
+    """Schedule-free optimizers warm up by themselves, and Adafactor may have no rate, which counts as a steady one."""
+    rate = group.get("scheduled_lr", group.get("lr"))
+    return 1.0 if rate is None else rate

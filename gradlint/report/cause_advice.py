@@ -87,7 +87,7 @@ CAUSES: dict[Cause, tuple[str, str]] = {
     ),
     Cause.NON_FINITE_INPUT: (
         "An op was given a NaN that no op made: it came with the data or the weights.",
-        "Check the batch of that step, and the checkpoint that was loaded.",
+        "The finding names the input and the sample, or the weight. Mend the data, or the checkpoint that was loaded.",
     ),
     Cause.NON_FINITE_MATHS: (
         "An op gave NaN or Inf, and so does its exact result, as with log(0) or the gradient of sqrt(0).",
@@ -95,15 +95,23 @@ CAUSES: dict[Cause, tuple[str, str]] = {
     ),
     Cause.OUT_OF_RANGE: (
         "An op gave Inf because its exact result is too large for the dtype.",
-        "The kernel is not at fault. Run that part in bfloat16 or float32, or scale its input down.",
+        "The kernel is not at fault. If the dtype is float16, run that part in bfloat16 or float32. Any other has "
+        "all the range that a sound model needs, so keep the op's input smaller.",
     ),
     Cause.NON_FINITE_VALUE: (
         "A NaN or an Inf appeared, and it could not be told whether the kernel or the model's maths made it.",
-        "Pass the op and its inputs to gradlint.check, with a reference if it has no float64 form.",
+        "The finding says how far it was traced. If the run repeats, --at STEP follows every op of that step. If it "
+        "names the op, pass that and its inputs to gradlint.check, with a reference if it has no float64 form.",
+    ),
+    Cause.DIVERGENCE: (
+        "The loss or the gradients grew by orders of magnitude until they overflowed. The op that overflowed is only "
+        "where that ended, and a wider dtype would only put it off.",
+        "Look at the step on which the growth began. Lower the learning rate or mend its schedule, normalise the "
+        "data, and clip the gradients.",
     ),
     Cause.LOSS_SCALE_COLLAPSED: (
         "A GradScaler met overflow after overflow, so it kept halving its scale and skipped every step.",
-        "The finding names the op where the overflows began. Run that op in bfloat16 or float32.",
+        "The finding names the op where the overflows began, and says what to do about it.",
     ),
     Cause.BROKEN_PROBE: (
         "A probe from another package could not be loaded, or its cases could not be made.",

@@ -131,7 +131,7 @@ def sentence(group: Group, environment: Environment | None = None) -> str:
     first, text = group.simplest, headline(group)
     if first.is_of_step_rule:
         return stopped(f"{first.op} {_place(group)}: {first.message}")
-    if group.judged > 1:
+    if group.judged > 1 and not first.history:
         text += f", in {len(group.results):,} of {count(group.judged, 'case')}"
     is_single = len(group.results) == 1
     if phrases := conditions.shared(group.results)[:_MOST_CONDITIONS]:

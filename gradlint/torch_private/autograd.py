@@ -72,8 +72,23 @@ def has_saved_tensor_hooks() -> bool:
 
 
 @cache
-def _saved_names(kind: Any) -> tuple[str, ...]:
+def saved_names(kind: Any) -> tuple[str, ...]:
     return tuple(name.removeprefix("_raw_saved_") for name in dir(kind) if name.startswith("_raw_saved_"))
+
+
+def saved_value(node: Any, name: str, may_be_hooked: bool) -> Any:
+    """Returns one tensor or number that a node of torch's own has saved, or None if it is gone or is not at hand.
+
+    A tensor that was saved through hooks is not, since unpacking it would run a checkpoint's block again. Older
+    releases do not show the hooks, and there `may_be_hooked` decides.
+    """
+    try:
+        raw = getattr(node, f"_raw_saved_{name}", None)
+        if isinstance(raw, tuple) or (raw is not None and getattr(raw, "unpack_hook", may_be_hooked)):
+            return None
+        return getattr(node, f"_saved_{name}", None)
+    except RuntimeError:
+        return None
 
 
 def saved_tensors(node: Any) -> dict[str, torch.Tensor]:
@@ -82,7 +97,7 @@ def saved_tensors(node: Any) -> dict[str, torch.Tensor]:
         if isinstance(node, torch.autograd.function.BackwardCFunction):
             found = {"tensors": getattr(node, "to_save", None) or node.saved_tensors}
         else:
-            found = {name: getattr(node, f"_saved_{name}") for name in _saved_names(node.__class__)}
+            found = {name: getattr(node, f"_saved_{name}") for name in saved_names(node.__class__)}
     except RuntimeError:
         return {}
     for name, tensors in [item for item in found.items() if isinstance(item[1], tuple)]:

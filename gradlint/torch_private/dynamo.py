@@ -99,6 +99,11 @@ def placeholder_label(placeholder: str) -> str:
     return re.sub(r"(^|_+)(modules|parameters|buffers)_", ".", plain).strip("._") or placeholder
 
 
+def is_module_state(placeholder: str) -> bool:
+    """Returns whether the graph input with this name is a parameter, buffer or other attribute of a module."""
+    return bool(re.search(r"^[lg]_+self_|_(modules|parameters|buffers)_", placeholder, flags=re.IGNORECASE))
+
+
 def example_value(node: torch.fx.Node) -> Any:
     """Returns the fake result that Dynamo noted for a node of its graph, or None."""
     return node.meta.get("example_value")

@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import sys
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
 from typing import Any
 
@@ -41,6 +41,25 @@ def has_step_hooks(optimizer: torch.optim.Optimizer) -> bool:
 def scaler_state(optimizer: torch.optim.Optimizer) -> tuple[torch.Tensor | None, torch.Tensor | None]:
     """Returns the overflow flag and the loss scale that a GradScaler hands to a fused optimizer for one step."""
     return getattr(optimizer, "found_inf", None), getattr(optimizer, "grad_scale", None)
+
+
+def loss_scale(scaler: Any) -> torch.Tensor | None:
+    """Returns a GradScaler's scale where it lies, or None before its first use. `get_scale` waits for the device."""
+    return getattr(scaler, "_scale", None)
+
+
+def keywords_of_module_call() -> dict[str, Any]:
+    """Returns the keyword arguments of the innermost module that is being called. A global hook is not given them."""
+    frame = sys._getframe().f_back
+    while frame is not None and frame.f_code is not MODULE_CALL:
+        frame = frame.f_back
+    return frame.f_locals["kwargs"] if frame else {}
+
+
+def norm_of_each(tensors: Sequence[torch.Tensor], order: float, dtype: Any = None) -> Sequence[torch.Tensor]:
+    """Returns the norms of many tensors, which on a GPU takes only a few kernels."""
+    with torch.no_grad():
+        return torch._foreach_norm(list(tensors), order, dtype=dtype) if tensors else ()
 
 
 @contextmanager

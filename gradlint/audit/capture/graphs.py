@@ -16,7 +16,7 @@ from gradlint.op_rules.conventions import CUTS_BY_DESIGN
 from gradlint.op_rules.names import public_name
 from gradlint.op_rules.namespaces import CHECKPOINT, CONVENTION_STEMS, is_torchs_own
 from gradlint.op_rules.watched import is_collective
-from gradlint.torch_private import example_value, is_higher_order, placeholder_label
+from gradlint.torch_private import example_value, is_higher_order, is_module_state, placeholder_label
 
 
 def _requires_grad(node: Node) -> bool:
@@ -70,6 +70,8 @@ class TracedGraph:
         names = [node.name for node in graph.graph.nodes if node.op == "placeholder"]
         labels = list(map(placeholder_label, names))
         self.labels = labels if len(set(labels)) == len(labels) else names
+        # These are the positions of the inputs that may be the program's data.
+        self.data_inputs = {self.labels[index]: index for index, name in enumerate(names) if not is_module_state(name)}
         behind_cuts = _behind_cuts(graph)
         # The gradients of these inputs need not be derivatives.
         self.cut_inputs = {label for label, name in zip(self.labels, names, strict=True) if name in behind_cuts}

@@ -92,6 +92,8 @@ class UnseenNodes:
         # These are the sequence numbers at the start of this step and of the latest backward pass.
         self._step_start = self._pass_start = next_sequence_number()
         self._own_nodes, self._has_accumulated = 0, False
+        # This is the size of the latest pass.
+        self.size = 0
         self._known: set[Link] = set()
         self._unseen: dict[Link, _Sighting] = {}
         self._requested_steps: set[int] = set()
@@ -128,7 +130,7 @@ class UnseenNodes:
         `own_nodes` counts the nodes that checks have made so far, which are no part of the size of a pass.
         """
         previous_start, self._pass_start = self._pass_start, next_sequence_number()
-        size = self._pass_start - previous_start - (own_nodes - self._own_nodes)
+        size = self.size = self._pass_start - previous_start - (own_nodes - self._own_nodes)
         self.queue.backward_passes, self._own_nodes = self.queue.backward_passes + 1, own_nodes
         self._has_accumulated |= accumulates
         trusted = size in self._familiar_sizes and size not in self._suspect_sizes

@@ -45,6 +45,7 @@ def recording_graphs(current_mode: Callable[[], RecordingMode | None]) -> Abstra
             recording = mode.enabled and (mode.compiled_depth > 0 or mode.in_backward)
             if torch.is_grad_enabled() and any(getattr(value, "requires_grad", False) for value in arguments):
                 mode.recorder.unseen_nodes.note_code((NAME, id(eager)), recording)
+            mode.recorder.context.batches.before_graph(eager.data_inputs, arguments)
             if not recording:
                 return compiled(*arguments)
             return mode.recorder.record(partial(_describe, eager, arguments), partial(compiled, *arguments))

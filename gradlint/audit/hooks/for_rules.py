@@ -56,7 +56,7 @@ def noting_scaler(context: AuditContext) -> Iterator[None]:
     def hooked_scale(scaler: Any, outputs: Any) -> Any:
         scaled = scale(scaler, outputs)
         if scaler.is_enabled():
-            context.nan_findings.note_scaler()
+            context.nan_findings.scaler = scaler
             context.guarded(tell_rules)(scaler, scaled)
         return scaled
 

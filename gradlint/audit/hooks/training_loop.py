@@ -178,13 +178,12 @@ class TrainingLoopHooks:
         recording = mode.enabled and not self.recorder.over_limit
         self.recorder.unseen_nodes.read_graph(roots, recording, self.context.own_nodes, accumulates)
         if accumulates:
-            self.schedule.nan_monitor.before_backward(roots)
+            self.schedule.nan_monitor.before_backward(roots, self.recorder.unseen_nodes.size, recording)
 
     def _after_backward(self, roots: Any, accumulates: bool, measured: BackwardPass | None) -> None:
         if not (accumulates and self._in_training_loop) or is_transforming():
             return
-        if self.context.nan_findings.loss:
-            self.context.guarded(self.schedule.nan_monitor.after_backward)(_tensors(roots))
+        self.context.guarded(self.schedule.nan_monitor.after_backward)(_tensors(roots))
         if measured:
             self.context.guarded(self.context.rules.after_backward)(measured)
         self.schedule.await_forward()
@@ -230,7 +229,7 @@ class TrainingLoopHooks:
         self._watch_step()
 
     def _resume_step(self, optimizer: Optimizer) -> None:
-        self.context.guarded(self.schedule.nan_monitor.before_step)(optimizer)
+        self.context.guarded(self.schedule.nan_monitor.before_step)(optimizer, self.schedule.checked)
         self._tell_rules(self.context.rules.before_step, optimizer)
         if self._running_step:
             self.context.guarded(self._running_step.follow_new_gradients)()
@@ -247,7 +246,7 @@ class TrainingLoopHooks:
 
     def _begin_step(self, optimizer: Optimizer) -> RecordedStep | None:
         history, schedule, name = self._history(optimizer), self.schedule, step_name(optimizer)
-        schedule.nan_monitor.before_step(optimizer)
+        schedule.nan_monitor.before_step(optimizer, schedule.checked)
         self.context.rules.tell(lambda rule: rule.every_step(optimizer))
         self.recorder.unseen_nodes.note_code((name, hash(history.weight_ids)), schedule.checked)
         warmed_up = history.lost_updates.rate.follow(optimizer, may_synchronize=schedule.checked)
@@ -288,8 +287,8 @@ class TrainingLoopHooks:
             return
         schedule, monitor = self.schedule, self.schedule.nan_monitor
         skipped = self.context.guarded(monitor.scale_updated)(scaler)
-        if skipped and monitor.collapsed:  # The optimizer may never step again.
+        if skipped and monitor.overflows.collapsed:  # The optimizer may never step again.
             schedule.end_step()
-        elif (skipped and schedule.checked) or monitor.scale_is_falling:
+        elif (skipped and schedule.checked) or monitor.overflows.scale_is_falling:
             self.context.guarded(self.recorder.end_step)()
             schedule.set_checked(True, keep_activations=True)

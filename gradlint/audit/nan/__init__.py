@@ -1,1 +1,1 @@
-"""Follows a NaN or an Inf back to the call that made it."""
+"""Notices a NaN or an Inf on any step, and says whether it came from the data, from an op or from a divergence."""

@@ -1,101 +1,122 @@
 """Decides which NaN or Inf is a finding.
 
-One that reaches a weight or its gradient is a `fail`. One that reaches only a loss is a `warn`. A run reports the first
-of each, since once a NaN is in the weights every later step has one.
+One that reaches the weights is a `fail`, and so is one in the gradients of a program that takes no step after it. One
+that is shown to have spared the model is a `warn`. A run reports the first of each, since once a NaN is in the weights
+every later step has one.
 """
 
 from __future__ import annotations
 
-from dataclasses import dataclass
-from functools import partial
+from collections.abc import Sequence
 from typing import Any
 
 from gradlint.audit.coverage.call_site import CallSite, Job
 from gradlint.audit.coverage.queue import CheckQueue
+from gradlint.audit.nan.divergence import Divergence
+from gradlint.audit.nan.explanation import Explanation
 from gradlint.audit.nan.origin import Origin
+from gradlint.audit.nan.saved_values import GraphReader
+from gradlint.audit.nan.steps import History, Row, Step
+from gradlint.audit.nan.weights import TrainedWeights
 from gradlint.audit.settings import Settings
-from gradlint.results import Cause, Status
-
-
-@dataclass
-class NonFiniteLoss:
-    step: int
-    # A loss has no origin if it was computed between checked steps, and then the advice says how to get one.
-    origin: Origin | None
-    advice: str
-    # This says what has been measured of its effect so far.
-    effect: str = "no gradient was measured after it"
+from gradlint.call.source_location import Locator
+from gradlint.results import HistoryRecord, Status
 
 
 class NanFindings:
-    def __init__(self, queue: CheckQueue, settings: Settings) -> None:
-        self.queue, self.settings = queue, settings
+    def __init__(self, queue: CheckQueue, settings: Settings, locator: Locator) -> None:
+        self.queue, self.settings, self.locator = queue, settings, locator
+        self.history, self.graphs, self.weights = History(), GraphReader(), TrainedWeights(locator)
         self.failed = self._warned = False
-        # A GradScaler is at work, under which gradients are meant to overflow now and then.
-        self.loss_is_scaled = False
-        # This loss waits for the end of the step, by when it is known whether it reached a gradient.
-        self.loss: NonFiniteLoss | None = None
-        self._overflow: Origin | None = None
+        # Under a GradScaler, gradients are meant to overflow now and then.
+        self.scaler: Any = None
+        # This is the step that is running.
+        self.step = Step()
 
-    def note_scaler(self) -> None:
-        self.loss_is_scaled = True
+    @property
+    def loss_is_scaled(self) -> bool:
+        return self.scaler is not None
 
-    def take_overflow(self) -> Origin | None:
-        """Returns where scaled gradients first overflowed since the last call, if a recorded call was seen to."""
-        origin, self._overflow = self._overflow, None
-        return origin
-
-    def reached_loss(self, loss: NonFiniteLoss) -> None:
-        if self.loss is None and not self.failed:
-            self.loss = loss
+    def reached_loss(self, origin: Origin) -> None:
+        if not self.failed:
+            self.step.loss_origin = self.step.loss_origin or origin
 
     def reached_gradient(self, origin: Origin) -> None:
-        """Takes a NaN or Inf in a weight's gradient. A loss scale excuses it, unless the loss was not finite either."""
-        if not self.loss_is_scaled:
-            self._fail(origin)
-        elif self.loss:
-            self._fail(self.loss.origin or origin)
-        elif self._overflow is None:
-            self._overflow = origin
-
-    def loss_spread(self, loss: NonFiniteLoss) -> None:
-        """Fails the run, because a weight or its gradient was measured after this loss and is not finite."""
-        if loss.origin:
-            self._fail(loss.origin)
-        else:
-            self.fail_without_origin("loss", loss.step, loss.advice)
-
-    def _fail(self, origin: Origin) -> None:
         if not self.failed:
-            self.failed = True
-            # The explanation of the NaN replaces whatever an ordinary check found at that site.
-            origin.site.fields = None
-            explain = partial(origin.explain, self.settings)
-            self.queue.add(Job(origin.site, origin.location, origin.step, explain, urgent=True))
+            self.step.gradient_origin = self.step.gradient_origin or origin
 
-    def fail_without_origin(self, what: str, step: int, advice: str) -> None:
-        if not self.failed:
-            self.failed = True
-            message = f"the {what} stopped being finite on step {step}, where no op was seen to cause it; {advice}"
-            self._record_for_step("fail", message, step)
+    def history_record(self, rows: Sequence[Row], divergence: Divergence | None) -> HistoryRecord | None:
+        if not any(row.loss is not None or row.gradient_norm is not None for row in rows):
+            return None
+        share = self.weights.share_of(self.weights.sampled())
+        onset = divergence.step if divergence else None
+        return HistoryRecord(steps=tuple(row.record() for row in rows), gradient_share=share, onset=onset)
 
-    def _record_for_step(self, status: Status, message: str, step: int) -> None:
-        site = self.queue.sites["non-finite", status] = CallSite("training step")
-        site.record({"status": status, "cause": Cause.NON_FINITE_VALUE, "message": message}, site.location, step)
-
-    def settle_loss(self) -> None:
-        """Warns of a loss that was not finite and has led to no `fail`. Its step must be over."""
-        loss, self.loss = self.loss, None
-        if loss is None or self.failed or self._warned:
+    def settle(self, steps: Sequence[Step]) -> None:
+        """Takes steps that are over and have been read. It reports the first bad one, and the first that did harm."""
+        bad: dict[Step, list[Row]] = {}
+        for step in steps:
+            self.history.add_step(step)
+            if step.has_bad_loss or step.applied_bad_gradient or (step.has_bad_gradient and not self.loss_is_scaled):
+                bad[step] = list(self.history.rows)
+        if not bad or self.failed:
             return
-        self._warned = True
-        if origin := loss.origin:
-            explain = partial(self._explain_loss, origin, loss.effect)
-            self.queue.add(Job(origin.site, origin.location, origin.step, explain, urgent=True))
-        else:
-            message = f"the loss was not finite on step {loss.step}, where no op was seen to cause it"
-            self._record_for_step("warn", f"{message}; {loss.effect}; {loss.advice}", loss.step)
+        first, (harmful, effect) = next(iter(bad)), self._harm(list(bad), steps)
+        if first is not harmful and not self._warned:
+            self._warned = True
+            self._report("warn", first, bad[first], self._why_harmless(first, harmful))
+        if harmful:
+            self.failed = True
+            self._report("fail", harmful, bad[harmful], effect)
 
-    def _explain_loss(self, origin: Origin, effect: str) -> dict[str, Any]:
-        fields = origin.explain(self.settings, "warn")
-        return fields | {"message": f"{fields['message']}; {effect}"}
+    def _harm(self, bad: Sequence[Step], steps: Sequence[Step]) -> tuple[Step | None, str]:
+        """Returns the first of the bad steps that did harm, with words for that harm if it is not the usual one."""
+        for step in bad:
+            took_no_step = not (step.rates or self.loss_is_scaled)
+            if step.applied_bad_gradient or (took_no_step and step.has_bad_gradient):
+                return step, ""
+        # Only a few gradients were measured, and they are gone. But a NaN that reached the model is still there.
+        weights, statistics = self.weights.spoiled()
+        if weights:
+            position = steps.index(bad[-1])
+            while position and steps[position - 1] in bad:
+                position -= 1
+            return steps[position], ""
+        if statistics and (with_bad_loss := [step for step in bad if step.has_bad_loss]):
+            name = self.weights.name(statistics[0])
+            return with_bad_loss[
+                0
+            ], f"the weights are still finite, but {name} is not, which spoils the model in eval mode"
+        return None, ""
+
+    @staticmethod
+    def _why_harmless(step: Step, later: Step | None) -> str:
+        if step.was_skipped:
+            return "the GradScaler skipped that step, so it reached no weight"
+        if not step.rates:
+            was_measured = step.gradient_norm is not None
+            return "no NaN or Inf was found in the gradients" if was_measured else "no gradient was measured after it"
+        if later:
+            return "the gradients that were measured at the optimizer's step were finite"
+        return "it reached no weight: all were still finite afterwards"
+
+    def _report(self, status: Status, step: Step, rows: list[Row], effect: str) -> None:
+        of_gradient = status == "fail" and not self.loss_is_scaled
+        explanation = Explanation(step, of_gradient, rows, self.history, self.weights)
+        if explanation.bad_pass and explanation.bad_pass.graph:
+            self.graphs.locate(explanation.bad_pass.graph.outline)
+        if origin := explanation.origin:
+            site, location = origin.site, origin.location
+            if status == "fail":  # The explanation of the NaN replaces whatever an ordinary check found at that site.
+                site.fields = None
+        else:
+            assert explanation.blame
+            op, dtype, location = explanation.blame.place
+            site = self.queue.sites["non-finite", status] = CallSite(op, dtype)
+        history = self.history_record(rows, explanation.divergence)
+
+        def explain() -> dict[str, Any]:
+            fields = explanation.fields(self.settings, effect)
+            return fields | {"status": "fail" if "status" in fields else status, "history": history}
+
+        self.queue.add(Job(site, location, step.number, explain, urgent=True))

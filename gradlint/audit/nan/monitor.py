@@ -1,196 +1,176 @@
-"""Cheap tests that run on every step, for a loss or gradients that are not finite and for a collapsing loss scale."""
+"""Takes the cheap measurements of every step, checked or not, and reads them when that makes nothing wait."""
 
 from __future__ import annotations
 
 import math
-from collections import Counter
-from collections.abc import Iterable
-from typing import Any, NamedTuple
+import sys
+from traceback import walk_tb
+from types import TracebackType
+from typing import Any
 
-import torch
 from torch import Tensor
 from torch.optim import Optimizer
-from torch.utils.weak import WeakIdKeyDictionary
 
-from gradlint.audit.capture.tensors import is_plain, local_shard, parameters_of
-from gradlint.audit.coverage.call_site import CallSite, Job
-from gradlint.audit.nan.findings import NanFindings, NonFiniteLoss
+from gradlint.audit.capture.tensors import is_plain, local_shard
+from gradlint.audit.nan.batch import BatchReader
+from gradlint.audit.nan.findings import NanFindings
+from gradlint.audit.nan.loss_scale import Overflows
 from gradlint.audit.nan.origin import Origin
+from gradlint.audit.nan.readings import Readings, is_free_to_read, is_measurable, norms, peaks, read, spread
+from gradlint.audit.nan.steps import Pass, Step
+from gradlint.audit.nan.weights import peaks_of, sample_of
 from gradlint.call.replay import graph_nodes
-from gradlint.call.source_location import Location
-from gradlint.results import Cause
-from gradlint.torch_private import leaf_of, scaler_state
+from gradlint.call.tensors import node_of
+from gradlint.device.backends import backend_of
+from gradlint.op_rules.optimizers import learning_rate
+from gradlint.torch_private import leaf_of, loss_scale, scaler_state
 
-# A NaN spreads to every earlier layer, so a few small gradients are usually enough to show it.
-SAMPLED_PARAMS, SAMPLED_ELEMENTS = 4, 1 << 16
-# Reading a value makes the host wait for an accelerator, so there they are read after this many steps or values.
-ACCELERATOR_LAG, MOST_READINGS = 16, 256
-# A scaler that grows its scale overflows once. One that overflows twice in a row is worth watching.
-SUSPICIOUS_OVERFLOWS = 2
-# Under this, scaling no longer protects small gradients, and the overflow is the model's own.
-COLLAPSED_SCALE = 1.0
+# On an accelerator, the measurements are read after this many steps or backward passes.
+ACCELERATOR_LAG, MOST_PASSES = 16, 256
+# So many gradients are measured again as the optimizer gets them, and on an accelerator so many weights.
+FEW = 4
 
 
-def _sampled_params(optimizer: Optimizer) -> list[Tensor]:
-    trained = [
-        param for param in parameters_of(optimizer) if param.grad is not None and is_plain(local_shard(param.grad))
-    ]
-    small = [param for param in trained if param.numel() <= SAMPLED_ELEMENTS] or trained[:1]
-    return small[:: len(small) // SAMPLED_PARAMS + 1]
+def _gradients(weights: list[Tensor]) -> tuple[list[Tensor], list[Tensor]]:
+    """Returns those of the weights that have a gradient, and their gradients."""
+    having = [weight for weight in weights if weight.grad is not None and not weight.grad.is_sparse]
+    return having, [local_shard(weight.grad) for weight in having if weight.grad is not None]
 
 
-def _is_finite(tensor: Tensor) -> bool:
-    tensor = local_shard(tensor).detach()
-    return bool((tensor.coalesce().values() if tensor.is_sparse else tensor.to_dense()).isfinite().all())
-
-
-class _Reading(NamedTuple):
-    """A loss, or the sum of a gradient, that may still be on its device."""
-
-    step: int
-    is_loss: bool
-    value: Tensor
-    advice: str
+def _leaves(roots: list[Tensor]) -> list[Tensor]:
+    return [leaf for leaf in map(leaf_of, graph_nodes(roots)) if leaf is not None]
 
 
 class NanMonitor:
-    def __init__(self, findings: NanFindings) -> None:
-        self.findings, self.queue = findings, findings.queue
-        self._readings: list[_Reading] = []
-        # This maps each optimizer that has stepped to the parameters whose gradients are sampled.
-        self._samples = WeakIdKeyDictionary()
-        # An optimizer has stepped since the scaler's last update.
+    def __init__(self, findings: NanFindings, batches: BatchReader) -> None:
+        self.findings, self.queue, self._batches = findings, findings.queue, batches
+        self.overflows = Overflows(findings)
+        # These steps are over, and have not been read. They and the running step have this many passes that have not.
+        self._unread: list[Step] = []
+        self._unread_passes = 0
+        self._passes = 0
+        self._running_pass: Pass | None = None
+        # Some of the measurements that wait are on an accelerator.
+        self._must_wait = False
+        # Since the scaler's last update, an optimizer has stepped, and this call was seen to overflow.
         self._stepped = False
-        # These count the overflows in a row, and how many of them began at each origin.
-        self._overflows = 0
-        self._overflow_origins: Counter[tuple[CallSite, Location, str]] = Counter()
-        self.collapsed = False
+        self._overflow: Origin | None = None
 
     @property
-    def scale_is_falling(self) -> bool:
-        return self._overflows >= SUSPICIOUS_OVERFLOWS and not self.collapsed
+    def is_on(self) -> bool:
+        return not (self.findings.failed or self.overflows.collapsed or self.findings.settings.is_test)
 
-    def before_backward(self, roots: list[Tensor]) -> None:
-        if not (self.findings.failed or self.collapsed or self.findings.settings.is_test):
-            losses = [root.detach() for root in map(local_shard, roots) if root.numel() == 1 and is_plain(root)]
-            self._add_readings(losses, is_loss=True)
+    def before_backward(self, roots: list[Tensor], size: int, is_recorded: bool) -> None:
+        """`size` counts the autograd nodes that the program has made since the pass before."""
+        self._passes += 1
+        self._running_pass, findings, batch = None, self.findings, self._batches.take()
+        shards = [shard for shard in map(local_shard, roots) if is_plain(shard)]
+        if not (self.is_on and shards):
+            return
+        if self._unread_passes >= MOST_PASSES:
+            self._read()
+        this = self._running_pass = Pass(self._passes, batch)
+        losses = [shard.detach().sum() for shard in shards if shard.numel() == 1]
+        this.losses = Readings([None] * len(losses), losses)
+        if (scale := loss_scale(findings.scaler)) is not None:
+            this.scale = Readings([None], [scale.sum()])
+        findings.step.passes.append(this)
+        self._unread_passes += 1
+        if is_late := not is_free_to_read(shards[0]):
+            self._must_wait = True
+            few = spread(findings.weights.sampled(), FEW)
+            this.weights = Readings(few, peaks([local_shard(weight) for weight in few]))
+        else:
+            read([this.losses])
+        if this.has_bad_loss and not findings.step.bad_loss:
+            this.graph = findings.graphs.measure_all(roots)
+        elif not backend_of(shards[0].device).is_lazy:  # There, to measure a tensor would keep it from being fused.
+            this.graph = findings.graphs.measure_some(roots, size, is_recorded, with_results=is_late)
 
     def after_backward(self, roots: list[Tensor]) -> None:
-        """After a loss that is not finite, this looks at every gradient, since the program may take no step."""
-        if self.findings.loss:
-            leaves = [leaf for leaf in map(leaf_of, graph_nodes(roots)) if leaf is not None]
-            self._measure((leaf.grad for leaf in leaves), "no NaN or Inf was found in the gradients after it")
-
-    def before_step(self, optimizer: Optimizer) -> None:
-        self._stepped = True
-        if self.findings.failed or self.collapsed:
+        """Measures the gradients now, since clipping would spread a NaN to all of them."""
+        this, self._running_pass = self._running_pass, None
+        if this is None:
             return
-        if optimizer not in self._samples:
-            self._samples[optimizer] = _sampled_params(optimizer)
+        weights, gradients = _gradients(self.findings.weights.sampled())
+        if not weights:  # No optimizer of these weights has stepped yet.
+            weights, gradients = _gradients(sample_of(_leaves(roots)))
+        this.gradients = Readings(weights, norms(gradients))
+        if this.has_bad_loss:
+            this.all_gradients = peaks_of((leaf, leaf.grad) for leaf in _leaves(roots))
+
+    def before_step(self, optimizer: Optimizer, is_checked: bool) -> None:
+        self._stepped, step = True, self.findings.step
+        if not self.is_on:
+            return
+        rates = [learning_rate(group) for group in optimizer.param_groups]
+        numbers = [rate.detach().sum() if isinstance(rate, Tensor) else rate for rate in rates]
+        step.rates.append(Readings([(id(optimizer), group) for group in range(len(rates))], numbers))
+        sample = self.findings.weights.sample_for(optimizer, afresh=is_checked)
         if (found_inf := scaler_state(optimizer)[0]) is not None:
-            self.findings.note_scaler()
-            values = [found_inf.masked_fill(found_inf != 0, torch.inf)]
+            measured = [found_inf.sum()]
+            step.skip_flags.append(Readings([None], measured))
         else:
-            sampled = [param.grad for param in self._samples[optimizer] if param.grad is not None]
-            values = [local_shard(gradient).sum(dtype=torch.float32) for gradient in sampled]
-        self._add_readings(values, is_loss=False)
-        if self.findings.loss:
-            gradients = (param.grad for param in parameters_of(optimizer))
-            self._measure(gradients, "every gradient of the optimizer's step was finite, so it reached no weight")
+            weights, gradients = _gradients(spread(sample, FEW))
+            measured = list(peaks(gradients))
+            step.applied.append(Readings(weights, measured))
+        self._must_wait |= not all(map(is_free_to_read, measured[:1]))
 
-    def _measure(self, tensors: Iterable[Tensor | None], effect_if_finite: str) -> None:
-        """Settles whether the loss that is not finite has spread to any of these tensors."""
-        loss, present = self.findings.loss, [tensor for tensor in tensors if tensor is not None]
-        if loss is None or not present:
+    def end_step(self) -> None:
+        """Closes the running step. A checked step that has seen a NaN has waited for its device many times already."""
+        step, self.findings.step = self.findings.step, Step()
+        if not self.is_on:
             return
-        if all(map(_is_finite, present)):
-            loss.effect = effect_if_finite
-        else:
-            self.findings.loss_spread(loss)
-
-    def _add_readings(self, values: list[Tensor], is_loss: bool) -> None:
-        if not values:
-            return
-        self._readings += [_Reading(self.queue.step, is_loss, value, self.queue.advice) for value in values]
-        overdue = self._lag >= ACCELERATOR_LAG or len(self._readings) >= MOST_READINGS
-        if self._is_free_to_read(values[0]) or overdue or self.scale_is_falling:
+        step.number = self.queue.step
+        self._unread.append(step)
+        if step.gradient_origin:
+            self._overflow = step.loss_origin or step.gradient_origin
+        is_urgent = step.loss_origin or step.gradient_origin or self.overflows.scale_is_falling
+        if is_urgent or not self._must_wait or len(self._unread) >= ACCELERATOR_LAG:
             self._read()
 
-    @staticmethod
-    def _is_free_to_read(value: Tensor) -> bool:
-        return value.is_cpu
-
-    @property
-    def _lag(self) -> int:
-        return self.queue.step - self._readings[0].step if self._readings else 0
-
-    def _read(self, run_is_over: bool = False) -> None:
-        """Reads the values that wait, which makes the host wait for their device."""
-        readings, self._readings = self._readings, []
-        first_open_step = math.inf if run_is_over else self.queue.step
-        if late := [reading for reading in readings if reading.step < first_open_step]:
-            self._take(late, late=True)
-            # The gradients of those steps are gone, but a NaN or Inf that reached a weight is still there.
-            if self.findings.loss and self.findings.loss.step < first_open_step:
-                weights = (
-                    param for optimizer in self._samples for param in parameters_of(optimizer) if param.requires_grad
-                )
-                self._measure(weights, "every weight was still finite afterwards")
-                self.findings.settle_loss()
-        self._take(readings[len(late) :], late=False)
-
-    def finish(self) -> None:
-        self._read(run_is_over=True)
-        self.findings.settle_loss()
-
-    def _take(self, readings: list[_Reading], late: bool) -> None:
-        findings = self.findings
-        for reading in readings:
-            if math.isfinite(value := reading.value.item()):
-                continue
-            if reading.is_loss:
-                # A scale can turn a finite loss into Inf, but not into NaN.
-                if math.isnan(value) or not findings.loss_is_scaled:
-                    findings.reached_loss(NonFiniteLoss(reading.step, None, reading.advice))
-            elif findings.loss and findings.loss.step == reading.step:
-                findings.loss_spread(findings.loss)
-            elif not findings.loss_is_scaled:
-                findings.fail_without_origin("gradients", reading.step, reading.advice)
-            else:
-                # A fused optimizer was called, but skipped its step.
-                self._stepped = False
-                if late:
-                    self._overflows = max(self._overflows, SUSPICIOUS_OVERFLOWS)
+    def _read(self) -> None:
+        steps, running = self._unread, self.findings.step
+        self._unread, self._unread_passes, self._must_wait = [], 0, False
+        read(readings for step in (*steps, running) for readings in step.readings())
+        for step in (*steps, running):
+            self.findings.history.add_passes(step)
+        # A fused optimizer is called for a step that it then skips.
+        if steps and steps[-1].skip_flags and steps[-1].was_skipped:
+            self._stepped = False
+            if len(steps) > 1:
+                self.overflows.suspect()
+        self.findings.settle(steps)
 
     def scale_updated(self, scaler: Any) -> bool:
         """Follows a GradScaler's update, and returns whether the scaler skipped the optimizer's step."""
-        self.findings.note_scaler()
-        origin = self.findings.take_overflow()
-        skipped, self._stepped = not self._stepped, False
-        if not (skipped or origin):
-            self._overflows = 0
-            self._overflow_origins.clear()
-            return False
-        self._overflows += 1
-        if origin:
-            self._overflow_origins[origin.site, origin.location, origin.tensor] += 1
-        if self.scale_is_falling and self._overflows > SUSPICIOUS_OVERFLOWS and scaler.get_scale() < COLLAPSED_SCALE:
-            self.collapsed = True
-            self._report_collapse(origin, scaler.get_scale())
+        self.findings.scaler, step = scaler, self.findings.step
+        skipped = not self._stepped
+        if skipped and not step.rates and (step.passes or step.loss is not None):
+            step.was_withheld = True
+            self.end_step()
+        origin, self._overflow, self._stepped = self._overflow, None, False
+        self.overflows.follow(scaler, skipped or origin is not None, origin)
         return skipped
 
-    def _report_collapse(self, origin: Origin | None, scale: float) -> None:
-        found = f"the loss scale fell to {scale:.3g} after {self._overflows} overflows in a row"
-        site = CallSite("GradScaler")
-        if origin:
-            site = CallSite(origin.site.op, origin.site.dtype, origin.site.shapes, origin.location)
-            count = self._overflow_origins[origin.site, origin.location, origin.tensor]
-            found += f", and {count} of them began in this op"
+    def look_for_loss(self, traceback: TracebackType | None) -> None:
+        """Looks among the variables of a program that has ended for a loss that made it stop before a backward pass."""
+        step = self.findings.step
+        if not self.is_on or step.has_bad_loss or step.passes:
+            return
+        namespaces = [frame.f_locals for frame, _ in walk_tb(traceback)] + [vars(sys.modules["__main__"])]
+        tensors = [value for names in namespaces for value in list(names.values()) if type(value) is Tensor]
+        losses = [each for each in tensors if each.numel() == 1 and is_measurable(each) and node_of(each) is not None]
+        for loss in losses:
+            if not math.isfinite(value := loss.item()):
+                graph = self.findings.graphs.measure_all([loss])
+                step.passes.append(Pass(self._passes + 1, self._batches.take(), graph, Readings([None], [value])))
+                return
 
-        def explain() -> dict[str, Any]:
-            fields = origin.explain(self.findings.settings) if origin else {"message": "no op was seen"}
-            message = f"{found}: {fields['message']}"
-            return fields | {"status": "fail", "cause": Cause.LOSS_SCALE_COLLAPSED, "message": message}
-
-        self.queue.sites["collapse"] = site
-        self.queue.add(Job(site, site.location, self.queue.step, explain, urgent=True))
+    def finish(self) -> None:
+        self.look_for_loss(None)
+        step = self.findings.step
+        if step.passes or step.rates or step.has_bad_loss or step.has_bad_gradient:
+            self.end_step()
+        if self.is_on:
+            self._read()

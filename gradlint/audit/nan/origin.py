@@ -11,12 +11,13 @@ from gradlint.audit.capture.piece import call_of
 from gradlint.audit.capture.tensors import NonFinite, nonfinite_kind
 from gradlint.audit.coverage.call_site import CallSite
 from gradlint.audit.judge import advice, verdict_on_whole
+from gradlint.audit.nan.advice import op_advice
 from gradlint.audit.settings import Settings
 from gradlint.call.isolation import isolated
 from gradlint.call.source_location import Location
 from gradlint.oracle.judge import OUT_OF_RANGE
 from gradlint.oracle.reference.runs import reference_for
-from gradlint.results import Cause, Status
+from gradlint.results import Cause
 
 
 @dataclass(eq=False)
@@ -30,6 +31,9 @@ class Origin:
     # This is the worst that went into the call: the Inf of a mask, or a NaN that came from outside.
     given: NonFinite
     capture: Capture | None = None
+    # For a NaN that came from outside, these complete "which came", and say what to do.
+    carrier: str = "with the data or weights"
+    advice: str = ""
 
     def _blame(self, settings: Settings) -> dict[str, Any]:
         """Tells the kernel's fault from the model's by the exact result. Only the kernel's fault has a status."""
@@ -62,16 +66,16 @@ class Origin:
         )
         return {"cause": Cause.OUT_OF_RANGE, "message": message}
 
-    def explain(self, settings: Settings, status: Status = "fail") -> dict[str, Any]:
-        """Returns the fields of a finding with this status. A kernel that is at fault is always a `fail`."""
+    def explain(self, settings: Settings) -> dict[str, Any]:
+        """Returns the fields of a finding. They have a status only if the kernel is at fault."""
         if self.given == NonFinite.NAN:
-            message = f"on step {self.step} it is the first op to be given a NaN, which came with the data or weights"
-            return {"status": status, "cause": Cause.NON_FINITE_INPUT, "message": message}
+            message = f"on step {self.step} it is the first op to be given a NaN, which came {self.carrier}"
+            return {"cause": Cause.NON_FINITE_INPUT, "message": message}
         with isolated(self.capture.call.device if self.capture else None):
             fields = self._blame(settings)
         made = f"{'NaN' if self.made == NonFinite.NAN else 'Inf'} in {self.tensor}"
         made += " from inputs that hold Inf" if self.given else " from finite inputs"
-        return fields | {
-            "status": "fail" if "status" in fields else status,
-            "message": f"on step {self.step} it made the first {made}; {fields['message']}",
-        }
+        return fields | {"message": f"on step {self.step} it made the first {made}; {fields['message']}"}
+
+    def advice_for(self, cause: str | None) -> str:
+        return self.advice or op_advice(self.site.op, self.site.dtype, cause)

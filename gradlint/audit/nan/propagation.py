@@ -13,15 +13,18 @@ from gradlint.audit.capture.gradient_hooks import Edge, GradientHooks
 from gradlint.audit.capture.invocation import Invocation
 from gradlint.audit.capture.tensors import NonFinite, has_memory, nonfinite_kind
 from gradlint.audit.coverage.call_site import CallSite
-from gradlint.audit.nan.findings import NanFindings, NonFiniteLoss
+from gradlint.audit.nan.advice import DATA_ADVICE, weight_advice
+from gradlint.audit.nan.batch import bad_samples
+from gradlint.audit.nan.findings import NanFindings
 from gradlint.audit.nan.origin import Origin
+from gradlint.audit.nan.readings import sample_norms
 from gradlint.call.replay import Named
 from gradlint.call.source_location import Location
 from gradlint.call.tensors import address
 from gradlint.device.backends import backend_of
 from gradlint.device.generators import GeneratorStates
 from gradlint.errors import Unsupported
-from gradlint.torch_private import tree_flatten, version
+from gradlint.torch_private import has_saved_tensor_hooks, tree_flatten, version
 
 
 class NanTracker:
@@ -37,9 +40,6 @@ class NanTracker:
         # These belong to the latest result that requires a gradient, and to the latest gradient that was not finite.
         self.last_value: Origin | None = None
         self.last_gradient: Origin | None = None
-
-    def take_as_loss(self, origin: Origin) -> None:
-        self.findings.reached_loss(NonFiniteLoss(origin.step, origin, advice=""))
 
     def end_pass(self) -> None:
         self.values, self.gradients, self.last_value, self.last_gradient = {}, {}, None, None
@@ -111,9 +111,21 @@ class CallPropagation:
         origin = self._new_origin("its result", made, given, inputs, outputs)
         if origin.capture:
             origin.capture.add_outputs(outputs)
+        if carrier := next((name for name, kind in kinds.items() if kind == NonFinite.NAN), None):
+            origin.carrier, origin.advice = self._carrier(carrier, tensors[carrier])
         return origin
 
+    def _carrier(self, name: str, tensor: Tensor) -> tuple[str, str]:
+        """Describes an input that holds a NaN which no recorded call made, and says what to do about it."""
+        if isinstance(tensor, torch.nn.Parameter):
+            findings = self.tracker.findings
+            return f"with {findings.weights.name(tensor)}", weight_advice(tensor, findings.queue.step)
+        if tensor.is_sparse or name == self.call.target:
+            return f"with the data, in its argument `{name}`", DATA_ADVICE
+        return f"with the data: its argument `{name}` has {bad_samples(sample_norms(tensor))}", DATA_ADVICE
+
     def follow_values(self, tensors: Named, outputs: Named, differentiable: bool) -> None:
+        self.tracker.findings.graphs.has_seen_hooks |= differentiable and has_saved_tensor_hooks()
         if not self._is_followed:
             return
         input_addresses = set(map(address, tensors.values()))
@@ -125,7 +137,7 @@ class CallPropagation:
             self.tracker.last_value = self._result_origin
             # Any single number that requires a gradient is taken for a loss.
             if self._result_origin and any(tensor.numel() == 1 and nonfinite_kind(tensor) for tensor in written):
-                self.tracker.take_as_loss(self._result_origin)
+                self.tracker.findings.reached_loss(self._result_origin)
 
     def follow_gradient(self, hooks: GradientHooks, grad_outputs: Named, name: str, term: Tensor) -> None:
         """Looks at one term of the gradient of the input `name`."""

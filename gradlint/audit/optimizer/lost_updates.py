@@ -14,6 +14,7 @@ from torch import Tensor
 from torch.optim import Optimizer
 
 from gradlint.audit.coverage.call_site import CallSite
+from gradlint.op_rules.optimizers import learning_rate
 from gradlint.results import Cause
 
 # An update is lost when this share of it, by size, leaves its weights as they were.
@@ -51,12 +52,6 @@ class MeasuredParam(NamedTuple):
     rounding: Rounding | None
 
 
-def _rate_of(group: dict[str, Any]) -> Any:
-    """Schedule-free optimizers warm up by themselves, and Adafactor may have no rate, which counts as a steady one."""
-    rate = group.get("scheduled_lr", group.get("lr"))
-    return 1.0 if rate is None else rate
-
-
 class LearningRate:
     """Follows an optimizer's learning rate, summed over its groups, from step to step."""
 
@@ -75,7 +70,7 @@ class LearningRate:
 
         A rate that is a tensor on an accelerator is read only if `may_synchronize`.
         """
-        rates = list(map(_rate_of, optimizer.param_groups))
+        rates = list(map(learning_rate, optimizer.param_groups))
         if not may_synchronize and any(isinstance(rate, Tensor) and not rate.is_cpu for rate in rates):
             self.total += self.now
             return False

@@ -99,6 +99,8 @@ class MainProcess:
             script.run_main(target, arguments, as_module)
         except BaseException as error:
             try:
+                if self._watcher and os.getpid() == self._plan.main_pid:
+                    self._watcher.look_for_loss(error.__traceback__)
                 ending = _ending_by(error)
             except KeyboardInterrupt as another:
                 ending = _ending_by(another)

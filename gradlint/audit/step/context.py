@@ -13,6 +13,7 @@ from gradlint.audit.coverage.call_site import internal_failure
 from gradlint.audit.coverage.queue import CheckQueue
 from gradlint.audit.coverage.sampling_queue import SamplingQueue
 from gradlint.audit.coverage.unseen_nodes import UnseenNodes
+from gradlint.audit.nan.batch import BatchReader
 from gradlint.audit.nan.findings import NanFindings
 from gradlint.audit.nan.propagation import NanTracker
 from gradlint.audit.rules.dispatch import StepRules
@@ -31,8 +32,9 @@ class AuditContext:
         self.queue = SamplingQueue() if settings.is_test else CheckQueue()
         self.copies = MemoryLimit(settings.half_memory)
         self.unseen_nodes = UnseenNodes(self.queue, settings.ignore)
-        self.nan_findings = NanFindings(self.queue, settings)
+        self.nan_findings = NanFindings(self.queue, settings, self.locator)
         self.nan_tracker = NanTracker(self.nan_findings, self.copies)
+        self.batches = BatchReader(self.guarded)
         # This is the accelerator that the program last used, if it has used one.
         self.device = torch.device("cpu")
         # Training is taken to begin with the first call that requires a gradient.

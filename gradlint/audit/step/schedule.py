@@ -28,7 +28,7 @@ class Schedule:
     def __init__(self, recorder: Recorder, set_recording: Callable[[bool], None]) -> None:
         self.recorder, self.context, self.queue = recorder, recorder.context, recorder.queue
         self._set_recording = set_recording
-        self.nan_monitor = NanMonitor(self.context.nan_findings)
+        self.nan_monitor = NanMonitor(self.context.nan_findings, self.context.batches)
         # These say whether the running step is checked, and how many have been.
         self.checked, self.checked_steps = False, 0
         self._extra_checks, self._last_retry = EXTRA_CHECKS, FIRST_STEPS + RETRY_STEPS
@@ -52,13 +52,14 @@ class Schedule:
         if round_is_due:
             self._extra_checks, self._shape_checks = EXTRA_CHECKS, SHAPE_CHECKS
             self._round_began = step
+            self.context.nan_findings.graphs.new_round()
         new_code = self.recorder.unseen_nodes.take_request(step) and self.take_extra_check()
         if round_is_due or new_code:
             queue.new_round(all_sites=round_is_due)
         # A model whose copies do not fit at once is checked over several steps.
         if queue.made_progress():
             self._last_retry = max(self._last_retry, min(step + RETRY_STEPS, self._round_began + MOST_ROUND_STEPS))
-        is_planned = step <= FIRST_STEPS or round_is_due or new_code or self.nan_monitor.scale_is_falling
+        is_planned = step <= FIRST_STEPS or round_is_due or new_code or self.nan_monitor.overflows.scale_is_falling
         queue.only_retries = not is_planned
         checked = is_planned or (step <= self._last_retry and queue.has_retries)
         self.set_checked(checked, keep_activations=queue.every_use)
@@ -68,9 +69,12 @@ class Schedule:
         self._step_began, self.context.own_seconds = time.perf_counter(), 0.0
 
     def await_forward(self) -> None:
-        """Looks at the shape of the next forward pass. A module hook would disturb the compiler, so not beside it."""
-        if self.queue.step > 1 and not self.recorder.unseen_nodes.has_compiled_code:
+        """Looks at the batch of the next forward pass. A module hook would disturb the compiler, so not beside it."""
+        may_hook = not self.recorder.unseen_nodes.has_compiled_code
+        if self.queue.step > 1 and may_hook:
             self.recorder.new_shapes.arm(self._take_shape_check)
+        if self.queue.backward_passes and self.nan_monitor.is_on:
+            self.context.batches.arm(may_hook)
 
     def _take_shape_check(self, is_new_batch_size: bool) -> bool:
         if self.checked and not self.queue.only_retries:
@@ -107,7 +111,7 @@ class Schedule:
             self.checked_steps += 1
         else:
             self._plain_seconds = time.perf_counter() - self._step_began
-        self.context.nan_findings.settle_loss()
+        self.context.guarded(self.nan_monitor.end_step)()
         has_checks = bool(self.checked or self.recorder.with_copies or queue.jobs)
         if has_checks:
             self.context.guarded(self._run_checks)()
@@ -120,10 +124,11 @@ class Schedule:
     def finish(self, seconds: float) -> None:
         """Settles what is still open once training is over, and gives the checks that wait this much time."""
         self.recorder.new_shapes.disarm()
+        self.context.batches.disarm()
         tracker = self.context.nan_tracker
         if tracker.last_value:  # The program may have stopped because of this value, before any backward pass.
-            tracker.take_as_loss(tracker.last_value)
-        self.nan_monitor.finish()
+            self.context.nan_findings.reached_loss(tracker.last_value)
+        self.context.guarded(self.nan_monitor.finish)()
         self.context.guarded(self.context.rules.finish)(seconds > 0)
         if self.checked and self.recorder.passes:
             self.checked_steps += 1

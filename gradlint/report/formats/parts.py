@@ -4,7 +4,7 @@ from __future__ import annotations
 
 from collections.abc import Mapping, Sequence
 
-from gradlint.report import answer, messages, wording
+from gradlint.report import answer, history, messages, wording
 from gradlint.report.formats import layout
 from gradlint.report.formats.layout import BLANK, Line, paragraph
 from gradlint.report.summary import Group
@@ -32,11 +32,22 @@ def heading(report: ReportRecord, is_brief: bool) -> list[Line]:
     return lines if is_brief else lines + dimmed
 
 
+def _last_steps(result: Result) -> list[Line]:
+    """Shows the steps that led up to a NaN, indented as the text of its finding is."""
+    if not (result.history and len(result.history.steps) > 1):
+        return []
+    heading, rows = history.table(result.history)
+    rows = [[" " * 4, *row] for row in rows]
+    columns = layout.Columns(["", *heading], rows, heading[1:])
+    return columns.heading() + [line for row in rows for line in columns.row(row)]
+
+
 def in_full(groups: Sequence[Group], report: ReportRecord) -> list[Line]:
     """Gives each group a paragraph, and the command to run next."""
     environment = report.environment if answer.is_scan(report) else None
     paragraphs = (
         paragraph(messages.sentence(group, environment), group.status)
+        + _last_steps(group.simplest)
         + layout.command(messages.command(group.simplest))
         for group in groups
     )
