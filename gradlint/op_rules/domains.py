@@ -24,6 +24,8 @@ class Domain(NamedTuple):
     margin: Callable[..., Tensor | float | None] = lambda: None
     # At the edge the result is still finite, and only the gradient is not.
     spares_result: bool = False
+    # Most uses of the op, such as a square or a division by a number, cannot reach the edge.
+    is_mostly_safe: bool = False
 
 
 def _least(tensor: Tensor) -> Tensor:
@@ -67,6 +69,7 @@ DOMAINS = (
         "add a small epsilon to the divisor, or if it is a count, clamp it to at least 1",
         ("other",),
         _divisor_margin,
+        is_mostly_safe=True,
     ),
     Domain(
         "reciprocal rdiv",
@@ -83,6 +86,7 @@ DOMAINS = (
         "clamp its base to a small positive number",
         ("self", "exponent"),
         _base_margin,
+        is_mostly_safe=True,
     ),
     Domain(
         "acos asin atanh arccos arcsin arctanh",
@@ -107,6 +111,7 @@ DOMAINS = (
         "skip a batch that has no label, or sum the loss and divide by a count that is clamped to at least 1",
         ("total_weight", "reduction"),
         lambda total_weight, reduction: total_weight.clone() if reduction == 1 else None,  # 1 is "mean".
+        is_mostly_safe=True,
     ),
     Domain(
         "mean",
@@ -114,7 +119,8 @@ DOMAINS = (
         "an empty tensor",
         "sum it, and divide by a count that is clamped to at least 1",
         ("self_sym_numel",),
-        lambda count: float(count),
+        float,
+        is_mostly_safe=True,
     ),
     Domain(
         "softmax log_softmax",

@@ -2,7 +2,7 @@ import pytest
 import torch
 from torch import nn
 
-from gradlint.audit.nan.monitor import SAMPLED_ELEMENTS
+from gradlint.audit.nan.weights import SAMPLED_ELEMENTS
 
 aten = torch.ops.aten
 

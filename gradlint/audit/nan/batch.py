@@ -58,8 +58,8 @@ def bad_samples(by_sample: Tensor) -> str:
     with_nan = [str(index) for index, value in enumerate(values) if math.isnan(value)]
     found = with_nan or [str(index) for index, value in enumerate(values) if math.isinf(value)]
     kind = "NaN" if with_nan else "Inf, or a value too large to square,"
-    if len(found) == len(values) > 1:
-        return f"{kind} in all {len(values):,} samples"
+    if len(found) == len(values):
+        return f"{kind} in all {len(values):,} samples" if len(values) > 1 else f"{kind} in its only sample"
     return f"{kind} in sample{'s' * (len(found) > 1)} {listed(found, _MOST_NAMED)} (of {len(values):,}, counted from 0)"
 
 

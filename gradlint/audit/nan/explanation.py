@@ -88,11 +88,10 @@ class Explanation:
 
     @cached_property
     def divergence(self) -> Divergence | None:
-        """Growth explains an op that overflowed or left its domain, and a spoiled weight, but not bad data."""
-        found = self._measured or self.origin
-        if found and found.advice == DATA_ADVICE:
-            return None
-        has_other_cause = self._measured is not None and self._measured.cause == Cause.NON_FINITE_MATHS
+        """Growth explains whatever went wrong at its end. A mere jump of the learning rate explains no bad data."""
+        found = self._measured
+        is_data = any(each.advice == DATA_ADVICE for each in (found, self.origin) if each)
+        has_other_cause = is_data or (found is not None and found.cause == Cause.NON_FINITE_MATHS)
         return find_divergence(self._rows, may_be_sudden=not has_other_cause)
 
     @cached_property

@@ -57,7 +57,11 @@ class NanFindings:
         bad: dict[Step, list[Row]] = {}
         for step in steps:
             self.history.add_step(step)
-            if step.has_bad_loss or step.applied_bad_gradient or (step.has_bad_gradient and not self.loss_is_scaled):
+            if (
+                step.has_bad_loss
+                or step.applied_bad_gradient
+                or (step.has_bad_gradient and not self._is_overflow(step))
+            ):
                 bad[step] = list(self.history.rows)
         if not bad or self.failed:
             return
@@ -68,6 +72,13 @@ class NanFindings:
         if harmful:
             self.failed = True
             self._report("fail", harmful, bad[harmful], effect)
+
+    def _is_overflow(self, step: Step) -> bool:
+        """A loss scale excuses bad gradients, unless the step was also the first with bad data or an op at an edge."""
+        if not self.loss_is_scaled:
+            return False
+        is_comparable = step.gradient_origin is None and self.history.has_sound_pass
+        return not (is_comparable and step.bad_gradient and step.bad_gradient.causes() - self.history.usual)
 
     def _harm(self, bad: Sequence[Step], steps: Sequence[Step]) -> tuple[Step | None, str]:
         """Returns the first of the bad steps that did harm, with words for that harm if it is not the usual one."""

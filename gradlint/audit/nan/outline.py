@@ -10,7 +10,6 @@ from typing import Any, NamedTuple
 
 from torch import Tensor, nn
 
-from gradlint.audit.coverage.weights import PLACE
 from gradlint.call.source_location import Location
 from gradlint.torch_private import leaf_of, sequence_number
 
@@ -25,6 +24,15 @@ class Place(NamedTuple):
     def __str__(self) -> str:
         module, source = self.location
         return self.op + (f" in {module}" if module else "") + (f" at {source}" if source else "")
+
+
+_MADE_BY = "gradlint call"
+
+
+def mark_nodes(nodes: Iterable[Any], place: Place) -> None:
+    """Notes on these nodes which recorded call made them."""
+    for node in nodes:
+        node.metadata.setdefault(_MADE_BY, place)
 
 
 # This leads to a node from the node that uses its result, or from the roots if that is None, by this slot.
@@ -72,9 +80,7 @@ class Outline:
         return cls(nodes, found, len(found) < most), nodes
 
     def note_places(self, nodes: Sequence[Any]) -> None:
-        """Reads the marks that a checked step leaves on the nodes of the calls that it records."""
-        places = enumerate(node.metadata.get(PLACE) for node in nodes)
-        self.places = {index: Place(*place) for index, place in places if place and isinstance(place[-1], Location)}
+        self.places = {index: place for index, node in enumerate(nodes) if (place := node.metadata.get(_MADE_BY))}
 
     def is_leaf(self, index: int) -> bool:
         return self.names[index] == "AccumulateGrad"

@@ -19,7 +19,7 @@ from gradlint.op_rules.domains import DOMAIN_OF_NODE, SAVED_DATA, SAVED_MEANS, S
 from gradlint.torch_private import leaf_of, saved_names, saved_value
 
 # On every pass, so many ops are held to their domains, and so many results and targets are measured.
-MOST_DOMAINS, MOST_RESULTS, MOST_TARGETS = 8, 32, 2
+MOST_DOMAINS, MOST_RESULTS, MOST_TARGETS = 12, 32, 2
 # Each of those tensors has at most this many elements.
 SMALL = 1 << 18
 # From one round to the next, so many graphs are outlined whole. Of any other, only the nodes near the loss are.
@@ -117,13 +117,19 @@ class GraphReader:
             nodes[index] = node
         return nodes
 
+    def _domains_near_loss(self, outline: Outline, nodes: list[Any]) -> list[int]:
+        """No one kind of op takes more than half of the turns, as the means of a model's norms otherwise would."""
+        chosen: list[int] = []
+        for index, name in reversed(list(enumerate(outline.names))):
+            has_turn = (
+                name in DOMAIN_OF_NODE and [outline.names[each] for each in chosen].count(name) < MOST_DOMAINS / 2
+            )
+            if has_turn and len(chosen) < MOST_DOMAINS and self._margin(nodes[index], is_small=True) is not None:
+                chosen.append(index)
+        return chosen
+
     def _plan(self, outline: Outline, nodes: list[Any], with_results: bool) -> Plan:
-        domains: list[int] = []
-        for index in reversed(range(len(nodes))):
-            if outline.names[index] in DOMAIN_OF_NODE and self._margin(nodes[index], is_small=True) is not None:
-                domains.append(index)
-                if len(domains) == MOST_DOMAINS:
-                    break
+        domains = self._domains_near_loss(outline, nodes)
         results, data = self._saved_tensors(outline, nodes, is_small=True) if with_results else ([], [])
         results = spread(results, MOST_RESULTS)
         data = [saved for saved in data if saved.name == "target"][-MOST_TARGETS:]

@@ -53,13 +53,19 @@ class Pass:
     def has_bad_gradient(self) -> bool:
         return not math.isfinite(sum(self.gradients.values) + sum(self.all_gradients.values))
 
-    def oddities(self) -> set[Hashable]:
-        """Returns the inputs and saved tensors that are not finite, and the ops that are at the edge of a domain."""
+    def causes(self) -> set[Hashable]:
+        """Returns the inputs that are not finite, and the ops that are at the edge of their domain."""
         found: set[Hashable] = {*self.batch.not_finite()} if self.batch else set()
         if graph := self.graph:
-            at_edge = [index for index, margin in graph.margins.items() if not margin > 0]
-            odd = (*at_edge, *graph.results.not_finite(), *(saved.holder for saved in graph.data.not_finite()))
-            found |= {graph.outline.key(index) for index in odd}
+            found |= {graph.outline.key(index) for index, margin in graph.margins.items() if not margin > 0}
+        return found
+
+    def oddities(self) -> set[Hashable]:
+        """Returns the possible causes, and the nodes whose saved tensors are not finite."""
+        found = self.causes()
+        if graph := self.graph:
+            holders = (saved.holder for saved in graph.data.not_finite())
+            found |= set(map(graph.outline.key, (*graph.results.not_finite(), *holders)))
         return found
 
 
@@ -145,6 +151,7 @@ class History:
         self.rows: deque[Row] = deque(maxlen=HISTORY_STEPS)
         # These oddities came on passes that were sound, as a mask's Inf does, so they explain nothing.
         self.usual: set[Hashable] = set()
+        self.has_sound_pass = False
         self._largest_samples: dict[Input, float] = {}
 
     def add_passes(self, step: Step) -> None:
@@ -161,6 +168,7 @@ class History:
                 step.bad_gradient = step.bad_gradient or each
             elif not has_bad_loss and len(self.usual) < _MOST_USUAL:
                 self.usual |= each.oddities()
+                self.has_sound_pass = True
             if each.batch:
                 step.outlier = self._outlier(each.batch) or step.outlier
         step.passes = []

@@ -10,7 +10,7 @@ from typing import NamedTuple
 from gradlint.audit.nan.advice import DATA_ADVICE, FLOAT16_ADVICE
 from gradlint.audit.nan.batch import bad_samples
 from gradlint.audit.nan.outline import Outline, Place
-from gradlint.audit.nan.saved_values import SavedValues
+from gradlint.audit.nan.saved_values import Saved, SavedValues
 from gradlint.call.source_location import Location
 from gradlint.op_rules.domains import DOMAIN_OF_NODE
 from gradlint.report.wording import listed
@@ -57,7 +57,7 @@ def _somewhere_in(outline: Outline, region: Collection[int], which_pass: str, me
     suspects = {
         outline.place(index): domain
         for index in ops
-        if index not in measured and (domain := DOMAIN_OF_NODE.get(outline.names[index]))
+        if index not in measured and (domain := DOMAIN_OF_NODE.get(outline.names[index])) and not domain.is_mostly_safe
     }
     if len(places) == 1:
         text, place = f"it made the first NaN or Inf, in the {which_pass} pass", places[0]
@@ -79,6 +79,14 @@ def _somewhere_in(outline: Outline, region: Collection[int], which_pass: str, me
     return Blame(Cause.NON_FINITE_VALUE, text, advice, place)
 
 
+def _given_data(graph: SavedValues, saved: Saved) -> Blame:
+    by_sample, place = graph.by_sample[saved], graph.outline.place(saved.holder)
+    if saved.name == "target":
+        return Blame(Cause.NON_FINITE_INPUT, f"its target had {bad_samples(by_sample)}", DATA_ADVICE, place)
+    text = f"it was given a tensor that needs no gradient, with {bad_samples(by_sample)}"
+    return Blame(Cause.NON_FINITE_INPUT, text, "check the data, or the code that computes that tensor", place)
+
+
 def _inside_domain(graph: SavedValues) -> set[int]:
     return {index for index, margin in graph.margins.items() if margin > 0}
 
@@ -89,7 +97,7 @@ def bad_weights(graph: SavedValues) -> list[int]:
 
 
 def trace_loss(graph: SavedValues, usual: Container[Hashable]) -> Blame:
-    """A NaN spreads to all that is computed from it. So it came between the last finite result and the first bad one."""
+    """A NaN spreads to all that is computed from it. So it came after the last finite result, by the first bad one."""
     outline = graph.outline
     results = [(index, peak) for index, peak in graph.results.items() if outline.key(index) not in usual]
     finite = outline.behind(index for index, peak in results if math.isfinite(peak))
@@ -100,9 +108,7 @@ def trace_loss(graph: SavedValues, usual: Container[Hashable]) -> Blame:
     for saved, norm in graph.data.items():
         is_data = math.isnan(norm) or (math.isinf(norm) and saved.name == "target")
         if is_data and saved.holder in region and outline.key(saved.holder) not in usual:
-            what = "its target" if saved.name == "target" else "an input that needs no gradient"
-            text = f"it was given {what} with {bad_samples(graph.by_sample[saved])}"
-            return Blame(Cause.NON_FINITE_INPUT, text, DATA_ADVICE, outline.place(saved.holder))
+            return _given_data(graph, saved)
     for index in _edge_of_domain(graph, region, usual):
         if not DOMAIN_OF_NODE[outline.names[index]].spares_result:
             return _left_domain(outline, index)
@@ -125,7 +131,9 @@ def trace_gradient(graph: SavedValues, norms: dict[int, float], usual: Container
     outline = graph.outline
     measured = {index: norms[weight] for index, weight in outline.weights.items() if weight in norms}
     bad = {index for index, norm in measured.items() if not math.isfinite(norm)}
-    last_user = max((index for index, inputs in enumerate(outline.inputs) if not bad.isdisjoint(inputs)), default=None)
+    # A weight that is used twice, as a tied embedding is, may have got its NaN from the earlier use alone.
+    first_users = {given: index for index in reversed(range(len(outline.names))) for given in outline.inputs[index]}
+    last_user = max((first_users[index] for index in bad), default=None)
     everything = range(len(outline.names))
     if at_edge := _edge_of_domain(graph, everything if last_user is None else outline.ahead(bad), usual):
         return _left_domain(outline, at_edge[-1])

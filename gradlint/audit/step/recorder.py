@@ -12,6 +12,7 @@ from gradlint.audit.capture.invocation import Invocation
 from gradlint.audit.coverage.call_site import IGNORED
 from gradlint.audit.coverage.unseen_nodes import grad_fns, mark_recorded
 from gradlint.audit.dataflow.events import Op
+from gradlint.audit.nan.outline import Place, mark_nodes
 from gradlint.audit.step.context import AuditContext
 from gradlint.audit.step.dual_call import Describe, DualCall, list_nested
 from gradlint.audit.step.new_shapes import NewShapes
@@ -108,7 +109,10 @@ class Recorder:
     def _tell_rules(
         self, running: Running, given: Given | None, result: Any, nodes: list[Any], function_node: Any = None
     ) -> None:
-        call, tensors = running[0].call, running[1]
+        record, tensors = running
+        call = record.call
+        if record.place:
+            mark_nodes(nodes, Place(record.site.op, record.site.dtype, record.location))
         name, args, kwargs = given or (call.name, tuple(tensors.values()), {})
         op = Op(name, args, kwargs, result)
         op.call, op.tensors, op.nodes, op.function_node = call, tensors, nodes, function_node
