@@ -22,8 +22,9 @@ from gradlint.torch_private import current_node, is_transforming, keywords_of_mo
 
 # So many tensors of a batch are measured, among the first so many values that it holds.
 MOST_INPUTS, _MOST_VALUES = 32, 256
-# A frozen encoder or a teacher may run first. After so many modules without gradients, it is taken for an evaluation.
-_MOST_CALLS_WITHOUT_GRADIENTS = 512
+# A transform of the data, a frozen encoder or a teacher may run first. After so many modules that are not being trained,
+# the program is taken to be evaluating, and is left alone.
+_MOST_OTHER_CALLS = 4096
 _MOST_NAMED = 4
 
 
@@ -72,7 +73,7 @@ def _values(value: Any, path: tuple[Any, ...]) -> Iterator[tuple[tuple[Any, ...]
 
 
 class BatchReader:
-    """While it is armed, it measures the inputs of the first module or compiled graph that runs with gradients on.
+    """While it is armed, it measures the inputs of the first module with weights, or compiled graph, that trains.
 
     `guarded` wraps the measuring, as it does all of gradlint's code that runs inside the program.
     """
@@ -85,7 +86,7 @@ class BatchReader:
         self._batch: Batch | None = None
 
     def arm(self, hook_modules: bool) -> None:
-        self._calls_left = _MOST_CALLS_WITHOUT_GRADIENTS
+        self._calls_left = _MOST_OTHER_CALLS
         if hook_modules and not self._hook:
             self._hook = register_module_forward_pre_hook(self._before_module)
 
@@ -100,17 +101,17 @@ class BatchReader:
         batch, self._batch = self._batch, None
         return batch
 
-    def _takes_call(self) -> bool:
+    def _takes_call(self, module: nn.Module | None = None) -> bool:
         if not self._calls_left or threading.get_ident() != self._thread or current_node() is not None:
             return False
         self._calls_left -= 1
-        is_training = torch.is_grad_enabled()
+        is_training = torch.is_grad_enabled() and (module is None or next(module.parameters(), None) is not None)
         if is_training or not self._calls_left:
             self.disarm()
         return is_training and not is_transforming()
 
     def _before_module(self, module: nn.Module, args: tuple[Any, ...]) -> None:
-        if not torch.compiler.is_compiling() and self._takes_call():
+        if not torch.compiler.is_compiling() and self._takes_call(module):
             owner = module.module if isinstance(module, DistributedDataParallel | DataParallel) else module
             self._guarded(self._measure)(type(owner), dict(enumerate(args)) | keywords_of_module_call())
 

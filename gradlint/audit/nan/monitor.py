@@ -23,7 +23,7 @@ from gradlint.call.replay import graph_nodes
 from gradlint.call.tensors import node_of
 from gradlint.device.backends import backend_of
 from gradlint.op_rules.optimizers import learning_rate
-from gradlint.torch_private import leaf_of, loss_scale, scaler_state
+from gradlint.torch_private import leaf_of, loss_scale, next_sequence_number, scaler_state, sequence_number
 
 # On an accelerator, the measurements are read after this many steps or backward passes.
 ACCELERATOR_LAG, MOST_PASSES = 16, 256
@@ -49,6 +49,8 @@ class NanMonitor:
         self._unread: list[Step] = []
         self._unread_passes = 0
         self._passes = 0
+        # The autograd nodes from this number on were made after the last backward pass began.
+        self._first_new_node = next_sequence_number()
         self._running_pass: Pass | None = None
         # Some of the measurements that wait are on an accelerator.
         self._must_wait = False
@@ -62,7 +64,7 @@ class NanMonitor:
 
     def before_backward(self, roots: list[Tensor], size: int, is_recorded: bool) -> None:
         """`size` counts the autograd nodes that the program has made since the pass before."""
-        self._passes += 1
+        self._passes, self._first_new_node = self._passes + 1, next_sequence_number()
         self._running_pass, findings, batch = None, self.findings, self._batches.take()
         shards = [shard for shard in map(local_shard, roots) if is_plain(shard)]
         if not (self.is_on and shards):
@@ -156,13 +158,14 @@ class NanMonitor:
     def look_for_loss(self, traceback: TracebackType | None) -> None:
         """Looks among the variables of a program that has ended for a loss that made it stop before a backward pass."""
         step = self.findings.step
-        if not self.is_on or step.has_bad_loss or step.passes:
+        if not self.is_on or step.has_bad_loss:
             return
         namespaces = [frame.f_locals for frame, _ in walk_tb(traceback)] + [vars(sys.modules["__main__"])]
         tensors = [value for names in namespaces for value in list(names.values()) if type(value) is Tensor]
         losses = [each for each in tensors if each.numel() == 1 and is_measurable(each) and node_of(each) is not None]
         for loss in losses:
-            if not math.isfinite(value := loss.item()):
+            if sequence_number(loss.grad_fn) >= self._first_new_node and not math.isfinite(value := loss.item()):
+                self._first_new_node = next_sequence_number()
                 graph = self.findings.graphs.measure_all([loss])
                 step.passes.append(Pass(self._passes + 1, self._batches.take(), graph, Readings([None], [value])))
                 return

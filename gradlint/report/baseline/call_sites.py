@@ -33,7 +33,7 @@ def _shapes(site: Result) -> str:
 def _distance(shapes: str, other: str) -> tuple[float, float]:
     """Returns how many sizes differ, and by how much. Shapes of other ranks are as far apart as can be."""
     size = r"\d{1,18}"
-    if re.sub(size, "", shapes) != re.sub(size, "", other):
+    if re.sub(size, "0", shapes) != re.sub(size, "0", other):
         return inf, inf
     pairs = zip(re.findall(size, shapes), re.findall(size, other), strict=True)
     changes = [abs(log(int(ours) + 1) - log(int(theirs) + 1)) for ours, theirs in pairs if ours != theirs]
