@@ -22,8 +22,8 @@ from gradlint.torch_private import current_node, is_transforming, keywords_of_mo
 
 # So many tensors of a batch are measured, among the first so many values that it holds.
 MOST_INPUTS, _MOST_VALUES = 32, 256
-# A transform of the data, a frozen encoder or a teacher may run first. After so many modules that are not being trained,
-# the program is taken to be evaluating, and is left alone.
+# A transform of the data, a frozen encoder or a teacher may run first. After so many modules that are not being
+# trained, the program is taken to be evaluating, and is left alone.
 _MOST_OTHER_CALLS = 4096
 _MOST_NAMED = 4
 
