@@ -1,4 +1,5 @@
 import gc
+from functools import partial
 
 import pytest
 import torch
@@ -53,6 +54,17 @@ def language_training(loop, model, loss="sliced", wrapper="eager"):
 @pytest.mark.parametrize(("loss", "wrapper"), [*((x, "eager") for x in LOSSES), *(("sliced", x) for x in WRAPPERS)][1:])
 def test_a_mask_that_sees_one_token_ahead_fails(audit, loop, loss, wrapper, ahead, status):
     assert result_of(audit(language_training(loop, LanguageModel(ahead), loss, wrapper))).status == status
+
+
+def test_weights_that_a_nan_has_spoiled_since_the_pass_show_no_leak(audit, loop):
+    model = LanguageModel(0)
+
+    def program():
+        language_training(partial(loop, steps=1), model)()
+        model.layer.linear1.bias.data.fill_(torch.nan)
+
+    result = result_of(audit(program))
+    assert result.status == "skip" and "not finite" in result.message
 
 
 def test_attention_over_the_batch_of_a_language_model_fails(audit, loop):

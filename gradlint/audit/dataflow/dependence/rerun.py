@@ -96,10 +96,17 @@ class Rerun(TorchFunctionMode):
         self._traced_pass: int | None = None
 
     def gradient(self, prediction: Tensor, grad_output: Tensor, source: Tensor, trace_as: int | None = None) -> Tensor:
-        """With `trace_as`, every activation on the way gets a footprint under that number."""
+        """With `trace_as`, every activation on the way gets a footprint under that number.
+
+        Raises Unsupported if the gradient is not finite, since a NaN spreads through masks and zeros alike.
+        """
         self._traced_pass = trace_as
         (found,) = torch.autograd.grad(prediction, source, grad_output, retain_graph=True, allow_unused=True)
-        return torch.zeros_like(source) if found is None else found
+        if found is None:
+            return torch.zeros_like(source)
+        if not found.float().norm().isfinite():
+            raise Unsupported("its gradient is not finite with the weights as they are now")
+        return found
 
     def release(self) -> None:
         """Lets go of the graph. Its hooks hold this object, in a cycle that Python's collector cannot see."""
