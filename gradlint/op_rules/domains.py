@@ -148,5 +148,7 @@ SAVED_MEANS = dict.fromkeys(
 )
 # These save a reciprocal, which an infinite input makes 0.
 SAVED_RECIPROCALS = {"RsqrtBackward0": "result", "FusedRmsNormBackward0": "result1"}
+# These turn an Inf into a finite number, so their results do not show that their inputs were finite.
+SATURATING = frozenset({"TanhBackward0", "SigmoidBackward0", "HardtanhBackward0", "ClampBackward1"})
 # Under these names a node saves a tensor that needs no gradient, and that may be the program's data.
 SAVED_DATA = ("target", "input", "self", "other", "mat1")

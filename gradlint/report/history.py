@@ -26,8 +26,10 @@ def _shown(history: HistoryRecord) -> list[HistoryStep | None]:
     return shown
 
 
-def table(history: HistoryRecord) -> tuple[list[str], list[list[str]]]:
-    """Returns the heading and the rows. A figure that the run never had gets no column."""
+def table(history: HistoryRecord | None) -> tuple[list[str], list[list[str]]]:
+    """Returns the heading and the rows. A figure that the run never had gets no column, and a lone step no table."""
+    if history is None or len(history.steps) < 2:
+        return [], []
     is_partial = history.gradient_share is not None and history.gradient_share < 1
     headings = {
         "loss": "loss",

@@ -23,6 +23,15 @@ from gradlint.call.source_location import Locator
 from gradlint.results import HistoryRecord, Status
 
 
+def _start_of_harm(step: Step, bad: Sequence[Step], steps: Sequence[Step]) -> Step:
+    """Goes back over the bad updates just before this step, since one may have spoiled an unmeasured weight."""
+    for earlier in reversed(steps[: steps.index(step)]):
+        if earlier not in bad or earlier.was_skipped:
+            break
+        step = earlier
+    return step
+
+
 class NanFindings:
     def __init__(self, queue: CheckQueue, settings: Settings, locator: Locator) -> None:
         self.queue, self.settings, self.locator = queue, settings, locator
@@ -85,19 +94,16 @@ class NanFindings:
         for step in bad:
             took_no_step = not (step.rates or self.loss_is_scaled)
             if step.applied_bad_gradient or (took_no_step and step.has_bad_gradient):
-                return step, ""
+                return _start_of_harm(step, bad, steps), ""
         # Only a few gradients were measured, and they are gone. But a NaN that reached the model is still there.
         weights, statistics = self.weights.spoiled()
         if weights:
-            position = steps.index(bad[-1])
-            while position and steps[position - 1] in bad:
-                position -= 1
-            return steps[position], ""
-        if statistics and (with_bad_loss := [step for step in bad if step.has_bad_loss]):
+            return _start_of_harm(bad[-1], bad, steps), ""
+        with_bad_loss = [step for step in bad if step.has_bad_loss]
+        if statistics and with_bad_loss:
             name = self.weights.name(statistics[0])
-            return with_bad_loss[
-                0
-            ], f"the weights are still finite, but {name} is not, which spoils the model in eval mode"
+            effect = f"the weights are still finite, but {name} is not, which spoils the model in eval mode"
+            return with_bad_loss[0], effect
         return None, ""
 
     @staticmethod

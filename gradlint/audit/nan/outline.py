@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import re
 from collections import deque
-from collections.abc import Iterable, Sequence
+from collections.abc import Container, Iterable, Sequence
 from itertools import takewhile
 from typing import Any, NamedTuple
 
@@ -112,14 +112,15 @@ class Outline:
         words = re.findall(r"[A-Z]?[^A-Z]+|[A-Z]", re.sub(r"Backward\d*$", "", self.names[index]))
         return self.places.get(index) or Place("_".join(words).lower())
 
-    def behind(self, starts: Iterable[int]) -> set[int]:
-        """Returns these nodes, and all that they were computed from."""
+    def behind(self, starts: Iterable[int], until: Container[int] = ()) -> set[int]:
+        """Returns these nodes, and all that they were computed from. The search does not pass a node in `until`."""
         found = set(starts)
         waiting = list(found)
         while waiting:
-            new = set(self.inputs[waiting.pop()]) - found
-            found |= new
-            waiting += new
+            if (index := waiting.pop()) not in until:
+                new = set(self.inputs[index]) - found
+                found |= new
+                waiting += new
         return found
 
     def ahead(self, starts: Iterable[int]) -> set[int]:

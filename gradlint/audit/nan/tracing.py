@@ -12,7 +12,7 @@ from gradlint.audit.nan.batch import bad_samples
 from gradlint.audit.nan.outline import Outline, Place
 from gradlint.audit.nan.saved_values import Saved, SavedValues
 from gradlint.call.source_location import Location
-from gradlint.op_rules.domains import DOMAIN_OF_NODE
+from gradlint.op_rules.domains import DOMAIN_OF_NODE, SATURATING
 from gradlint.report.wording import listed
 from gradlint.results import Cause
 
@@ -100,11 +100,12 @@ def trace_loss(graph: SavedValues, usual: Container[Hashable]) -> Blame:
     """A NaN spreads to all that is computed from it. So it came after the last finite result, by the first bad one."""
     outline = graph.outline
     results = [(index, peak) for index, peak in graph.results.items() if outline.key(index) not in usual]
-    finite = outline.behind(index for index, peak in results if math.isfinite(peak))
     with_nan = {index for index, value in (*results, *graph.margins.items()) if math.isnan(value)}
+    saturating = {index for index, name in enumerate(outline.names) if name in SATURATING}
+    finite = outline.behind((index for index, peak in results if math.isfinite(peak)), saturating) - with_nan
     # An Inf that a finite result was computed from is a mask's.
     with_inf = {index for index, peak in results if math.isinf(peak)} - finite
-    region = outline.behind([min(with_nan or with_inf or outline.roots)]) - (finite - with_nan)
+    region = outline.behind([min(with_nan or with_inf or outline.roots)], finite) - finite
     for saved, norm in graph.data.items():
         is_data = math.isnan(norm) or (math.isinf(norm) and saved.name == "target")
         if is_data and saved.holder in region and outline.key(saved.holder) not in usual:
@@ -115,11 +116,13 @@ def trace_loss(graph: SavedValues, usual: Container[Hashable]) -> Blame:
     if overflowed := with_inf & region:
         region &= outline.behind([min(overflowed)])
     blame = _somewhere_in(outline, region, "forward", _inside_domain(graph))
+    unseen = []
     # A difference saves nothing, so what it was given cannot be measured.
     if differences := [index for index in region & outline.given_constants if outline.names[index] == "SubBackward0"]:
-        unseen = f"or it came in a target, or other data, that was given to {outline.place(min(differences))}"
-        return blame._replace(text=f"{blame.text}; {unseen}")
-    return blame
+        unseen.append(f"or it came in a target, or other data, that was given to {outline.place(min(differences))}")
+    if outline.weights.keys() - graph.results.keys:
+        unseen.append("or a weight that is used there was not finite already")
+    return blame._replace(text="; ".join([blame.text, *unseen]))
 
 
 def trace_gradient(graph: SavedValues, norms: dict[int, float], usual: Container[Hashable]) -> Blame | None:

@@ -6,7 +6,7 @@ from typing import Any
 
 from jinja2 import Environment, PackageLoader, StrictUndefined, Template
 
-from gradlint.report import answer, fleet_messages, messages, rows, summary, wording
+from gradlint.report import answer, fleet_messages, history, messages, rows, summary, wording
 from gradlint.report.stock.labels import labelled
 from gradlint.results import FINDINGS, STATUSES, ReportRecord, Result
 
@@ -67,6 +67,7 @@ def render(report: ReportRecord) -> str:
         report=report,
         wording=wording,
         messages=messages,
+        history=history,
         answer=answer.sentences(report) if is_scan else [],
         has_new=bool(answer.new_findings(report)),
         environment=report.environment if is_scan else None,

@@ -5,7 +5,7 @@ from __future__ import annotations
 import re
 from collections.abc import Iterable, Sequence
 
-from gradlint.report import answer, fleet_messages, messages, rows, summary, wording
+from gradlint.report import answer, fleet_messages, history, messages, rows, summary, wording
 from gradlint.report.stock.labels import labelled
 from gradlint.results import ReportRecord
 
@@ -62,6 +62,16 @@ def _in_full(groups: Sequence[summary.Group], report: ReportRecord) -> str:
     return bullets([item(g.status, messages.sentence(g, environment), messages.command(g.simplest)) for g in groups])
 
 
+def _last_steps(groups: Sequence[summary.Group]) -> list[str]:
+    """Shows the steps that led up to each NaN."""
+    blocks = []
+    for group in groups:
+        heading, steps = history.table(group.simplest.history)
+        if steps:
+            blocks += [f"The steps up to the {group.status} in {escaped(group.label)}:", table(heading, steps)]
+    return blocks
+
+
 def _known(groups: Sequence[summary.Group], report: ReportRecord) -> list[str]:
     known = rows.rows_of_known([result for group in groups for result in group.results])
     blocks = []
@@ -83,7 +93,7 @@ def render(report: ReportRecord) -> str:
     if new := [group for group in groups if not group.is_known]:
         header = ("status", "probe/target", "dtype", "cause", "tensor", *wording.FIGURES)
         cells = [_row(group) for group in new[:MAX_ITEMS] if not group.simplest.is_of_step_rule]
-        blocks += [table(header, cells) if cells else "", _in_full(new, report)]
+        blocks += [table(header, cells) if cells else "", _in_full(new, report), *_last_steps(new)]
     blocks += _known([group for group in groups if group.is_known], report)
     rest = [item("pass", passed)] if (passed := wording.passed(report.results)) else []
     for lead, reasons in ("skip", summary.skips(report.results)), ("note", summary.notes(report.results)):

@@ -34,9 +34,9 @@ def heading(report: ReportRecord, is_brief: bool) -> list[Line]:
 
 def _last_steps(result: Result) -> list[Line]:
     """Shows the steps that led up to a NaN, indented as the text of its finding is."""
-    if not (result.history and len(result.history.steps) > 1):
-        return []
     heading, rows = history.table(result.history)
+    if not rows:
+        return []
     rows = [[" " * 4, *row] for row in rows]
     columns = layout.Columns(["", *heading], rows, heading[1:])
     return columns.heading() + [line for row in rows for line in columns.row(row)]

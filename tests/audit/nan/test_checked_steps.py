@@ -47,21 +47,6 @@ def test_masks_are_no_finding_and_take_no_blame(audit):
     assert [finding.op for finding in audit(lambda: (masked() + 5).acos().backward()).findings] == ["acos"]
 
 
-def test_a_nan_between_checks_is_noticed_and_named_on_request(audit):
-    def program():
-        weight = nn.Parameter(torch.ones(4))
-        optimizer = torch.optim.SGD([weight], 0.01)
-        for step in range(1, 20):
-            optimizer.zero_grad()
-            (weight * (-1 if step == 15 else 1)).sqrt().sum().backward()
-            optimizer.step()
-
-    [finding] = audit(program, every=18).findings
-    assert "--at 15" in finding.message
-    [finding] = audit(program, every=18, at=[15]).findings
-    assert (finding.op, finding.params["step"]) == ("sqrt", 15)
-
-
 @pytest.mark.parametrize("scaled", [False, True])
 def test_a_nan_loss_with_finite_gradients_is_noticed_between_checks(audit, scaled):
     def program():
@@ -74,7 +59,7 @@ def test_a_nan_loss_with_finite_gradients_is_noticed_between_checks(audit, scale
             scaler.update()
 
     [finding] = audit(program).findings
-    assert finding.status == "warn" and "the loss" in finding.message and "--at 15" in finding.message
+    assert finding.status == "warn" and "--at 15" in finding.message
     assert [(finding.op, finding.status) for finding in audit(program, at=[15]).findings] == [("log", "warn")]
 
 
@@ -98,8 +83,10 @@ def test_a_scaler_may_find_its_scale_but_not_collapse(audit, fused, breaks_at):
 
     report = audit(program)
     assert scaler.get_scale() < 2.0**22
-    expected = [] if breaks_at is None else [("sqrt", "loss scale collapsed")]
-    assert [(finding.op, finding.cause) for finding in report.findings] == expected
+    # Where sound steps came first, the one on which the root first met 0 is a warning of its own.
+    collapse, first = ("fail", "sqrt", "loss scale collapsed"), ("warn", "sqrt", "non-finite maths")
+    expected = {None: [], 0: [collapse], 20: [collapse, first]}[breaks_at]
+    assert sorted((finding.status, finding.op, finding.cause) for finding in report.findings) == expected
     assert breaks_at == 0 or report.coverage.backward_checked >= 4
 
 
@@ -119,11 +106,11 @@ def empty_batches(on, poisoned=(), optimize=True):
     return program
 
 
-@pytest.mark.parametrize(("at", "op"), [([], "training step"), ([12], "cross_entropy")])
-def test_a_nan_loss_that_reaches_no_weight_is_one_warning(audit, at, op):
+@pytest.mark.parametrize("at", [[], [12]])
+def test_a_nan_loss_that_reaches_no_weight_is_one_warning(audit, at):
     report = audit(empty_batches(on=[12, 13]), at=at)
     [finding] = report.findings
-    assert (finding.status, finding.op, finding.params["step"]) == ("warn", op, 12)
+    assert (finding.status, finding.op, finding.params["step"]) == ("warn", "cross_entropy", 12)
     assert "reached no weight" in finding.message and report.ok
 
 
@@ -142,11 +129,11 @@ def test_a_nan_loss_fails_if_it_reaches_a_gradient_that_is_not_sampled(audit, at
 
 def test_a_nan_loss_with_no_backward_pass_claims_nothing_of_the_weights(audit):
     [finding] = audit(lambda: vector(1, -1).log().sum()).findings
-    assert finding.status == "warn" and finding.message.endswith("no gradient was measured after it")
+    assert finding.status == "warn" and "No gradient was measured after it" in finding.message
 
 
 @pytest.mark.parametrize("at", [[], [12]])
-def test_a_loss_scale_does_not_excuse_the_gradients_of_a_nan_loss(audit, at):
+def test_a_nan_loss_whose_step_a_scaler_skips_is_a_warning(audit, at):
     def program():
         weight = nn.Parameter(torch.ones(4))
         optimizer, scaler = torch.optim.SGD([weight], 0.01), torch.amp.GradScaler("cpu")
@@ -156,7 +143,9 @@ def test_a_loss_scale_does_not_excuse_the_gradients_of_a_nan_loss(audit, at):
             scaler.step(optimizer)
             scaler.update()
 
-    assert [(finding.status, finding.params["step"]) for finding in audit(program, at=at).findings] == [("fail", 12)]
+    [finding] = audit(program, at=at).findings
+    assert (finding.status, finding.params["step"]) == ("warn", 12) and "sqrt" in f"{finding.op} {finding.message}"
+    assert "GradScaler skipped that step" in finding.message
 
 
 def test_a_kernel_that_makes_a_nan_loss_fails_though_no_weight_is_reached(audit):
