@@ -64,6 +64,7 @@ class Cause(str, Enum):
     NON_FINITE_MATHS = "non-finite maths"
     OUT_OF_RANGE = "out of range"
     NON_FINITE_VALUE = "non-finite value"
+    NON_FINITE_SHARED = "non-finite shared gradient"
     DIVERGENCE = "divergence"
     LOSS_SCALE_COLLAPSED = "loss scale collapsed"
     BROKEN_PROBE = "broken probe"

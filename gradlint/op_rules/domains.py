@@ -128,6 +128,12 @@ DOMAINS = (
         "a row that is wholly -inf",
         "leave one position of each row unmasked, or mask with a large finite number",
     ),
+    Domain(
+        "ctc_loss",
+        "CtcLossBackward0 CtcLossBackward1 CudnnCtcLossBackward0 CudnnCtcLossBackward1",
+        "a target that is too long for its input",
+        "drop that sample, or pass zero_infinity=True",
+    ),
     Domain("rsqrt", "RsqrtBackward0", "0 or a negative number", "add a small epsilon to its input"),
     Domain("std var", "StdBackward0 VarBackward0", "a single element", "give it two or more, or pass correction=0"),
 )

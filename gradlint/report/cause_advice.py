@@ -103,6 +103,10 @@ CAUSES: dict[Cause, tuple[str, str]] = {
         "The finding says how far it was traced. If the run repeats, --at STEP follows every op of that step. If it "
         "names the op, pass that and its inputs to gradlint.check, with a reference if it has no float64 form.",
     ),
+    Cause.NON_FINITE_SHARED: (
+        "A rank's loss was finite and its gradients were not. Ranks share their gradients, so any may have made it.",
+        "Look for another rank's finding on that step. If there is none and the run repeats, pass --at STEP.",
+    ),
     Cause.DIVERGENCE: (
         "The loss or the gradients grew by orders of magnitude until they overflowed. The op that overflowed is only "
         "where that ended, and a wider dtype would only put it off.",

@@ -10,7 +10,7 @@ from functools import reduce
 from operator import or_
 
 from gradlint.report import summary
-from gradlint.results import Environment, Member, ReportRecord, Result
+from gradlint.results import Cause, Environment, Member, ReportRecord, Result
 
 
 def mask(ranks: Iterable[int]) -> int:
@@ -50,10 +50,22 @@ def _split_case(results: Sequence[Result], finished: int) -> tuple[list[Result],
     return common, [result for outcome in findings for result in outcome]
 
 
+def _without_witnesses(results: Sequence[Result]) -> list[Result]:
+    """Leaves out the NaN that ranks were handed with their gradients, where one rank has shown its source."""
+
+    def event(result: Result) -> tuple[object, str]:
+        return result.params.get("step"), result.status
+
+    explained = {event(r) for r in results if r.history and r.cause != Cause.NON_FINITE_SHARED}
+    return [r for r in results if not (r.cause == Cause.NON_FINITE_SHARED and event(r) in explained)]
+
+
 def split(report: ReportRecord) -> Split:
     finished = mask(member.rank for member in report.fleet if member.finished and member.environment)
     common, odd = [], []
-    for results in summary.grouped(report.results, lambda result: (result.id, result.seed)).values():
+    for results in summary.grouped(
+        _without_witnesses(report.results), lambda result: (result.id, result.seed)
+    ).values():
         # A case that ran on the whole fleet has one verdict, which belongs to no single rank.
         whole = results[0].ranks == len(report.fleet) and all(result.status != "error" for result in results)
         shared, own = (results[:1], []) if whole or results[0].rank is None else _split_case(results, finished)

@@ -69,7 +69,8 @@ def _items(report: ReportRecord, parts: fleet.Split) -> list[Item]:
     # A step rule's finding is about the program, and may be that the ranks differ.
     if not (odd or missing or any(result.is_of_step_rule for result in findings)):
         text += " No device has a finding that the others lack."
-    if findings and not any(result.is_of_step_rule for result in findings):
+    # A NaN, which is the finding that has a history, spreads from any rank to all.
+    if findings and not any(result.is_of_step_rule or result.history for result in findings):
         text += " Every device has the findings that follow, which points to the software."
     return [*items, Item("fleet", text)]
 

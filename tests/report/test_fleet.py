@@ -3,7 +3,7 @@ import pytest
 from gradlint.report import fleet
 from gradlint.report.display import Report
 from gradlint.report.formats import html, layout, markdown, table
-from gradlint.results import Environment, Member, Result
+from gradlint.results import Environment, HistoryRecord, Member, Result
 
 ENVIRONMENT = Environment(torch="2.14.1", device="cuda:0", libraries={"driver": "580.1"}, flags={"tf32": False})
 
@@ -51,6 +51,20 @@ def test_shared_findings_are_told_from_those_of_some_ranks(letters, unfinished, 
     parts = fleet.split(report_of({"op": letters}, unfinished=unfinished))
     assert ([result.status for result in parts.common if result.is_finding], list(parts.odd)) == (shared, odd)
     assert ("s" in letters) == any(result.status == "skip" for result in parts.common)
+
+
+@pytest.mark.parametrize("is_explained", [False, True])
+def test_a_nan_that_ranks_share_is_shown_on_the_rank_that_made_it(is_explained):
+    report = report_of({"op": "ffff"})
+    causes = ["non-finite shared gradient"] * 4
+    if is_explained:
+        causes[2] = "non-finite input"
+    nan = {"params": {"step": 9}, "history": HistoryRecord(steps=())}
+    results = [result.model_copy(update=nan | {"cause": causes[result.rank]}) for result in report.results]
+    report = report.model_copy(update={"results": results})
+    parts = fleet.split(report)
+    assert (len(parts.common), list(parts.odd)) == ((0, [0b0100]) if is_explained else (1, []))
+    assert "points to the software" not in text(report)
 
 
 def test_a_case_on_the_whole_fleet_is_not_blamed_on_rank_0():

@@ -73,9 +73,9 @@ class Explanation:
             return blame
         weight = self._weights.name(bad_pass.gradients.not_finite()[-1])
         text = f"the loss was finite, and the gradient of {weight} is the last that was not"
-        if world_size() > 1:
-            text += "; ranks share their gradients, so it may have come from another rank"
-        return Blame(Cause.NON_FINITE_VALUE, text)
+        if world_size() == 1:
+            return Blame(Cause.NON_FINITE_VALUE, text)
+        return Blame(Cause.NON_FINITE_SHARED, f"{text}; ranks share their gradients, so any of them may have made it")
 
     @cached_property
     def _measured(self) -> Blame | None:
@@ -103,7 +103,9 @@ class Explanation:
         if (found := self._measured) is None:
             return None
         again = f"if the run repeats, --at {self.step.number} follows every op of that step"
-        advice = sentences(found.advice, again) if found.cause == Cause.NON_FINITE_VALUE else found.advice
+        # The first step is always checked.
+        may_learn_more = found.cause in (Cause.NON_FINITE_VALUE, Cause.NON_FINITE_SHARED) and self.step.number > 1
+        advice = sentences(found.advice, again) if may_learn_more else found.advice
         return found._replace(text=f"{self._when} {found.text}", advice=advice)
 
     def fields(self, settings: Settings, effect: str) -> dict[str, Any]:

@@ -52,20 +52,27 @@ def read(groups: Iterable[Readings]) -> None:
         group.waiting = ()
 
 
+def _real(tensor: Tensor) -> Tensor:
+    if tensor.is_complex() and tensor.layout == torch.strided:
+        return torch.view_as_real(tensor.detach().resolve_conj())
+    return tensor
+
+
 def is_measurable(value: object) -> bool:
-    """Returns whether this is a dense tensor of floating-point numbers, of a dtype that torch can reduce."""
-    if not (isinstance(value, Tensor) and is_plain(value) and value.is_floating_point()):
+    """Returns whether this is a dense tensor of real or complex numbers, of a dtype that torch can reduce."""
+    if not (isinstance(value, Tensor) and is_plain(real := _real(value)) and real.is_floating_point()):
         return False
-    return value.element_size() > 1 and value.numel() > 0 and has_memory(value)
+    return real.element_size() > 1 and real.numel() > 0 and has_memory(real)
 
 
 def peaks(tensors: Sequence[Tensor]) -> Sequence[Tensor]:
     """Returns each tensor's largest magnitude, which unlike a sum is finite exactly if all of its elements are."""
-    return norm_of_each(tensors, math.inf)
+    return norm_of_each(list(map(_real, tensors)), math.inf)
 
 
 def norms(tensors: Sequence[Tensor]) -> Sequence[Tensor]:
     """Returns each tensor's 2-norm. That of a float16 tensor would often be past float16's range."""
+    tensors = list(map(_real, tensors))
     dtypes = {tensor.dtype for tensor in tensors}
     widest = torch.float64 if torch.float64 in dtypes else torch.float32
     return norm_of_each(tensors, 2, widest if torch.float16 in dtypes else None)
@@ -73,7 +80,7 @@ def norms(tensors: Sequence[Tensor]) -> Sequence[Tensor]:
 
 def sample_norms(tensor: Tensor) -> Tensor:
     """Returns the 2-norm of each slice of a tensor along its first dimension."""
-    rows = tensor.detach() if tensor.dim() > 1 else tensor.detach().reshape(-1, 1)
+    rows = _real(tensor.detach() if tensor.dim() > 1 else tensor.detach().reshape(-1, 1))
     dtype = torch.float32 if rows.dtype == torch.float16 else None
     return torch.linalg.vector_norm(rows, dim=tuple(range(1, rows.dim())), dtype=dtype)
 

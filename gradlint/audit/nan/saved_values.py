@@ -51,8 +51,9 @@ class Plan(NamedTuple):
 class SavedValues:
     """What was measured in the graph of one pass."""
 
-    def __init__(self, outline: Outline) -> None:
-        self.outline = outline
+    def __init__(self, outline: Outline, is_partial: bool) -> None:
+        # With `is_partial`, only a few small tensors were measured.
+        self.outline, self.is_partial = outline, is_partial
         # Each op has its margin, each result its largest magnitude, and data the largest norm of any sample.
         self.margins: Readings[int] = Readings()
         self.results: Readings[int] = Readings()
@@ -177,15 +178,15 @@ class GraphReader:
         domain = DOMAIN_OF_NODE[type(node).__name__]
         values = [saved_value(node, name, self.has_seen_hooks) for name in domain.saved]
         for value in values:
-            is_count = type(value) is Tensor and not (value.dim() or value.is_complex())
+            is_count = type(value) is Tensor and not value.dim()
             if not (isinstance(value, int | float) or is_count or is_measurable(value)):
                 return None
-            if is_small and isinstance(value, Tensor) and value.numel() > SMALL:
+            if isinstance(value, Tensor) and (value.is_complex() or (is_small and value.numel() > SMALL)):
                 return None
         return domain.margin(*(value.detach() if isinstance(value, Tensor) else value for value in values))
 
     def _measure(self, plan: Plan, nodes: dict[int, Any], is_small: bool) -> SavedValues:
-        found = SavedValues(plan.outline)
+        found = SavedValues(plan.outline, is_partial=is_small)
         margins = {index: self._margin(nodes[index], is_small) for index in plan.domains}
         if known := {index: margin for index, margin in margins.items() if margin is not None}:
             found.margins = Readings(list(known), list(known.values()))

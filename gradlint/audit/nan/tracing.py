@@ -116,13 +116,13 @@ def trace_loss(graph: SavedValues, usual: Container[Hashable]) -> Blame:
     if overflowed := with_inf & region:
         region &= outline.behind([min(overflowed)])
     blame = _somewhere_in(outline, region, "forward", _inside_domain(graph))
-    unseen = []
     # A difference saves nothing, so what it was given cannot be measured.
     if differences := [index for index in region & outline.given_constants if outline.names[index] == "SubBackward0"]:
-        unseen.append(f"or it came in a target, or other data, that was given to {outline.place(min(differences))}")
-    if outline.weights.keys() - graph.results.keys:
-        unseen.append("or a weight that is used there was not finite already")
-    return blame._replace(text="; ".join([blame.text, *unseen]))
+        unseen = f"or it came in a target, or other data, that was given to {outline.place(min(differences))}"
+        return blame._replace(text=f"{blame.text}; {unseen}")
+    if graph.is_partial:
+        return blame._replace(text=f"{blame.text}; or it came in a weight or in data that was not measured")
+    return blame
 
 
 def trace_gradient(graph: SavedValues, norms: dict[int, float], usual: Container[Hashable]) -> Blame | None:

@@ -74,6 +74,14 @@ def test_a_keyword_argument_is_named_too(audit, reading):
     assert "`extra` of Model came with Inf" in finding.message and "samples 1, 3" in finding.message
 
 
+def test_complex_data_and_weights_are_measured(audit, reading):
+    run = Training(lambda run: run.model(run.x.cfloat() * (torch.nan if run.is_bad else 1)).abs().sqrt().mean())
+    run.model = nn.Linear(8, 4, dtype=torch.complex64)
+    run.optimizer = torch.optim.SGD(run.model.parameters(), 0.02)
+    [finding] = audit(run).findings
+    assert (finding.status, finding.cause, finding.params["step"]) == ("fail", "non-finite input", BAD)
+
+
 def test_a_bad_target_is_blamed_and_not_the_loss(audit, reading):
     def loss(run):
         target = torch.randn(6, 4)
