@@ -2,8 +2,9 @@
 
 from __future__ import annotations
 
-from collections import Counter, defaultdict
+from collections import defaultdict
 from collections.abc import Iterator
+from itertools import count
 
 from torch import Tensor, nn
 from torch.nn.parallel import DataParallel, DistributedDataParallel
@@ -35,17 +36,24 @@ def _modules(module: nn.Module, name: str, parents: tuple[nn.Module, ...] = ()) 
 
 
 class Names:
-    """An outermost module goes by its class, with a number if another of that class was called earlier in the step."""
+    """An outermost module goes by its class, with a number if another of that class was called earlier.
+
+    It keeps that name on later steps, in whatever order they call it. A new module takes the name of one with the same
+    shapes that the step has not called, so that a model is still itself once it has been rebuilt from a checkpoint.
+    """
 
     def __init__(self) -> None:
         self._modules = WeakIdKeyDictionary()
-        self._uses = Counter[str]()
+        # These are the names of the outermost modules, the shapes that go with each, and those in use in this step.
+        self._roots = WeakIdKeyDictionary()
+        self._shapes: dict[str, list[tuple[int, ...]]] = {}
+        self._in_use: set[str] = set()
         # A weight keeps its names for the steps on which no module is watched.
         self._tensors = WeakIdKeyDictionary()
 
     def begin_step(self) -> None:
         self._modules.clear()
-        self._uses.clear()
+        self._in_use.clear()
 
     def knows(self, module: nn.Module) -> bool:
         return unwrapped(module) in self._modules
@@ -53,11 +61,21 @@ class Names:
     def of_module(self, module: nn.Module) -> str:
         return str(self._modules[unwrapped(module)])
 
-    def add(self, root: nn.Module, caller: str | None) -> list[Tensor]:
+    def _free_name(self, root: nn.Module, stem: str) -> str:
+        shapes = [tuple(param.shape) for param in root.parameters() if not is_lazy(param)]
+        candidates = (stem if number == 1 else f"{stem}({number})" for number in count(1))
+        name = next(
+            each for each in candidates if each not in self._in_use and self._shapes.get(each, shapes) == shapes
+        )
+        self._shapes[name] = shapes
+        return name
+
+    def add(self, root: nn.Module, prefix: str) -> list[Tensor]:
         """Names a module that no known one holds, with all that is in it, and returns its parameters and buffers."""
-        name = ".".join(filter(None, (caller, _class_name(unwrapped(root)))))
-        self._uses[name] += 1
-        name = name if self._uses[name] == 1 else f"{name}({self._uses[name]})"
+        root = unwrapped(root)
+        if root not in self._roots or self._roots[root] in self._in_use:
+            self._roots[root] = self._free_name(root, prefix + _class_name(root))
+        self._in_use.add(name := self._roots[root])
         names: dict[Tensor, list[str]] = defaultdict(list)
         for module, path in _modules(root, name):
             path = self._modules.setdefault(module, path)

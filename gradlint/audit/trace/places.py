@@ -86,6 +86,8 @@ class Places:
         self._has_jumped = False
         self.arithmetic = Arithmetic()
         self._generators: dict[torch.device, int] = {}
+        # These outermost modules have run in evaluation mode since the last backward pass.
+        self._evaluated: set[str] = set()
 
     def _draws(self, device: torch.device) -> int | None:
         """Returns a checksum of the generators that have moved since this was last asked, or None if none has."""
@@ -115,6 +117,13 @@ class Places:
             fields = {"may_jump": self._has_jumped, "draws": self._draws(tensor.device)}
         scale = self.loss_scale if is_gradient or role == "loss" else 1.0
         self._entries.append(_Entry(role, call, label, pending, fields, self.passes, scale))
+
+    def note_mode(self, name: str, is_training: bool) -> None:
+        """Forgets an evaluation that ran without `no_grad`. It shows as one when its model goes back to training."""
+        if not is_training:
+            self._evaluated.add(name)
+        elif name in self._evaluated:
+            self.forget_since(self.passes)
 
     def calls_of(self, name: str) -> int:
         return self._calls[name]
@@ -194,6 +203,12 @@ class Places:
         self._calls.clear()
         self._ops.clear()
         self._sketched.clear()
+        self._evaluated.clear()
+
+    def forget_since(self, passes: int) -> None:
+        """Forgets what has been recorded since this many backward passes had ended."""
+        self._entries, self.passes = [entry for entry in self._entries if entry.pass_number < passes], passes
+        self._forget_pass()
 
     def drop(self) -> list[_Entry]:
         """Forgets what has been recorded."""

@@ -17,6 +17,7 @@ from gradlint.audit.settings import FIRST_STEPS, Settings
 from gradlint.audit.trace.names import Names
 from gradlint.audit.trace.places import ModuleCall, Places
 from gradlint.audit.trace.weights import Weights, settings_of
+from gradlint.call.tensors import tensors_among
 from gradlint.report.trace.records import Step, Trace, packed
 from gradlint.torch_private import scaler_state
 
@@ -31,6 +32,15 @@ MOST_ROUNDS = 6
 MOST_NEW_OPTIMIZER_STEPS = 4
 # A frozen model that runs under `no_grad`, as a teacher does, is recorded this many times before a backward pass.
 _MOST_FROZEN_CALLS = 4
+
+
+def _only_prepares(module: nn.Module, args: Any, kwargs: Any) -> bool:
+    """Returns whether an outermost call has neither weights nor a graph, as with a transform of the data or a metric.
+
+    How often those run depends on loader workers and evaluations. What they give the model is recorded as its data.
+    """
+    has_graph = torch.is_grad_enabled() and any(tensor.requires_grad for tensor in tensors_among((args, kwargs)))
+    return not has_graph and next(module.parameters(), None) is None
 
 
 class Tracer:
@@ -48,6 +58,7 @@ class Tracer:
         self.follows_modules = self._follows_update = False
         # This has the fields of the optimizer's step that is being recorded.
         self._optimizer_fields: dict[str, Any] | None = None
+        self._passes_before_step = 0
         self._round_stride, self._new_optimizer_steps = 1, 0
         # The program is inside this many modules whose calls are left out.
         self._hidden_depth = 0
@@ -84,6 +95,8 @@ class Tracer:
         if self._hidden_depth:
             return call(*args, **kwargs)
         outer = self.places.running
+        if outer is None and self._guard(_only_prepares)(module, args, kwargs):
+            return call(*args, **kwargs)
         record = self._guard(self._before_module)(module, args, kwargs)
         is_hidden = record is None and outer is None
         self._hidden_depth += is_hidden
@@ -103,13 +116,16 @@ class Tracer:
         if is_inference and any(param.requires_grad for param in module.parameters()):
             return None
         if not self._names.knows(module):
-            tensors = self._names.add(module, caller.name if caller else None)
+            # A frozen copy that only one run evaluates must not take the name of the model.
+            tensors = self._names.add(module, f"{caller.name}." if caller else "frozen " if is_inference else "")
             if self._number == 1 or self._number in self._settings.at:
                 self._weights.add_model(tensors)
         name = self._names.of_module(module)
         # A wrapper such as DDP has the name of the module inside it, and stands for that.
         if (caller and caller.name == name) or (is_inference and self.places.calls_of(name) >= _MOST_FROZEN_CALLS):
             return None
+        if caller is None and not is_inference:
+            self.places.note_mode(name, module.training)
         return self.places.before_module(name, module, args, kwargs)
 
     def after_op(self, op: Op) -> None:
@@ -139,10 +155,13 @@ class Tracer:
             return self.skip_batch()
         groups = tuple(map(settings_of, optimizer.param_groups))
         self._optimizer_fields = {"optimizer": type(optimizer).__name__, "groups": groups}
+        self._passes_before_step = self.places.passes
         return self._weights.before_step(optimizer, self._follows_update)
 
     def after_step(self, optimizer: Optimizer) -> None:
         if self._optimizer_fields:
+            # A closure that runs again, as in a line search, runs on weights that the optimizer has already changed.
+            self.places.forget_since(self._passes_before_step)
             if self._follows_update:
                 self._guard(self._weights.after_step)(optimizer)
             self._guard(self._close_step)()
