@@ -119,6 +119,21 @@ def largest_gap(old: Step, new: Step) -> float:
     )
 
 
+def earlier_steps(step: Step) -> int:
+    """Returns how many steps the optimizer has counted before this one, or 0 if it keeps no count."""
+    return int(max((weight.state_steps or 0 for weight in step.weights), default=0))
+
+
+def _offset_by_count(old: Trace, new: Trace) -> int:
+    """Finds the step at which one run has counted as far as the other begins, for a resume that lost its weights."""
+    for sign, whole, resumed in ((1, old, new), (-1, new, old)):
+        count = earlier_steps(resumed.steps[0])
+        for step in whole.steps:
+            if count > earlier_steps(whole.steps[0]) and step.places and earlier_steps(step) == count:
+                return sign * (step.number - 1)
+    return 0
+
+
 def step_offset(old: Trace, new: Trace) -> int:
     """Returns how many steps the old run had taken when the new one began, which is negative the other way round.
 
@@ -133,7 +148,7 @@ def step_offset(old: Trace, new: Trace) -> int:
     }
     closest = min(starts, key=starts.__getitem__)
     # Early steps lie close together, so a run is taken for a resumed one only if that fits clearly better.
-    return closest if starts[closest] <= min(1, starts[0] / 10) else 0
+    return closest if closest and starts[closest] <= min(1, starts[0] / 10) else _offset_by_count(old, new)
 
 
 def step_pairs(old: Trace, new: Trace, offset: int) -> list[tuple[Step, Step]]:

@@ -43,7 +43,11 @@ def headline(runs: RunComparison) -> str:
             return f"The runs part before step {first.step:,}."
         noun = " pass" if first.kind in (PartingKind.FORWARD, PartingKind.BACKWARD) else ""
         return f"The runs part on step {first.step:,}, in the {first.kind.value}{noun}."
-    return "The runs agree, as far as their precision shows." if runs.points else "The runs' values were not compared."
+    if not runs.points:
+        return "The runs' values were not compared."
+    if runs.is_incomplete:
+        return "The runs could be compared only in part, and agree in that part."
+    return "The runs agree, as far as their precision shows."
 
 
 def coverage(runs: RunComparison) -> str:
@@ -61,9 +65,8 @@ def coverage(runs: RunComparison) -> str:
         )
         return f"{said}. After the runs part, {rest} can be compared."
     first = [point.allowed for point in runs.points if point.step == runs.whole_steps[0]]
-    said += (
-        f". On the first, a gap of over {sentences.amount(statistics.median(first))} would have shown in half of them"
-    )
+    typical = sentences.amount(statistics.median(first))
+    said += f". On step {runs.whole_steps[0]:,}, half of the tensors would have shown a gap of {typical}"
     if blind := sum(allowed >= noise.USELESS for allowed in first):
         said += f", and {blind:,} of the {len(first):,} have too much rounding to show any"
     return f"{said}."

@@ -101,8 +101,20 @@ class _Search:
         self._are_identical &= not any(point.gap for point in values.points)
 
 
+def _note_other_lengths(result: RunComparison, old: Trace, new: Trace, offset: int) -> None:
+    ends = old.steps[-1].number, new.steps[-1].number
+    if ends[0] != ends[1] and not offset:
+        result.note(f"the last traced step is {ends[0]:,} in OLD and {ends[1]:,} in NEW")
+
+
 def _note_unpaired(result: RunComparison, step: StepPair) -> None:
     for side, (run, own) in enumerate((("OLD", step.old), ("NEW", step.new))):
+        if not own.optimizer:
+            said = "no torch.optim optimizer was seen to step, so no weight's gradient or update can be compared"
+            result.note(said, leaves_gap=True)
+        unread = [weight.name for weight in own.weights if weight.has_gradient and not weight.gradient]
+        if unread and own.passes:
+            result.note(f"{run} has no trace of the gradients of {wording.listed(unread, 3)}", leaves_gap=True)
         paired = {pair[side].name for pair in step.weights if pair.is_comparable}
         if names := [weight.name for weight in own.weights if weight.group is not None and weight.name not in paired]:
             result.note(f"these weights of {run} have none to be compared with: {wording.listed(names, 3)}", True)
@@ -121,7 +133,10 @@ def compare_runs(old: Trace, new: Trace, should_repeat: bool) -> RunComparison:
     steps = [StepPair((old, new), *pair) for pair in pairing.step_pairs(old, new, offset)]
     search = _Search(result, should_repeat)
     for first in steps[:1]:
-        if parting := weights.unaligned_resume(first):
+        if advice := weights.unaligned_resume(first):
+            result.note(advice, leaves_gap=True)
+            return result
+        if parting := weights.other_models(first, old, new):
             return RunComparison(partings=[parting])
         _note_unpaired(result, first)
         search.add(weights.other_ties(first))
@@ -129,5 +144,8 @@ def compare_runs(old: Trace, new: Trace, should_repeat: bool) -> RunComparison:
     for step in steps:
         search.compare_step(step)
     if not result.points:
-        result.note("the runs have no traced step in common", leaves_gap=True)
+        advice = f": run {'OLD' if offset > 0 else 'NEW'} with --at {abs(offset) + 1}" if offset else ""
+        result.note(f"the runs have no traced step in common{advice}", leaves_gap=True)
+    elif not result.partings:
+        _note_other_lengths(result, old, new, offset)
     return result

@@ -5,6 +5,7 @@ from __future__ import annotations
 import math
 from typing import NamedTuple
 
+from gradlint.report import wording
 from gradlint.report.parting import gaps, noise, pairing, sentences
 from gradlint.report.parting.outcome import Parting, PartingKind
 from gradlint.report.parting.pairing import WeightPair
@@ -15,16 +16,31 @@ from gradlint.report.trace.records import Trace
 _LIKE_INITIALIZATION, _CHANCE = 0.2, 4.0
 
 
-def unaligned_resume(step: StepPair) -> Parting | None:
-    """Returns a parting if one run begins with an optimizer that has come further, and with other weights."""
-    counts = [max((weight.state_steps or 0 for weight in own.weights), default=0) for own in (step.old, step.new)]
-    if counts[0] == counts[1] or pairing.largest_gap(step.old, step.new) <= 1:
+def unaligned_resume(step: StepPair) -> str | None:
+    """Says what to do if one run begins with an optimizer that has come further, and with other weights."""
+    counts = [pairing.earlier_steps(own) for own in (step.old, step.new)]
+    # SGD counts no steps, and has its momentum only once it has taken one.
+    has_state = [any(weight.has_state for weight in own.weights) for own in (step.old, step.new)]
+    progress = counts if any(counts) or step.old.optimizer != step.new.optimizer else has_state
+    if progress[0] == progress[1] or pairing.largest_gap(step.old, step.new) <= 1:
         return None
-    resumed, other = ("OLD", "NEW") if counts[0] > counts[1] else ("NEW", "OLD")
-    message = (
-        f"{resumed} was resumed after step {max(counts):.0f}, and its weights are those of no traced step of {other}."
-        f" To compare from there, run {other} with --at {max(counts) - min(counts) + 1:.0f}."
+    resumed, other = ("OLD", "NEW") if progress[0] > progress[1] else ("NEW", "OLD")
+    when, at = "", "for the step after the checkpoint"
+    if any(counts):
+        when, at = f" after step {max(counts):,}", str(max(counts) - min(counts) + 1)
+    return (
+        f"{resumed} was resumed{when}, and its weights are those of no traced step of {other}. To compare from there,"
+        f" run {other} with --at {at}"
     )
+
+
+def other_models(step: StepPair, old: Trace, new: Trace) -> Parting | None:
+    """Returns a parting if two single processes train no weight in common. Sharding may rename and reshape weights."""
+    names = [[weight.name for weight in own.weights if weight.group is not None] for own in (step.old, step.new)]
+    if step.trained or not all(names) or max(old.world_size, new.world_size) > 1:
+        return None
+    ours, theirs = (wording.listed(each, 2) for each in names)
+    message = f"They train no weight in common. OLD trains {ours}, and NEW trains {theirs}."
     return Parting(PartingKind.INITIAL_WEIGHTS, step.number, message)
 
 
@@ -93,7 +109,10 @@ def parted_between(last_step: int, step: int, found: Paths, were_identical: bool
     if math.isinf(found.gap.distance):
         said = f"By step {step:,}, the weights are no longer finite in {'NEW' if found.gap.ratio else 'OLD'}."
     elif noise.size_factor(found.gap) > noise.SIZE_FACTOR:
-        said = f"By step {step:,}, the way that the weights have come {sentences.how(found.gap)}."
+        further, other = ("NEW", "OLD") if found.gap.ratio > 1 else ("OLD", "NEW")
+        factor = noise.size_factor(found.gap)
+        how = f"only in {further}" if math.isinf(factor) else f"{factor:.3g} times as far in {further} as in {other}"
+        said = f"By step {step:,}, the weights have moved {how}."
     elif were_identical:
         said = f"The runs were identical on step {last_step:,}, and by step {step:,} their weights differ."
     else:

@@ -8,6 +8,7 @@ import torch
 import torch.nn.functional as F
 from torch import nn
 
+from gradlint.report.parting.reports import headline
 from tests.audit.trace.test_parting import where
 from tests.audit.trace.training import scale_input_gradient
 
@@ -90,3 +91,22 @@ def test_the_further_passes_of_a_line_search_are_not_added_to_the_first(compared
         optimizer.step(closure)
 
     assert where(compared(partial(program, 3), partial(program, 4))) == [("optimizer", 1, None)]
+
+
+def test_a_loop_without_an_optimizer_is_not_said_to_agree(compared):
+    def program():
+        torch.manual_seed(0)
+        nn.Linear(16, 16)(torch.randn(8, 16)).sum().backward()
+
+    runs = compared(program, program)
+    assert runs.is_incomplete and "only in part" in headline(runs) and "no weight's gradient" in runs.notes[0]
+
+
+def test_other_models_part_in_their_weights(compared, plain):
+    (parting,) = compared(plain, classifier).partings
+    assert parting.kind.value == "initial weights" and "no weight in common" in parting.message
+
+
+def test_a_run_that_ends_early_is_said_to(compared):
+    runs = compared(classifier, partial(classifier, steps=1))
+    assert where(runs) == [] and runs.notes == ["the last traced step is 2 in OLD and 1 in NEW"]

@@ -1,5 +1,6 @@
 """Two runs of a real model part at the place where they were made to, and nowhere else."""
 
+import copy
 import subprocess
 import sys
 from functools import partial
@@ -121,10 +122,10 @@ def test_tied_weights_are_told_from_equal_ones(compared):
     def tie(model):
         model.head.weight = model.embed.weight
 
-    def copy(model):
+    def copy_values(model):
         model.head.weight.data.copy_(model.embed.weight)
 
-    runs = compared(partial(train, change=tie), partial(train, change=copy))
+    runs = compared(partial(train, change=tie), partial(train, change=copy_values))
     assert runs.partings[0].message == "LM.embed.weight and LM.head.weight are one tensor in OLD, and two in NEW."
 
 
@@ -183,14 +184,41 @@ def test_a_resumed_process_is_matched_with_its_step_by_its_weights(compared, tra
     def resume(with_state, model, optimizer):
         model.load_state_dict(checkpoints[6][0])
         if with_state:
-            optimizer.load_state_dict(checkpoints[6][1])
+            optimizer.load_state_dict(copy.deepcopy(checkpoints[6][1]))
         return 6
 
     sound = traced(partial(train, steps=7, resume=partial(resume, True)))
     runs = compared(whole, sound)
     assert where(runs) == [] and runs.whole_steps == [6]
     assert where(compared(whole, partial(train, steps=7, resume=partial(resume, False)))) == [("optimizer", 6, None)]
-    assert "run OLD with --at 6" in compared(plain, sound).partings[0].message
+    unaligned = compared(plain, sound)
+    assert unaligned.is_incomplete and not unaligned.partings and "run OLD with --at 6" in unaligned.notes[0]
+
+    def lose_weights(model, optimizer):
+        optimizer.load_state_dict(checkpoints[6][1])
+        return 6
+
+    assert where(compared(whole, partial(train, steps=7, resume=lose_weights)))[0][:2] == ("initial weights", 6)
+
+
+@pytest.mark.parametrize(("step", "advice"), [(4, "--at 4"), (6, "--at for the step after the checkpoint")])
+def test_a_resume_at_a_step_that_was_not_traced_whole_is_not_compared(compared, step, advice):
+    checkpoints = {}
+
+    def program(first):
+        torch.manual_seed(0)
+        model, inputs = nn.Linear(16, 16), torch.randn(8, 16)
+        optimizer = torch.optim.SGD(model.parameters(), 0.1, momentum=0.9)
+        for part, state in zip((model, optimizer), checkpoints.get(first, ()), strict=False):
+            part.load_state_dict(state)
+        for number in range(first, 7):
+            checkpoints[number] = saved(model, optimizer)
+            model(inputs).square().mean().backward()
+            optimizer.step()
+            optimizer.zero_grad()
+
+    runs = compared(partial(program, 1), partial(program, step))
+    assert runs.is_incomplete and not runs.partings and f"run OLD with {advice}" in runs.notes[-1]
 
 
 @pytest.mark.parametrize(("options", "jolt"), [("", 0.001), ("autocast", 1.0)])
