@@ -111,7 +111,14 @@ class UntrainedWeights(Rule):
             if (used_at := found[0].weight.used_at) and used_at.source != line.source:
                 message += f" and they are used at {used_at.source}"
             is_sure = nothing_trains or any(history.reaches_loss for history in found)
-            self._report("fail" if is_sure else "warn", "no-gradient", line, found, message, f"{how.fix}; {_FREEZE}")
+            # Running a backbone under no_grad is also a common way to freeze it.
+            may_be_meant = how is How.NO_GRAD and self._optimizers_train_others(found)
+            status: Status = "fail" if is_sure and not may_be_meant else "warn"
+            self._report(status, "no-gradient", line, found, message, f"{how.fix}; {_FREEZE}")
+
+    def _optimizers_train_others(self, found: list[History]) -> bool:
+        training = {history.stepped_by for history in self._histories if history.has_had_gradient}
+        return all(history.stepped_by in training for history in found)
 
     def _find_without_optimizer(self) -> None:
         """Leaving a backbone out of the optimizer is a way to freeze it, so more than that must be amiss."""

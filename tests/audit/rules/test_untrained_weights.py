@@ -12,7 +12,6 @@ RULE = "untrained-weights"
 CUTS = {
     "detach": lambda layer, x: layer(x).detach(),
     "data": lambda layer, x: layer(x).data,
-    "no_grad": lambda layer, x: torch.no_grad()(layer)(x),
     "sign": lambda layer, x: layer(x).sign(),
     "compare": lambda layer, x: (layer(x) > 0).float(),
     "checkpoint": lambda layer, x: checkpoint(layer, x, use_reentrant=True),
@@ -25,6 +24,26 @@ def test_a_cut_fails_on_its_own_line(found, loop, layers, name):
     first, last = layers
     [(status, rule, line)] = found(loop(lambda x: last(CUTS[name](first, x)).square().mean(), *layers))
     assert (status, rule) == ("fail", RULE) and line.startswith(f'"{name}"')
+
+
+def test_no_grad_may_freeze_a_part_of_an_optimizers_weights_but_not_all(found, loop, layers):
+    first, last = layers
+
+    def loss(x):
+        with torch.no_grad():
+            hidden = first(x)
+        return last(hidden).square().mean()
+
+    def with_an_optimizer_each():
+        optimizers = [torch.optim.SGD(layer.parameters(), 0.1) for layer in layers]
+        for _ in range(4):
+            loss(torch.randn(6, 8)).backward()
+            for optimizer in optimizers:
+                optimizer.step()
+                optimizer.zero_grad()
+
+    assert found(loop(loss, *layers)) == [("warn", RULE, "with torch.no_grad():")]
+    assert found(with_an_optimizer_each) == [("fail", RULE, "with torch.no_grad():")]
 
 
 def test_a_finding_names_the_weights_and_is_ignored_by_the_rules_name(audit, loop):
