@@ -3,6 +3,8 @@
 from __future__ import annotations
 
 import math
+import sys
+from typing import Any
 
 import torch
 import torch.distributed as dist
@@ -31,6 +33,12 @@ def ddp_groups(weights: Weights) -> dict[Weight, list[int]]:
                 if param.requires_grad:
                     found[weights.of(param)] = [] if name in wrapper.parameters_to_ignore else ranks
     return found
+
+
+def model_averagers() -> list[Any]:
+    """Returns the objects by which torch's own local SGD averages weights. A program that has one has imported them."""
+    averagers = sys.modules.get("torch.distributed.algorithms.model_averaging.averagers")
+    return live_instances(averagers.ModelAverager) if averagers else []
 
 
 def digest(values: Tensor) -> Tensor:

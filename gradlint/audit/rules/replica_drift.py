@@ -5,6 +5,7 @@ from __future__ import annotations
 import math
 from collections import deque
 from typing import Any
+from weakref import WeakSet
 
 import torch
 from torch import Tensor
@@ -15,7 +16,15 @@ from gradlint.audit.capture.tensors import is_dtensor
 from gradlint.audit.dataflow.events import BackwardPass, OptimizerStep
 from gradlint.audit.dataflow.measurements import Measurements
 from gradlint.audit.dataflow.ranks import world_size
-from gradlint.audit.dataflow.replicas import Digest, GradientNorms, RankWeights, ddp_groups, differ, digest
+from gradlint.audit.dataflow.replicas import (
+    Digest,
+    GradientNorms,
+    RankWeights,
+    ddp_groups,
+    differ,
+    digest,
+    model_averagers,
+)
 from gradlint.audit.dataflow.weights import Norms, Weight, readable
 from gradlint.audit.rules.rule import Finding, Rule
 from gradlint.call.source_location import Line
@@ -52,6 +61,9 @@ class ReplicaDrift(Rule):
         self._sentinel_norms: deque[tuple[int, Tensor]] = deque(maxlen=_RECENT_STEPS)
         self._last_pass: tuple[Norms, Line] | None = None
         self._has_functions = False
+        self._averagers: WeakSet[Any] = WeakSet()
+        # The program calls a ModelAverager, and so means its ranks to part between averages.
+        self._is_local_sgd = False
 
     def after_backward(self, backward: BackwardPass) -> None:
         if world_size() > 1:
@@ -63,6 +75,7 @@ class ReplicaDrift(Rule):
             return
         if step.optimizer_number not in self._optimizers:
             self._optimizers.add(step.optimizer_number)
+            self._averagers.update(model_averagers())
             declared = ddp_groups(self.measured.weights)
             whole = [weight for weight in step.weights if not is_dtensor(weight.tensor)]
             self._groups |= {weight: ranks for weight, ranks in declared.items() if ranks}
@@ -86,6 +99,7 @@ class ReplicaDrift(Rule):
         if not self._sentinel or (self._sentinel_norms and self._sentinel_norms[-1][0] == step):
             return
         self._measure_sentinel()
+        self._is_local_sgd |= any(averager.step for averager in self._averagers)
         if step not in self._digests and (self.measured.is_round or step <= _FIRST_STEPS or step.bit_count() == 1):
             self._take_digests()
 
@@ -151,6 +165,9 @@ class ReplicaDrift(Rule):
                 drifted["fail" if is_replica else "warn"][index] = apart, moved
         status: Status = "fail" if drifted["fail"] else "warn"
         if not drifted[status] or (status == "warn" and (self._has_functions or not undeclared_start_equal)):
+            return
+        if self._is_local_sgd:
+            self.obstacle = "the ranks part, as local SGD lets them, and no later step showed them averaged again"
             return
         apart, moved = (math.hypot(*sizes) for sizes in zip(*drifted[status].values(), strict=True))
         size = (
