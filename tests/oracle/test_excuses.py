@@ -24,6 +24,24 @@ def test_a_limit_from_an_imported_finfo_is_the_real_dtypes():
     assert result(normalize, small).status == "pass"
 
 
+@pytest.mark.parametrize(("factor", "status"), [(1.0, "pass"), (1.1, "fail")])
+def test_a_function_may_compute_a_number_from_an_imported_finfo(factor, status):
+    class SoftSign(torch.autograd.Function):
+        @staticmethod
+        def forward(ctx, x):
+            ctx.save_for_backward(x)
+            return x * (x * x + 10 * finfo(x.dtype).eps).rsqrt()
+
+        @staticmethod
+        def backward(ctx, grad):
+            (x,) = ctx.saved_tensors
+            eps = 10 * finfo(x.dtype).eps
+            return factor * grad * eps * (x * x + eps) ** -1.5
+
+    assert result(SoftSign.apply, (leaf(20).detach() * 1e-3).requires_grad_()).status == status
+    assert finfo is torch.finfo
+
+
 def test_autocast_inside_a_function_earns_no_budget():
     class Product(torch.autograd.Function):
         @staticmethod

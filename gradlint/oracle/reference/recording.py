@@ -6,8 +6,10 @@ import sys
 import threading
 from collections import defaultdict
 from collections.abc import Callable, Hashable, Iterator
-from contextlib import contextmanager
+from contextlib import ExitStack, contextmanager
 from dataclasses import dataclass, field, replace
+from functools import lru_cache
+from types import ModuleType
 from typing import Any
 from unittest.mock import patch
 
@@ -88,6 +90,19 @@ def place_reading_dtype(fn: Any) -> Hashable | None:
     return None if is_ours else (caller.f_code, caller.f_lasti)
 
 
+@lru_cache(maxsize=1)
+def _imported_with_finfo(module_count: int) -> list[ModuleType]:
+    """Searches again only when `module_count` changes. Reading a lazy module in the usual way would load it."""
+    modules = [module for module in list(sys.modules.values()) if issubclass(type(module), ModuleType)]
+    return [module for module in modules if "finfo" in object.__getattribute__(module, "__dict__")]
+
+
+def _holders_of_finfo() -> set[ModuleType]:
+    """Returns torch, and each module that has run `from torch import finfo`. A notebook may do that at any time."""
+    candidates = [*_imported_with_finfo(len(sys.modules)), sys.modules["__main__"]]
+    return {module for module in candidates if vars(module).get("finfo") is torch.finfo}
+
+
 @contextmanager
 def transparent(
     choose_finfo: Callable[[Hashable, torch.dtype], torch.dtype], note_autocast: Callable[[], None]
@@ -118,11 +133,11 @@ def transparent(
         return entered
 
     note_autocast()
-    with (
-        patch.object(torch, "finfo", finfo),
-        patch.object(CheckpointFunction, "apply", checkpoint),
-        patch.object(torch.autocast, "__enter__", enter_autocast),
-    ):
+    with ExitStack() as patches:
+        for module in _holders_of_finfo():
+            patches.enter_context(patch.object(module, "finfo", finfo))
+        patches.enter_context(patch.object(CheckpointFunction, "apply", checkpoint))
+        patches.enter_context(patch.object(torch.autocast, "__enter__", enter_autocast))
         yield
 
 
