@@ -122,7 +122,9 @@ def as_markdown(changes: Changes, runs: RunComparison | None = None) -> str:
 def _described_runs(runs: RunComparison) -> dict[str, Any]:
     fields = ("kind", "step", "module", "message")
     partings = [{name: asdict(each)[name] for name in fields} for each in runs.partings]
-    return {"partings": partings, "steps": list(dict.fromkeys(runs.whole_steps)), "notes": runs.notes}
+    steps = list(dict.fromkeys(runs.whole_steps))
+    is_complete = bool(runs.points or runs.partings) and not runs.is_incomplete
+    return {"partings": partings, "steps": steps, "notes": runs.notes, "complete": is_complete}
 
 
 def as_json(changes: Changes, runs: RunComparison | None = None) -> str:

@@ -65,6 +65,10 @@ def test_weights_that_cannot_be_compared_give_status_3(plain, capsys):
     fewer = records.packed(trace.model_copy(update={"steps": steps}))
     assert main(["diff", written(plain, "old.json"), written(plain, "new.json", trace=fewer)]) == 3
     assert "LM.embed.weight" in capsys.readouterr().out
+    for new, is_complete in (("new.json", False), ("old.json", True)):
+        main(["diff", "old.json", new, "--json"])
+        runs = json.loads(capsys.readouterr().out)["runs"]
+        assert not runs["partings"] and runs["complete"] is is_complete
 
 
 @pytest.mark.parametrize(
