@@ -6,8 +6,9 @@ from collections.abc import Sequence
 
 from gradlint.call.tensors import tensors_among
 from gradlint.fixes.candidates import SeenOp
-from gradlint.fixes.remedies import GRAD_OUTPUT, HALF
+from gradlint.fixes.remedies import GRAD_OUTPUT
 from gradlint.op_rules.cures import LOSSES, REWRITES, python_name
+from gradlint.oracle.constants import HALF
 from gradlint.report.cures import Cure, Remedy
 
 _WITH_FIXED_KERNEL = {

@@ -15,6 +15,7 @@ from gradlint.call.tensors import device_of, has_standard_strides, tensors_among
 from gradlint.device.flags import autocast_dtype
 from gradlint.fixes.stock_form import in_stock_form
 from gradlint.op_rules.cures import EXACT_FORWARD, REWRITES, Kernel
+from gradlint.oracle.constants import HALF
 from gradlint.report.cures import Cure, Remedy
 from gradlint.torch_private import (
     Given,
@@ -28,7 +29,6 @@ from gradlint.torch_private import (
 )
 
 GRAD_OUTPUT = "grad_output"
-HALF = (torch.float16, torch.bfloat16)
 
 
 def dtype_of(value: Any) -> str | None:

@@ -13,7 +13,7 @@ import torch
 
 from gradlint.call.call import Call, Run
 from gradlint.errors import Unsupported
-from gradlint.oracle import constants
+from gradlint.oracle import constants, sentences
 from gradlint.oracle.causes import cause_of
 from gradlint.oracle.chunks import joint_norm
 from gradlint.oracle.compare.budget import Budget
@@ -130,20 +130,14 @@ class _Graded:
         if self.reads_unwritten:
             return f"{what} depends on memory that a custom Function allocates and never writes"
         if found.nan or found.inf:
-            counts = [f"{count:,} {kind}" for count, kind in ((found.nan, "NaN"), (found.inf, "Inf")) if count]
-            return f"{what} has {' and '.join(counts)} where the exact result is finite"
+            return f"{what} has {sentences.non_finite_counts(found)} where the exact result is finite"
         if disagreement and disagreement.cause == Cause.STRAIGHT_THROUGH:
             return f"{what} is a surrogate for that of a step function at {disagreement.source}"
         truth = "the derivative of the forward" if disagreement else "the exact result"
-        if found.ratio is None or found.error is None:
-            text = f"{what} should be zero, and is not"
-        elif not 0.5 < found.ratio < 2:
-            text = f"{what} is {found.ratio:.3g} times the size of {truth}"
-        elif found.error < constants.FAIL_ERROR and found.test in ("peak", "row", "zero"):
+        text = f"{what} {sentences.how_wrong(found.ratio, found.error, truth)}"
+        if found.error is not None and found.error < constants.FAIL_ERROR and found.test in ("peak", "row", "zero"):
             places = "has zeros that it should not" if found.test == "zero" else "further off in places"
             text = f"{what} is {100 * found.error:.2g}% off {truth} overall, and {places}"
-        else:
-            text = f"{what} is {100 * found.error:.3g}% off {truth}"
         if disagreement and disagreement.source:
             return f"{text}, because the graph is cut at {disagreement.source}"
         return text

@@ -23,11 +23,8 @@ def _error(found: Comparison, exact: Tensor, reference: Reference) -> float:
 def is_at_kink(verdict: Verdict, reference: Reference) -> bool:
     """Returns whether each wrong gradient is finite, and the exact one jumps by about its error beside the point."""
     wrong = [found for found in verdict.gradients if found.status in FINDINGS]
-    if (
-        not wrong
-        or any(found.nan or found.inf for found in wrong)
-        or any(o.status in FINDINGS for o in verdict.outputs)
-    ):
+    is_forward_wrong = any(output.status in FINDINGS for output in verdict.outputs)
+    if not wrong or is_forward_wrong or any(found.nan or found.inf for found in wrong):
         return False
     exact, jumps = reference.exact.gradients, dict.fromkeys(reference.exact.gradients, 0.0)
 

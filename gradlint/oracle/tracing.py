@@ -121,9 +121,8 @@ class _Tracer(EagerDispatchMode):
         if self.closed:
             return op(*args, **(kwargs or {}))
         given = tensors_among((args, kwargs))
-        if op.is_view and all(
-            map(self.knows, given)
-        ):  # it reads no values, and the next op that does will compare them
+        # A view reads no values, and the next op that does will compare them.
+        if op.is_view and all(map(self.knows, given)):
             return op(*args, **(kwargs or {}))
         with unobserved():
             self._verify(given)

@@ -14,7 +14,7 @@ from gradlint.call.precision import is_8_bit
 from gradlint.call.replay import Named
 from gradlint.call.tensors import strided_copy
 from gradlint.errors import Unsupported, first_line
-from gradlint.oracle import constants
+from gradlint.oracle import constants, sentences
 from gradlint.oracle.closed.agreement import norms
 from gradlint.oracle.closed.examination import Agrees, Disagrees, Examination, Outcome, first_step
 from gradlint.oracle.closed.slopes import Directions, Point
@@ -80,14 +80,9 @@ def _comparison(name: str, outcome: Outcome) -> Comparison:
 
 
 def _sentence(what: str, found: Disagrees) -> str:
-    if found.ratio is None or found.error is None:
-        text = "should be zero, and is not"
-    elif not found.ratio:
+    if found.ratio == 0:
         return f"{what} has zeros where its forward has a slope"
-    elif not 0.5 < found.ratio < 2:
-        text = f"is {found.ratio:.3g} times the size of the derivative of the forward"
-    else:
-        text = f"is about {100 * found.error:.3g}% off the derivative of the forward"
+    text = sentences.how_wrong(found.ratio, found.error, "the derivative of the forward", is_estimate=True)
     return f"{what} {text} {found.part}".strip()
 
 
@@ -120,7 +115,7 @@ def judge_closed(call: Call, observed: Run, *, memory: float = math.inf, cut: Co
     verdict, outcome = Verdict(worst.status, route="own forward", gradients=comparisons), outcomes[worst.name]
     what = call.gradient_name.format(worst.name)
     if worst.nan or worst.inf:
-        counts = " and ".join(f"{count:,} {kind}" for count, kind in ((worst.nan, "NaN"), (worst.inf, "Inf")) if count)
+        counts = sentences.non_finite_counts(worst)
         message = f"{what} has {counts}, though the forward is finite all around its inputs"
         return replace(verdict, message=message, cause=Cause.NAN_FROM_FINITE_VALUES if worst.nan else Cause.OVERFLOW)
     if isinstance(outcome, Disagrees):

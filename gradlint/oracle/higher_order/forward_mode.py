@@ -17,7 +17,7 @@ from gradlint.call.replay import Named
 from gradlint.call.tensors import strided_copy, wide_copies
 from gradlint.errors import Unsupported
 from gradlint.op_rules.conventions import CONVENTIONS
-from gradlint.oracle import constants
+from gradlint.oracle import constants, sentences
 from gradlint.oracle.closed.judge import OWN_FORWARD, is_repeated
 from gradlint.oracle.higher_order.calls import (
     FormulaLacksMode,
@@ -121,19 +121,13 @@ def _comparison(name: str, found: Agreement) -> Comparison:
 
 
 def _sentence(found: Comparison) -> str:
-    truth = "what differences of the forward give"
     if found.nan or found.inf:
-        counts = " and ".join(f"{count:,} {kind}" for count, kind in ((found.nan, "NaN"), (found.inf, "Inf")) if count)
-        return f"the {found.name} has {counts} where the forward is smooth"
+        return f"the {found.name} has {sentences.non_finite_counts(found)} where the forward is smooth"
     if found.status == "skip":
         return f"the {found.name} could not be judged: its forward is too rough for differences to confirm it"
-    if found.ratio is None or found.error is None:
-        return f"the {found.name} should be zero, and is not"
-    if not found.ratio:
+    if found.ratio == 0:
         return f"the {found.name} is zero where the forward has a slope"
-    if not 0.5 < found.ratio < 2:
-        return f"the {found.name} is {found.ratio:.3g} times the size of {truth}"
-    return f"the {found.name} is {100 * found.error:.3g}% off {truth}"
+    return f"the {found.name} {sentences.how_wrong(found.ratio, found.error, 'what differences of the forward give')}"
 
 
 def _cause(found: Agreement) -> Cause:

@@ -193,11 +193,8 @@ class Reference:
     @cached_property
     def with_flipped_signs(self) -> Run:
         """The run with random signs on grad_output, whose gradients have the size of the terms that they sum."""
-        inputs, grad_outputs, generator = (
-            wide_copies(self.inputs),
-            wide_copies(self.grad_outputs),
-            generator_for("flip"),
-        )
+        inputs, grad_outputs = wide_copies(self.inputs), wide_copies(self.grad_outputs)
+        generator = generator_for("flip")
         for tensor in self._linear_parts(inputs, grad_outputs):
             tensor.mul_(random_signs(tensor, generator))
         return self.run(self.mode(), inputs, grad_outputs)
