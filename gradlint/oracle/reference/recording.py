@@ -40,6 +40,8 @@ from gradlint.torch_private import (
 
 # Two runs on the same draws differ by roundoff at most, which is far less than this.
 _SAME_DRAWS = 0.02
+# This code is no part of the user's forward. A fixed kernel that was told another dtype would misread its memory.
+_SEE_TRUE_DTYPES = ("gradlint.call.", "gradlint.oracle.", "gradlint.native.", "gradlint.fixes.", "gradlint.ops")
 
 
 @dataclass
@@ -86,7 +88,7 @@ def place_reading_dtype(fn: Any) -> Hashable | None:
     if getattr(fn, "__self__", None) is not Tensor.dtype or not declares_precision():
         return None
     caller = sys._getframe(2)
-    is_ours = caller.f_globals.get("__name__", "").startswith(("gradlint.call.", "gradlint.oracle."))
+    is_ours = caller.f_globals.get("__name__", "").startswith(_SEE_TRUE_DTYPES)
     return None if is_ours else (caller.f_code, caller.f_lasti)
 
 
