@@ -506,6 +506,17 @@ def test_a_hidden_function_is_left_out_of_a_compiled_graph():
     assert torch.compile(lambda x: x + hidden(), backend="eager")(torch.zeros(())).item() == 0
 
 
+def test_compiling_is_seen_while_tracing_and_inside_a_backend():
+    seen = []
+
+    def backend(graph, inputs):
+        seen.append(torch_private.is_compiling())
+        return graph
+
+    compiled = torch.compile(lambda x: x + torch_private.is_compiling(), backend=backend, fullgraph=True)
+    assert compiled(torch.zeros(())).item() == 1 and seen == [True] and not torch_private.is_compiling()
+
+
 def test_the_overloads_and_keys_that_a_cure_needs_are_found():
     overloads = torch_private.differentiable_overloads("aten", "index_add")
     assert torch.ops.aten.index_add.default in overloads and torch.ops.aten.index_add.out not in overloads

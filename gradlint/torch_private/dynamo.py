@@ -36,6 +36,11 @@ def hidden_from_compiler(fn: Any) -> Any:
     return torch._disable_dynamo(lambda *args, **kwargs: fn(*args, **kwargs))
 
 
+def is_compiling() -> bool:
+    """Returns whether Dynamo or a backend is at work. In torch 2.4, the public function is false inside a backend."""
+    return torch.compiler.is_compiling() or torch._guards.CompileContext.try_get() is not None
+
+
 def reset_compiler() -> None:
     torch._dynamo.reset()
 

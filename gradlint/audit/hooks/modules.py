@@ -10,11 +10,10 @@ from collections.abc import Callable
 from contextlib import AbstractContextManager
 from typing import Any
 
-import torch
 from torch import nn
 
 from gradlint.audit.hooks.torch_functions import RecordingMode
-from gradlint.torch_private import around_module_calls, current_node, is_transforming
+from gradlint.torch_private import around_module_calls, current_node, is_compiling, is_transforming
 
 
 def tracing_modules(mode: RecordingMode) -> AbstractContextManager[Any]:
@@ -24,7 +23,7 @@ def tracing_modules(mode: RecordingMode) -> AbstractContextManager[Any]:
         if not (context.tracer.follows_modules and mode.enabled and threading.get_ident() == thread):
             return False
         # A checkpoint runs its modules again in the backward pass, and a check of a Function may run some too.
-        return not (context.in_own_code or current_node() or is_transforming() or torch.compiler.is_compiling())
+        return not (context.in_own_code or current_node() or is_transforming() or is_compiling())
 
     def run(module: nn.Module, call: Callable[..., Any], /, *args: Any, **kwargs: Any) -> Any:
         return context.tracer.around_module(module, call, args, kwargs)

@@ -18,7 +18,7 @@ from torch.utils.hooks import RemovableHandle
 from gradlint.audit.nan.readings import Readings, is_measurable, sample_norms
 from gradlint.call.tensors import node_of
 from gradlint.report.wording import listed
-from gradlint.torch_private import current_node, is_transforming, keywords_of_module_call
+from gradlint.torch_private import current_node, is_compiling, is_transforming, keywords_of_module_call
 
 # So many tensors of a batch are measured, among the first so many values that it holds.
 MOST_INPUTS, _MOST_VALUES = 32, 256
@@ -111,7 +111,7 @@ class BatchReader:
         return is_training and not is_transforming()
 
     def _before_module(self, module: nn.Module, args: tuple[Any, ...]) -> None:
-        if not torch.compiler.is_compiling() and self._takes_call(module):
+        if not is_compiling() and self._takes_call(module):
             owner = module.module if isinstance(module, DistributedDataParallel | DataParallel) else module
             self._guarded(self._measure)(type(owner), dict(enumerate(args)) | keywords_of_module_call())
 

@@ -16,7 +16,7 @@ import torch
 from torch.nn.modules.module import register_module_forward_pre_hook
 from torch.utils.data import get_worker_info
 
-from gradlint.torch_private import BACKWARD_ENTRY
+from gradlint.torch_private import BACKWARD_ENTRY, is_compiling
 
 
 class _Signs:
@@ -53,13 +53,13 @@ class _Signs:
         self._hooks.callback(unhook)
 
     def _before_forward(self, module: torch.nn.Module, args: Any) -> None:
-        if torch.compiler.is_compiling() or not (module.training and torch.is_grad_enabled()):
+        if is_compiling() or not (module.training and torch.is_grad_enabled()):
             return
         if any(weight.requires_grad for weight in module.parameters()):
             self._notice()
 
     def _notice(self) -> None:
-        if self._start is None or torch.compiler.is_compiling():
+        if self._start is None or is_compiling():
             return
         # A spawned process first imports its parent's script, and only then shows whether it loads data or trains.
         if getattr(multiprocessing.current_process(), "_inheriting", False):

@@ -12,7 +12,7 @@ from torch import Tensor
 from torch.nn.modules.module import register_module_forward_pre_hook
 from torch.utils.hooks import RemovableHandle
 
-from gradlint.torch_private import current_node, is_transforming
+from gradlint.torch_private import current_node, is_compiling, is_transforming
 
 # No more shapes than this are remembered. A run with more has a new one on most steps.
 _MOST_SHAPES = 1 << 14
@@ -48,7 +48,7 @@ class NewShapes:
             self._hook = None
 
     def _before_module(self, on_new: Callable[[bool], bool], module: torch.nn.Module, args: tuple[Any, ...]) -> None:
-        if torch.compiler.is_compiling() or threading.get_ident() != self._thread or current_node() is not None:
+        if is_compiling() or threading.get_ident() != self._thread or current_node() is not None:
             return
         batch = next((arg for arg in args if type(arg) is Tensor and not arg.is_nested and arg.dim()), None)
         if batch is None and torch.is_grad_enabled():
