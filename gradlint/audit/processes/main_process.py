@@ -77,6 +77,7 @@ class MainProcess:
         self._plan = Plan(folder, os.getpid(), saved_runs, options_of(settings), replaced=bool(self._replacement))
         self._stamp = stamping(None)
         self._watcher: Watcher | None = None
+        self._hosted_store: object = None
         # Any thread can end the process. The first to do so reports, and the others wait for its exit status.
         self._finishing = threading.RLock()
         self._is_over, self._status = False, 0
@@ -125,6 +126,7 @@ class MainProcess:
         try:
             from gradlint.audit.session import Watcher
 
+            self._hosted_store = self._world and self._world.host_store()
             self._watcher = Watcher(self._settings).__enter__()
         except Exception as error:
             reason = f"gradlint itself failed on it ({first_line(error)})"

@@ -30,6 +30,19 @@ class World:
         prefix = f"gradlint/{os.environ['TORCHELASTIC_RUN_ID']}/{os.environ['TORCHELASTIC_RESTART_COUNT']}"
         return cls(rank, size, local_rank, local_size, prefix)
 
+    def host_store(self) -> Store | None:
+        """Starts the store's server on rank 0, unless torchrun hosts it. It lasts as long as the result is kept.
+
+        A script's process group shares this server. Its own would close with the group, and lose what ranks had sent.
+        """
+        if self.rank or os.environ.get("TORCHELASTIC_USE_AGENT_STORE") == "True":
+            return None
+        import torch.distributed as dist
+
+        address, use_libuv = os.environ["MASTER_ADDR"], os.environ.get("USE_LIBUV", "1") == "1"
+        port = int(os.environ["MASTER_PORT"])
+        return dist.TCPStore(address, port, is_master=True, multi_tenant=True, use_libuv=use_libuv)
+
     def connect(self) -> Store:
         import torch.distributed as dist
 

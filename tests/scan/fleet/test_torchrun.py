@@ -131,3 +131,23 @@ def test_an_audit_gives_one_report_and_replays_no_collective(torchrun, tmp_path)
     assert {(result.rank, "Double" in result.op) for result in report.findings} == {(1, True)}
     assert {result.rank for result in report.results if result.status == "pass"} == {0, 1}
     assert not report.partial
+
+
+SLOW_FIRST_RANK = """
+import time, torch, torch.distributed as dist
+dist.init_process_group("gloo")
+torch.randn(4, 4, requires_grad=True).exp().sum().backward()
+if dist.get_rank() == 0:
+    time.sleep(3)
+dist.destroy_process_group()
+"""
+
+
+def test_a_rank_may_report_before_rank_0_closes_the_scripts_store(tmp_path, command_env):
+    """With this variable, rank 0 hosts the store in place of torchrun, as it always does in torch 2.4."""
+    (tmp_path / "train.py").write_text(SLOW_FIRST_RANK)
+    env = command_env | {"GLOO_SOCKET_IFNAME": "lo", "TORCH_DISABLE_SHARE_RDZV_TCP_STORE": "1"}
+    launch = [sys.executable, "-m", "torch.distributed.run", "--standalone", "--nproc-per-node=2"]
+    subprocess.run([*launch, "-m", "gradlint", "run", "-o", "r.json", "train.py"], cwd=tmp_path, env=env, timeout=120)
+    report = store.load(tmp_path / "r.json")
+    assert not report.partial and report.fleet is not None
