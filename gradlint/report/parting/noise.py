@@ -63,14 +63,14 @@ class Noise:
             return max(allowed, *crossings)
         return allowed
 
-    def excess(self, found: Gap, allowed: float, elements: int) -> float:
-        """Returns how many times too large a gap is, by distance or by change of size. Up to 1, it is explained."""
+    def allowed_change(self, allowed: float, growth: float, elements: int) -> float:
+        """Returns how much the size of a tensor may change, whose values may be `allowed` apart."""
         if elements < FEWEST_ELEMENTS:
-            return found.distance / allowed
-        # Sizes stay close even where rounding has left the values unrelated, as in a ResNet's bfloat16 gradients.
-        most_change = 1 - 1 / (SIZE_FACTOR * self.largest_size_factor**2)
-        allowed_change = min(max(SIZE_SHARE * allowed, allowed**2, SMALLEST_GAP), most_change)
-        return max(found.distance / allowed, found.size_change / allowed_change)
+            return math.inf
+        # The elements that cross a kink hold a share `allowed`² of the squared norm, so they can change no more of it.
+        change = max(SIZE_SHARE * self.allowed(growth), allowed**2, SMALLEST_GAP)
+        # Sizes stay within a factor even where rounding has left the values unrelated, as in a ResNet in bfloat16.
+        return min(change, 1 - 1 / max(SIZE_FACTOR * self.largest_size_factor**2, 1 + allowed))
 
     def accept(self, found: Gap, is_forward: bool) -> None:
         self.largest = max(self.largest, found.distance)

@@ -93,10 +93,11 @@ class StepPair:
     def parting_at_place(self, index: int, found: Gap, allowed: float | None) -> Parting:
         """A module's output is often its last child's, whose hook runs first. The outermost one's caller made it."""
         old, new = self.places[index]
+        first = self.gap(old, new) or found
         for outer, other in self.places[index + 1 :]:
             is_around = old.role == outer.role == "grad_output" and old.caller == outer.module
             gap = self.gap(outer, other)
-            if not (is_around and gap and math.isclose(gap.distance, found.distance, rel_tol=1e-3)):
+            if not (is_around and gap and math.isclose(gap.distance, first.distance, rel_tol=1e-3)):
                 break
             old, new = outer, other
         parting = sentences.at_place(self.number, old, new, found, allowed)

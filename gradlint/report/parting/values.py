@@ -23,8 +23,19 @@ _UNSEEN_ELEMENTS = 4096
 class _Verdict(NamedTuple):
     found: Gap
     allowed: float
-    # This is how many times too large the gap is. Up to 1, it is explained.
-    excess: float
+    allowed_change: float = math.inf
+
+    @property
+    def excess(self) -> float:
+        """How many times too large the gap is, by distance or by change of size. Up to 1, it is explained."""
+        return max(self.found.distance / self.allowed, self.found.size_change / self.allowed_change)
+
+    @property
+    def shown(self) -> tuple[Gap, float]:
+        """The gap to report and what explains it. Those are of the size, if the size alone is unexplained."""
+        if self.found.distance <= self.allowed and self.excess > 1:
+            return Gap(self.found.size_change, self.found.ratio), self.allowed_change
+        return self.found, self.allowed
 
 
 def _condition_of_loss(step: Step) -> float:
@@ -84,7 +95,7 @@ class ValueComparison:
         found = self._gap(old, new)
         if gaps.is_integer(old.sketch):
             if not self._may_choose_otherwise:
-                return _Verdict(found, noise.SMALLEST_GAP, found.distance / noise.SMALLEST_GAP)
+                return _Verdict(found, noise.SMALLEST_GAP)
             self._has_chosen_otherwise |= found.distance > noise.SMALLEST_GAP
             return None
         growth = self._growth(unseen)
@@ -93,7 +104,13 @@ class ValueComparison:
         if old.sketch.shape:
             self._is_at_loss = not old.is_gradient
         allowed = self._noise.allowed(growth, may_jump or self._has_chosen_otherwise, elements)
-        return _Verdict(found, allowed, self._noise.excess(found, allowed, old.sketch.elements))
+        # Where the runs have other numbers of rows, a size is only an estimate from a few sums.
+        sized = old.sketch.elements if old.sketch.elements == new.sketch.elements else 0
+        return _Verdict(found, allowed, self._noise.allowed_change(allowed, growth, sized))
+
+    def _plot(self, part: str, name: str, verdict: _Verdict) -> None:
+        found, allowed = verdict.shown
+        self.points.append(Point(self._step.number, part, name, found.distance, allowed))
 
     def _compare(self) -> None:
         step, suspects, effect = self._step, [], 0.0
@@ -101,9 +118,7 @@ class ValueComparison:
             if (verdict := self._judge_place(old, new)) is None:
                 continue
             part = "backward" if old.is_gradient else "forward"
-            self.points.append(
-                Point(step.number, part, sentences.tensor_name(old), verdict.found.distance, verdict.allowed)
-            )
+            self._plot(part, sentences.tensor_name(old), verdict)
             if verdict.excess <= 1:
                 self._noise.accept(verdict.found, not old.is_gradient)
             else:
@@ -112,16 +127,14 @@ class ValueComparison:
                 effect = max(effect, verdict.found.distance if verdict.excess <= 1 else math.inf)
         gradients = self._judge_gradients()
         for pair, verdict in gradients.items():
-            self.points.append(
-                Point(step.number, "weight gradient", pair.name, verdict.found.distance, verdict.allowed)
-            )
+            self._plot("weight gradient", pair.name, verdict)
         self.parting = self._missing_gradient() or self._other_gradients(gradients)
         if not suspects:
             return
         index, first = suspects[0]
         effect = max(effect, max((verdict.found.distance for verdict in gradients.values()), default=math.inf))
         if self.parting or effect > self._harmless_effect(step.places[index][0], first):
-            self.parting = step.parting_at_place(index, first.found, first.allowed)
+            self.parting = step.parting_at_place(index, *first.shown)
         else:
             self.harmless = sentences.tensor_name(step.places[index][0])
 
@@ -138,8 +151,9 @@ class ValueComparison:
         verdicts, layers = {}, self._step.unseen_backward
         for pair, found in self._step.gradient_gaps(factor).items():
             unseen = 0 if pair.module in layers.seen else layers.within(pair.module)
-            allowed = self._noise.allowed(self._growth(unseen), unseen > 1 and self._has_kinks, _UNSEEN_ELEMENTS)
-            verdicts[pair] = _Verdict(found, allowed, self._noise.excess(found, allowed, pair.elements))
+            growth = self._growth(unseen)
+            allowed = self._noise.allowed(growth, unseen > 1 and self._has_kinks, _UNSEEN_ELEMENTS)
+            verdicts[pair] = _Verdict(found, allowed, self._noise.allowed_change(allowed, growth, pair.elements))
         return verdicts
 
     def _missing_gradient(self) -> Parting | None:
@@ -160,7 +174,7 @@ class ValueComparison:
         rest = self._judge_gradients(factor)
         if wrong := [pair for pair in rest if rest[pair].excess > 1]:
             worst = max(wrong, key=lambda pair: min(rest[pair].excess, verdicts[pair].excess))
-            return self._step.parting_at_gradient(worst, sentences.how(verdicts[worst].found, verdicts[worst].allowed))
+            return self._step.parting_at_gradient(worst, sentences.how(*verdicts[worst].shown))
         message = (
             f"Every gradient is {factor:.4g} times as large in NEW when the optimizer steps. Look at clipping, loss"
             " scaling, and how micro-batches or ranks are averaged."

@@ -12,6 +12,8 @@ import torch.nn.functional as F
 from torch import nn
 
 from gradlint.report import store
+from gradlint.report.parting.gaps import Gap
+from gradlint.report.parting.noise import Noise
 from tests.audit.trace import training
 from tests.audit.trace.training import LM, saved, scale_input_gradient, train
 
@@ -258,3 +260,24 @@ def test_ranks_are_compared_with_one_process(compared, plain, wrapper):
     assert where(compared(plain, ranks)) == [("backward", 1, "LM.blocks.1.proj")]
     runs = compared(partial(train, "wrong_backward"), ranks)
     assert where(runs) == [] and not runs.notes and max(point.gap for point in runs.points) < 1e-4
+
+
+def test_a_small_scale_in_a_relu_is_not_taken_for_elements_that_crossed_its_kink(compared):
+    def program(shift=0.0, factor=1.0):
+        torch.manual_seed(0)
+        model = nn.Sequential(nn.Linear(64, 256), nn.ReLU(), nn.Linear(256, 4))
+        scale_input_gradient(model[1], factor)
+        optimizer = torch.optim.SGD(model.parameters(), lr=0.01)
+        model(torch.randn(64, 64) * (1 + shift)).square().mean().backward()
+        optimizer.step()
+
+    assert where(compared(program, partial(program, 1e-6))) == []
+    runs = compared(program, partial(program, 1e-6, 1.02))
+    assert where(runs) == [("backward", 1, "Sequential.1")]
+    assert "is 1.02 times as large in NEW, where precision explains 0.39%" in runs.partings[0].message
+
+
+@pytest.mark.parametrize(("ratio", "is_explained"), [(5, True), (100, False)])
+def test_gradients_that_rounding_has_left_unrelated_may_differ_in_size_but_not_without_bound(ratio, is_explained):
+    noise = Noise(largest=1.4)
+    assert (Gap(1.0, ratio).size_change <= noise.allowed_change(noise.allowed(), 1.0, 384)) == is_explained
