@@ -147,7 +147,7 @@ def targets(model: nn.Module, loss_of) -> dict[str, list[str]]:
 
 
 def has_effect(name: str, weights: Path, planted: Planted) -> bool:
-    """Returns whether a fault changes any weight's gradient. One in the last token of a causal model does not."""
+    """Returns whether a fault changes a weight's gradient beyond rounding. One in a last, unlabelled token does not."""
     gradients = []
     for is_planted in (False, True):
         model, loss_of = RECIPES[name]()
@@ -156,8 +156,8 @@ def has_effect(name: str, weights: Path, planted: Planted) -> bool:
             planted.plant(model)
         torch.manual_seed(0)
         loss_of(lambda tensor: tensor, model).backward()
-        gradients.append(torch.cat([param.grad.flatten() for param in model.parameters() if param.grad is not None]))
-    return not torch.equal(*gradients)
+        gradients.append([param.grad for param in model.parameters() if param.grad is not None])
+    return any((faulty - sound).norm() > 1e-5 * sound.norm() for sound, faulty in zip(*gradients, strict=True))
 
 
 def first_parting(old: str, new: str):
