@@ -3,6 +3,8 @@
 import re
 import shlex
 import shutil
+import subprocess
+import sys
 from pathlib import Path
 
 import yaml
@@ -40,3 +42,12 @@ def test_the_workflows_commands_pass_on_an_unchanged_scan(tmp_path, monkeypatch)
     lines = [line for step in steps for line in step.get("run", "").splitlines() if line.startswith("gradlint")]
     assert [main(shlex.split(line.partition(">>")[0])[1:]) for line in lines] == [0] * 5
     assert {path.suffix for path in tmp_path.glob(steps[-1]["with"]["path"])} == {".xml", ".html", ".json"}
+
+
+def test_the_readmes_audit_is_what_its_example_gives(tmp_path):
+    shutil.copytree(ROOT / "examples", tmp_path / "examples")
+    command, *shown = examples("../README.md", "console")[0].split("$ ")[-1].splitlines()
+    run = subprocess.run([sys.executable, "-m", *command.split()], cwd=tmp_path, capture_output=True, text=True)
+    assert run.returncode == 1
+    finding = " ".join(line.strip() for line in shown if line != "...")
+    assert "token-weights" in finding and " ".join(finding.split()) in " ".join(run.stdout.split())
