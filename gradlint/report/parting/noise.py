@@ -22,9 +22,11 @@ GROWTH, ROUNDINGS = 6.0, 6.0
 SMALLEST_GAP = 2e-4
 # Noise points in any direction, so it changes a tensor's size by less than this share of what it may change its values.
 SIZE_SHARE = 0.4
-# A gap of g moves about a share g of the elements across a kink, which changes a norm by √g. One element alone changes
-# it by 1/√n times its own weight.
-JUMP_GROWTH, HEAVIEST_ELEMENT = 3.0, 8.0
+# A gap of g moves about a share g of the elements across a ReLU's kink, which changes a norm by √g. For the largest of
+# many values it is 5√g, since the second lies close. One element alone changes a norm by 1/√n times its own weight.
+JUMP_GROWTH, HEAVIEST_ELEMENT = 8.0, 8.0
+# Up to this much of a gap may be alike in all elements, as the error of a mean that was subtracted from them is.
+MOST_SHARED_GAP = 5e-5
 # Updates lie along the directions that the data uses, so a gap that they have made moves an output by more.
 DRIFT_GROWTH = 8.0
 # Past this gap in the weights, two sound runs may differ in any way on a single batch.
@@ -62,6 +64,10 @@ class Noise:
             crossings = JUMP_GROWTH * math.sqrt(self.largest_forward), HEAVIEST_ELEMENT / math.sqrt(elements or 1)
             return max(allowed, *crossings)
         return allowed
+
+    def allowed_in_sum(self, terms: float) -> float:
+        """An error that all terms of a sum share grows with their number, and the sum itself only with its root."""
+        return min(GROWTH * self.largest, MOST_SHARED_GAP) * math.sqrt(terms)
 
     def allowed_change(self, allowed: float, growth: float, elements: int) -> float:
         """Returns how much the size of a tensor may change, whose values may be `allowed` apart."""

@@ -12,6 +12,8 @@ from gradlint.report.trace.records import Place, Setting
 
 # With a size within this share of the distance, a difference is called a change of scale.
 _MOSTLY_SCALE = 0.6
+# A smaller change than this would be printed as a factor of 1.
+_SMALLEST_SCALE = 1e-3
 # Two unrelated tensors of one size are √2 times that size apart.
 _UNRELATED = 1.0
 
@@ -26,7 +28,7 @@ def how(found: Gap, allowed: float | None = None) -> str:
         return f"is not finite in {'NEW' if found.ratio else 'OLD'}, and finite in the other"
     if found.ratio in (0, math.inf):
         return f"is all zeros in {'OLD' if found.ratio else 'NEW'}, and not in {'NEW' if found.ratio else 'OLD'}"
-    if allowed is None or found.size_change > _MOSTLY_SCALE * found.distance:
+    if allowed is None or found.size_change > max(_MOSTLY_SCALE * found.distance, _SMALLEST_SCALE):
         said = f"is {found.ratio:.4g} times as large in NEW"
     elif found.distance >= _UNRELATED:
         return "has other values altogether, of about the same size" if found.size_change < 0.3 else "has other values"

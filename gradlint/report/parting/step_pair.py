@@ -9,6 +9,7 @@ from dataclasses import replace
 from itertools import takewhile
 
 from gradlint.report.parting import gaps, noise, sentences
+from gradlint.report.parting.conditions import Conditions, RunConditions
 from gradlint.report.parting.gaps import Gap
 from gradlint.report.parting.outcome import Parting, PartingKind
 from gradlint.report.parting.pairing import WeightPair, place_pairs, weight_gaps, weight_pairs
@@ -46,6 +47,7 @@ class StepPair:
         self.weights = weight_pairs(old, new)
         self.trained = [pair for pair in self.weights if pair.is_trained]
         self._ranks = len(traces[0].ranks), len(traces[1].ranks)
+        self.conditions = Conditions(RunConditions(old, self._ranks[0]), RunConditions(new, self._ranks[1]))
         is_split_alike = (traces[0].ranks, old.passes) == (traces[1].ranks, new.passes)
         # Batches that were split in other ways can be compared only if all of both are there.
         is_whole = not (old.is_cut or new.is_cut or any(len(trace.ranks) < trace.world_size for trace in traces))
@@ -58,6 +60,7 @@ class StepPair:
         seen_backward = {place.module for place, _ in self.places if place.role == "grad_output"}
         self.unseen_forward = Unseen(seen_forward, self.weights)
         self.unseen_backward = Unseen(seen_backward, self.trained)
+        self.modules_with_jumps = {old.maker for old, new in self.places if old.may_jump and new.may_jump}
         # This is the largest gap between two weights as the step begins.
         self.drift = max((gap.distance for gap in weight_gaps(self.trained, lambda w: w.value).values()), default=0.0)
 

@@ -12,7 +12,7 @@ from gradlint.report.parting.noise import Noise
 from gradlint.report.parting.outcome import Parting, PartingKind, Point
 from gradlint.report.parting.pairing import WeightPair
 from gradlint.report.parting.step_pair import StepPair
-from gradlint.report.trace.records import Place, Step
+from gradlint.report.trace.records import Place
 
 # A difference is harmless if the loss and the weights' gradients are explained, and closer than this share of it.
 _NO_EFFECT, _LIKE_PADDING = 0.01, 0.25
@@ -38,20 +38,6 @@ class _Verdict(NamedTuple):
         return self.found, self.allowed
 
 
-def _condition_of_loss(step: Step) -> float:
-    """Returns how many times a loss and its gradient may magnify a gap in the model's output.
-
-    A softmax turns an absolute error in its logits into a relative one. A squared error is only what is left of the
-    output once the target is taken away.
-    """
-    used = {place.module for place in step.places if place.role == "grad_output" and place.sketch.shape}
-    outputs = [p.sketch for p in step.places if p.role == "output" and p.sketch.shape and p.module in used]
-    losses = [place.sketch.size for place in step.places if place.role == "loss"]
-    if not (outputs and outputs[-1].norm and losses and min(losses) > 0):
-        return 1.0
-    return max(outputs[-1].size / math.sqrt(min(1, *losses)), 1.0)
-
-
 class ValueComparison:
     """Making one runs the comparison. It leaves `points`, and any `parting` or `harmless` difference."""
 
@@ -67,7 +53,7 @@ class ValueComparison:
         self._noise.accept(Gap(step.drift * (1 if is_first else noise.DRIFT_GROWTH)), is_forward=True)
         if step.unseen_forward.most > 1:  # Layers that are not compared may have rounded differently.
             self._noise.accept(Gap(self._noise.roundoff), is_forward=True)
-        self._loss_condition = _condition_of_loss(step.old)
+        self._loss_condition = step.conditions.old.of_loss()
         # No gradient of more than one number has come since the last output.
         self._is_at_loss = True
         # An op such as top-k was given values that differ, and its indices show that it made other choices.
@@ -106,7 +92,9 @@ class ValueComparison:
         allowed = self._noise.allowed(growth, may_jump or self._has_chosen_otherwise, elements)
         # Where the runs have other numbers of rows, a size is only an estimate from a few sums.
         sized = old.sketch.elements if old.sketch.elements == new.sketch.elements else 0
-        return _Verdict(found, allowed, self._noise.allowed_change(allowed, growth, sized))
+        allowed_change = self._noise.allowed_change(allowed, growth, sized)
+        condition = self._step.conditions.of_place(old, new)
+        return _Verdict(found, condition * allowed, condition * allowed_change)
 
     def _plot(self, part: str, name: str, verdict: _Verdict) -> None:
         found, allowed = verdict.shown
@@ -147,14 +135,19 @@ class ValueComparison:
         share = _LIKE_PADDING if is_like_padding else _NO_EFFECT
         return min(share * verdict.found.distance, max(verdict.allowed, 2 * math.sqrt(self._noise.roundoff)))
 
+    def _judge_gradient(self, pair: WeightPair, found: Gap) -> _Verdict:
+        step, layers = self._step, self._step.unseen_backward
+        unseen = 0 if pair.module in layers.seen else layers.within(pair.module)
+        growth = self._growth(unseen)
+        may_jump = self._has_kinks if unseen > 1 else pair.module in step.modules_with_jumps
+        in_sum = self._noise.allowed_in_sum(step.conditions.old.terms_per_element(pair.old, pair.module))
+        allowed = max(self._noise.allowed(growth, may_jump, _UNSEEN_ELEMENTS), in_sum)
+        allowed_change = max(self._noise.allowed_change(allowed, growth, pair.elements), in_sum)
+        condition = step.conditions.of_weight(pair, layers.nearest_seen(pair.module))
+        return _Verdict(found, condition * allowed, condition * allowed_change)
+
     def _judge_gradients(self, factor: float = 1.0) -> dict[WeightPair, _Verdict]:
-        verdicts, layers = {}, self._step.unseen_backward
-        for pair, found in self._step.gradient_gaps(factor).items():
-            unseen = 0 if pair.module in layers.seen else layers.within(pair.module)
-            growth = self._growth(unseen)
-            allowed = self._noise.allowed(growth, unseen > 1 and self._has_kinks, _UNSEEN_ELEMENTS)
-            verdicts[pair] = _Verdict(found, allowed, self._noise.allowed_change(allowed, growth, pair.elements))
-        return verdicts
+        return {pair: self._judge_gradient(pair, found) for pair, found in self._step.gradient_gaps(factor).items()}
 
     def _missing_gradient(self) -> Parting | None:
         """A weight that goes unused has no gradient in one process, and one of zeros under DDP or a compiler."""
