@@ -87,6 +87,17 @@ class _Evidence:
         return self.measure.size.norm > _ONE_SIGNED * self.measure.norm_in(self.reference.with_flipped_signs)
 
     @property
+    def is_drift_of_cancelled_terms(self) -> bool:
+        """Whether the error is a long float32 sum's drift, which looks large because the exact terms cancel."""
+        measure = self.measure
+        if measure.part != "gradients":
+            return False
+        count = self.reference.terms_per_element(measure.reference.numel())
+        terms = measure.norm_in(self.reference.with_flipped_signs)
+        has_cancelled = measure.size.norm < terms / _ONE_SIGNED
+        return has_cancelled and measure.error.norm <= constants.drift(count) * math.sqrt(count) * terms
+
+    @property
     def rest(self) -> float:
         """The norm of the error that is left once a constant factor is taken out."""
         measure = self.measure
@@ -131,6 +142,8 @@ def cause_of(budget: Budget, found: Grade, call: Call, observed: Run, *, is_forw
     if call.stands_for_compiled and evidence.is_cured_by(call):
         return Cause.COMPILED_ONLY
     if not call.is_step:
+        if not evidence.is_broken and evidence.is_drift_of_cancelled_terms:
+            return Cause.LOW_PRECISION_SUM
         # Memory that was never written holds something else on each run, so no other experiment is evidence.
         if (evidence.error > GARBAGE_ERROR and not evidence.is_scaled) or evidence.reads_new_memory():
             return Cause.GARBAGE_VALUES

@@ -67,6 +67,11 @@ def coarsest(dtypes: Iterable[torch.dtype]) -> torch.dtype:
     return max((d for d in dtypes if d.is_floating_point and d.itemsize > 1), key=roundoff, default=torch.float32)
 
 
+def drift(terms: float) -> float:
+    """Returns the share by which a float32 sum of so many like terms may be off."""
+    return min(terms * DRIFT_PER_TERM, DRIFT_CAP)
+
+
 def floor(unit: float) -> float:
     """Returns the smallest budget at this unit roundoff, as a share of a tensor's norm."""
     return max(ROUNDING * unit, ACCUMULATION)

@@ -77,9 +77,9 @@ class Budget:
         self.vanishes, self.allowed = True, self.allowed.at_least(Size(allowed, allowed, None))
 
     def is_roundoff_of_terms(self) -> bool:
-        """Returns whether the error is a float32 rounding of the terms of a sum, which may cancel to about as much."""
+        """Returns whether the error is float32's rounding of the terms of a sum, which may cancel to about as much."""
         terms = self.measure.norm_in(self.reference.with_flipped_signs)
-        return self.measure.error.norm <= constants.ACCUMULATION * terms
+        return self.measure.error.norm <= constants.VANISHING_BUDGET * terms
 
     def is_rare_rounding(self) -> bool:
         """Returns whether the error is over budget in its norm, and yet one of many more rounded runs moves as far."""

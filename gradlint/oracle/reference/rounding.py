@@ -224,7 +224,7 @@ class Rounded(Float64):
         assert dtype is not None
         if tensor.is_complex():
             tensor = torch.view_as_real(tensor.conj() if tensor.is_conj() else tensor)
-        share = max(constants.FLOAT32_NOISE, min(terms * constants.DRIFT_PER_TERM, constants.DRIFT_CAP))
+        share = max(constants.FLOAT32_NOISE, constants.drift(terms))
         for part in _parts(tensor):
             if self._to_nearest:
                 rounded = part.to(dtype)
