@@ -26,6 +26,8 @@ class Domain(NamedTuple):
     spares_result: bool = False
     # Most uses of the op, such as a square or a division by a number, cannot reach the edge.
     is_mostly_safe: bool = False
+    # Past the edge the exact result is still finite, and only too large for its dtype.
+    overflows: bool = False
 
 
 def _least(tensor: Tensor) -> Tensor:
@@ -47,8 +49,9 @@ DOMAINS = (
     Domain(
         "sqrt",
         "SqrtBackward0",
-        "0, where its gradient is infinite",
-        "add a small epsilon under the root, or for a distance use torch.linalg.vector_norm, whose gradient at 0 is 0",
+        "0, where its gradient is infinite, or a negative number",
+        "clamp what is under the root to a small positive number, even where torch.where drops the result. For a"
+        " distance use torch.linalg.vector_norm, whose gradient at 0 is 0",
         ("result",),
         _least,
         spares_result=True,
@@ -103,6 +106,7 @@ DOMAINS = (
         "clamp its input, or stay with logarithms by way of logsumexp or softplus",
         ("result",),
         lambda result: torch.finfo(result.dtype).max - result.amax(),
+        overflows=True,
     ),
     Domain(
         "cross_entropy nll_loss",

@@ -17,7 +17,9 @@ def op_advice(op: str, dtype: str, cause: str | None) -> str:
     """A kernel that is at fault gets none, since its finding has a cure or a reproducer."""
     domain = DOMAIN_OF_OP.get(op.strip("_"))
     if cause == Cause.OUT_OF_RANGE:
-        return f"{FLOAT16_ADVICE}, or scale its input down" if dtype == "float16" else "keep its input smaller"
+        if dtype == "float16":
+            return f"{FLOAT16_ADVICE}, or scale its input down"
+        return domain.advice if domain and domain.overflows else "keep its input smaller"
     if cause == Cause.NON_FINITE_MATHS:
         return domain.advice if domain else "keep its input inside its domain, with a clamp or an epsilon"
     return ""

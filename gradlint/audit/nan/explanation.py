@@ -18,6 +18,9 @@ from gradlint.audit.nan.weights import TrainedWeights
 from gradlint.audit.settings import Settings
 from gradlint.results import Cause
 
+# These causes name the op that was given a value at its edge.
+_OF_ONE_OP = (Cause.NON_FINITE_MATHS, Cause.OUT_OF_RANGE)
+
 
 class Explanation:
     """`rows` is the history up to the bad step. With `of_gradient`, the gradient is explained rather than the loss."""
@@ -69,7 +72,7 @@ class Explanation:
             return trace_loss(graph, self._usual) if graph else untraced
         norms = {id(weight): norm for weight, norm in bad_pass.gradients.items()}
         blame = trace_gradient(graph, norms, self._usual) if graph else None
-        if blame and (blame.cause == Cause.NON_FINITE_MATHS or world_size() == 1):
+        if blame and (blame.cause in _OF_ONE_OP or world_size() == 1):
             return blame
         weight = self._weights.name(bad_pass.gradients.not_finite()[-1])
         text = f"the loss was finite, and the gradient of {weight} is the last that was not"
@@ -91,7 +94,7 @@ class Explanation:
         """Growth explains whatever went wrong at its end. A mere jump of the learning rate explains no bad data."""
         found = self._measured
         is_data = any(each.advice == DATA_ADVICE for each in (found, self.origin) if each)
-        has_other_cause = is_data or (found is not None and found.cause == Cause.NON_FINITE_MATHS)
+        has_other_cause = is_data or (found is not None and found.cause in _OF_ONE_OP)
         return find_divergence(self._rows, may_be_sudden=not has_other_cause)
 
     @cached_property

@@ -160,7 +160,8 @@ class History:
             step.scale = each.scale.values[0] if each.scale.values else None
             if each.losses.values:
                 step.loss = (step.loss or 0.0) + sum(each.losses.values) / (step.scale or 1.0)
-            if each.gradients.values:
+            # A later pass adds to a gradient that is not finite, unless the script has dropped that batch.
+            if each.gradients.values and not step.bad_gradient:
                 step.gradient_norm = math.hypot(*each.gradients.values) / (step.scale or 1.0)
             if has_bad_loss := each.has_bad_loss:
                 step.bad_loss = step.bad_loss or each

@@ -37,7 +37,8 @@ def _edge_of_domain(graph: SavedValues, among: Container[int], usual: Container[
 
 def _left_domain(outline: Outline, index: int) -> Blame:
     domain = DOMAIN_OF_NODE[outline.names[index]]
-    return Blame(Cause.NON_FINITE_MATHS, f"it was given {domain.edge}", domain.advice, outline.place(index))
+    cause = Cause.OUT_OF_RANGE if domain.overflows else Cause.NON_FINITE_MATHS
+    return Blame(cause, f"it was given {domain.edge}", domain.advice, outline.place(index))
 
 
 def _common_module(places: Collection[Place]) -> str | None:

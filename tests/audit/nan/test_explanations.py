@@ -109,7 +109,7 @@ def test_nan_in_data_that_the_model_always_masks_takes_no_blame(audit, reading):
 @pytest.mark.parametrize(
     ("op", "term", "advice"),
     [
-        ("sqrt", lambda y, keep: (y.square().sum(1) * keep).sqrt(), "epsilon under the root"),
+        ("sqrt", lambda y, keep: (y.square().sum(1) * keep).sqrt(), "under the root"),
         ("log", lambda y, keep: -(y.softmax(1) * keep).log(), "log_softmax"),
         ("div", lambda y, keep: y.square() / (y.detach().abs().sum() * keep), "to the divisor"),
         ("pow", lambda y, keep: (y.square() + 100 * keep - 99).pow(0.7), "its base to a small"),
@@ -123,7 +123,8 @@ def test_an_op_that_leaves_its_domain_is_named_with_its_line(audit, reading, op,
         return F.cross_entropy(logits, run.labels) + 0.01 * term(logits, 0.0 if run.is_bad else 1.0).mean()
 
     [finding] = audit(Training(loss)).findings
-    assert (finding.op, finding.cause, finding.params["step"]) == (op, "non-finite maths", BAD)
+    cause = "out of range" if op == "exp" else "non-finite maths"
+    assert (finding.op, finding.cause, finding.params["step"]) == (op, cause, BAD)
     assert advice in finding.message and finding.source == f"{__file__}:{term.__code__.co_firstlineno}"
 
 
@@ -216,3 +217,21 @@ def test_a_spike_that_stays_finite_is_no_finding(audit, reading):
         return value + 1e6 * run.is_bad
 
     assert not audit(Training(loss)).findings
+
+
+def test_the_history_of_a_dropped_batch_has_its_own_gradient_norm(audit, reading):
+    model = nn.Linear(8, 4)
+    optimizer = torch.optim.SGD(model.parameters(), 0.02)
+
+    def program():
+        for step in range(1, BAD + 4):
+            kept = torch.full((6, 1), float(step != BAD))
+            loss = (model(torch.randn(6, 8)).square() * kept).sum() / kept.sum()
+            optimizer.zero_grad()
+            loss.backward()
+            if step != BAD:
+                optimizer.step()
+
+    [finding] = audit(program).findings
+    last = finding.history.steps[-1]
+    assert (last.loss, last.gradient_norm) == ("NaN", "NaN")
