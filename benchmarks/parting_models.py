@@ -56,7 +56,7 @@ _SIZES = {"num_hidden_layers": 4, "hidden_size": 256, "intermediate_size": 512, 
 _GROUPED = _SIZES | {"num_key_value_heads": 2}
 _NO_DROPOUT = {"hidden_dropout_prob": 0.0, "attention_probs_dropout_prob": 0.0}
 
-# The constants of the comparison were chosen on these.
+# The rules and constants of the comparison were chosen on these.
 TUNING: dict[str, Recipe] = {
     "resnet18": _torchvision("resnet18"),
     "mobilenet_v3": _torchvision("mobilenet_v3_small", dropout=0.0),
@@ -91,9 +91,6 @@ TUNING: dict[str, Recipe] = {
         dropout_rate=0.0,
         decoder_start_token_id=0,
     ),
-}
-# These were first run after that, to measure the published rates.
-HELD_OUT: dict[str, Recipe] = {
     "mnasnet": _torchvision("mnasnet0_5", dropout=0.0),
     "vovnet": _timm("ese_vovnet19b_dw"),
     "poolformer": _timm("poolformer_s12"),
@@ -119,4 +116,14 @@ HELD_OUT: dict[str, Recipe] = {
         decoder_ffn_dim=512,
         dropout=0.0,
     ),
+}
+# These were first run after that, to measure the published rates.
+HELD_OUT: dict[str, Recipe] = {
+    "mobilenet_v2": _torchvision("mobilenet_v2", dropout=0.0, width_mult=0.5),
+    "resnext": _timm("resnext26ts"),
+    "efficientnet": _timm("efficientnet_b0"),
+    "pit": _timm("pit_ti_224", img_size=64),
+    "phi3": _language("Phi3ForCausalLM", "Phi3Config", **_GROUPED),
+    "bloom": _language("BloomForCausalLM", "BloomConfig", n_layer=4, hidden_size=256, n_head=4),
+    "electra": _language("ElectraForMaskedLM", "ElectraConfig", **_SIZES, **_NO_DROPOUT),
 }
