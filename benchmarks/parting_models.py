@@ -116,6 +116,7 @@ TUNING: dict[str, Recipe] = {
         decoder_ffn_dim=512,
         dropout=0.0,
     ),
+    "bloom": _language("BloomForCausalLM", "BloomConfig", n_layer=4, hidden_size=256, n_head=4),
 }
 # These were first run after that, to measure the published rates.
 HELD_OUT: dict[str, Recipe] = {
@@ -124,6 +125,6 @@ HELD_OUT: dict[str, Recipe] = {
     "efficientnet": _timm("efficientnet_b0"),
     "pit": _timm("pit_ti_224", img_size=64),
     "phi3": _language("Phi3ForCausalLM", "Phi3Config", **_GROUPED),
-    "bloom": _language("BloomForCausalLM", "BloomConfig", n_layer=4, hidden_size=256, n_head=4),
+    "olmo2": _language("Olmo2ForCausalLM", "Olmo2Config", **_GROUPED),
     "electra": _language("ElectraForMaskedLM", "ElectraConfig", **_SIZES, **_NO_DROPOUT),
 }

@@ -38,6 +38,10 @@ class WeightPair:
         return math.prod(self.old.value.shape)
 
     @property
+    def dimensions(self) -> int:
+        return len(self.old.value.shape)
+
+    @property
     def roundoff(self) -> float:
         return max(noise.roundoff(self.old.value.dtype), noise.roundoff(self.new.value.dtype))
 
@@ -95,19 +99,21 @@ def weight_gaps(
     """Measures the gap in one part of each weight, after dividing the new run's by `factor`.
 
     A bias before a norm has a gradient that is nothing but rounding, and one that starts at zero stays so. Each tensor
-    is therefore held to the size of the largest in its module.
+    is therefore held to the size of the largest in its module that has at least as many dimensions. A matrix is not
+    held to its bias, whose gradient is far larger where the layer's input is small.
     """
-    vectors, largest = {}, defaultdict[str, float](float)
+    vectors, sizes = {}, defaultdict[str, list[tuple[int, float]]](list)
     for pair in pairs:
         if (old := part(pair.old)) and (new := part(pair.new)) and pair.is_comparable:
             ours, theirs = gaps.whole(old), gaps.whole(new)
             vectors[pair] = ours, gaps.Vector([value / factor for value in theirs.sums], theirs.norm / factor)
             if math.isfinite(ours.norm):
-                largest[pair.module] = max(largest[pair.module], ours.norm / math.sqrt(pair.elements or 1))
-    return {
-        pair: gaps.gap(*both, least_norm=largest[pair.module] * math.sqrt(pair.elements))
-        for pair, both in vectors.items()
-    }
+                sizes[pair.module].append((pair.dimensions, ours.norm / math.sqrt(pair.elements or 1)))
+    found = {}
+    for pair, both in vectors.items():
+        largest = max((size for dimensions, size in sizes[pair.module] if dimensions >= pair.dimensions), default=0.0)
+        found[pair] = gaps.gap(*both, least_norm=largest * math.sqrt(pair.elements))
+    return found
 
 
 def largest_gap(old: Step, new: Step) -> float:

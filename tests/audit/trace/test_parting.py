@@ -88,6 +88,19 @@ def test_a_wrong_weight_gradient_is_pinned_though_clipping_spreads_it(compared):
     assert where(runs) == [("backward", 1, "LM.head")]
 
 
+def test_a_large_gradient_of_a_bias_does_not_hide_a_fault_in_that_of_its_matrix(compared):
+    def program(factor):
+        torch.manual_seed(0)
+        model = nn.Sequential(nn.Linear(32, 32))
+        model[0].weight.register_hook(lambda gradient: gradient * factor)
+        with torch.autocast("cpu", torch.bfloat16):
+            output = model(0.01 * torch.randn(64, 32))
+        F.mse_loss(output.float(), torch.randn(64, 32)).backward()
+        torch.optim.SGD(model.parameters(), 0.1).step()
+
+    assert where(compared(partial(program, 1.0), partial(program, 1.5))) == [("backward", 1, "Sequential.0")]
+
+
 def test_a_fault_in_bfloat16_and_one_in_compiled_code_still_show(compared, plain):
     runs = compared(plain, partial(train, "bfloat16", change=scale_output("blocks.1.proj", 1.2)))
     assert where(runs) == [("forward", 1, "LM.blocks.1.proj")]
