@@ -7,7 +7,8 @@ that torch documents. Differences are taken of that formula, so the op is still 
 from __future__ import annotations
 
 from collections.abc import Callable
-from functools import partial
+from concurrent.futures import ThreadPoolExecutor
+from functools import cache, partial
 from typing import Any
 
 import torch
@@ -40,13 +41,30 @@ def _pinv(run: Callable[[Given], Any], given: Given, fixed: Fixed) -> Any:
     return run(given | {"self": start.tril() + start.tril(-1).mH + (given["self"] - start), "hermitian": False})
 
 
+@cache
+def _has_gradient_for_whole_factor(solves: bool) -> bool:
+    """Measures whether this torch gives a gradient to the triangle of a Cholesky factor that the op does not read."""
+
+    def measure() -> bool:
+        factor = torch.tensor([[2.0, 0.0], [1.0, 3.0]], dtype=torch.float64, device="cpu", requires_grad=True)
+        result = torch.cholesky_solve(torch.ones_like(factor), factor) if solves else torch.cholesky_inverse(factor)
+        return bool(torch.autograd.grad(result.sum(), factor)[0][0, 1])
+
+    # Conventions run inside a dispatch mode, where autograd is off. A new thread is free of both.
+    with ThreadPoolExecutor(1) as thread:
+        return thread.submit(measure).result()
+
+
 def _factor(run: Callable[[Given], Any], given: Given, fixed: Fixed) -> Any:
-    """The op reads one triangle of a Cholesky factor, and its gradient is for the product of the whole matrix."""
-    name = "input2" if "input2" in given else "self"
+    """The op reads one triangle of a Cholesky factor, and its gradient may be for the product of the whole matrix."""
+    solves = "input2" in given
+    if not _has_gradient_for_whole_factor(solves):
+        return run(given)
+    name = "input2" if solves else "self"
     upper, start = given.get("upper", False), fixed(given[name])
     factor = (start.triu() if upper else start.tril()) + (given[name] - start)
     inverse = torch.linalg.inv(factor.mH @ factor if upper else factor @ factor.mH)
-    value = inverse @ given["self"] if "input2" in given else inverse
+    value = inverse @ given["self"] if solves else inverse
     return fixed(run(given)) + (value - fixed(value))
 
 
