@@ -423,6 +423,7 @@ def test_a_traced_node_has_an_example_value_and_a_higher_order_op_is_known():
 
 
 @pytest.mark.filterwarnings("ignore")
+@pytest.mark.skipif(not hasattr(torch.jit, "script"), reason="this torch has no torch.jit.script")
 def test_torchscript_shows_its_tensors_and_can_be_copied():
     module = torch.jit.script(torch.nn.Sequential(torch.nn.Linear(2, 2), torch.nn.BatchNorm1d(2).eval()))
     method, x = module.forward, torch.randn(3, 2)

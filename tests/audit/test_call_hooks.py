@@ -95,6 +95,7 @@ def test_a_torchscript_function_is_judged(audit):
 
 
 @pytest.mark.filterwarnings("ignore")
+@pytest.mark.skipif(not hasattr(torch.jit, "script"), reason="this torch has no torch.jit.script")
 def test_a_torchscript_module_is_judged_and_left_as_it_was(audit):
     def train():
         torch.manual_seed(0)

@@ -49,7 +49,7 @@ def test_the_two_halves_are_judged_each_by_itself(audit):
 @pytest.mark.parametrize("factor", [0.98, 1.02])
 def test_a_wrong_norm_is_found(audit, monkeypatch, factor):
     params, right = with_gradients(), torch._foreach_norm
-    monkeypatch.setattr(torch, "_foreach_norm", lambda *args: [norm * factor for norm in right(*args)])
+    monkeypatch.setattr(torch, "_foreach_norm", lambda *args, **options: [n * factor for n in right(*args, **options)])
     [finding] = audit(lambda: clip_grad_norm_(params, 1.0, foreach=True)).findings
     assert finding.status == "fail" and finding.message.startswith("the total norm is 2% off")
 

@@ -13,6 +13,8 @@ def test_recycled_device_memory_is_poisoned_within_a_bound():
         from gradlint.call.layouts import MOST_DIRTY_BYTES, dirty_memory
 
         device = torch.device("standin", 0)
+        # On a busy machine, autograd's own thread may free a block only after the next call has filled the free ones.
+        torch.autograd.set_multithreading_enabled(False)
 
         class ForgetsToWrite(torch.autograd.Function):
             forward = staticmethod(lambda ctx, x: x.sum())
@@ -22,7 +24,7 @@ def test_recycled_device_memory_is_poisoned_within_a_bound():
             x = torch.ones(3000, requires_grad=True)
             return Call(fn, {"x": x}, lambda name, y: torch.ones(y.shape), device, placement={"x": device})
 
-        # No input has the size of this output. It comes first, since autograd's thread frees blocks at its own pace.
+        # No input has the size of this output.
         call(lambda x: x.detach().repeat(50)).run()
         assert call(lambda x: x.new_empty(150_000)).run().outputs["output"].isnan().all()
 
@@ -44,30 +46,30 @@ def test_an_op_that_falls_back_to_the_cpu_never_passes_for_the_device():
     source = """
         import sys, warnings
         import pytest, torch, gradlint
-        from torch.nn.functional import adaptive_avg_pool3d
+        from torch.nn.functional import adaptive_max_pool3d
 
         x = torch.randn(1, 2, 4, 4, 4, generator=torch.Generator().manual_seed(0)).to("standin").requires_grad_()
         # torch warns only of the first fallback in a process.
-        adaptive_avg_pool3d(x, 2)
-        report = gradlint.check(lambda x: adaptive_avg_pool3d(x, 2), x)
+        adaptive_max_pool3d(x, 2)
+        report = gradlint.check(lambda x: adaptive_max_pool3d(x, 2), x)
         assert report.results[0].status == "skip" and not report.ok
-        assert "adaptive_avg_pool3d" in report.results[0].message and "fell back" in report.results[0].message
+        assert "adaptive_max_pool3d" in report.results[0].message and "fell back" in report.results[0].message
         assert report.environment.flags["PYTORCH_ENABLE_MPS_FALLBACK"] == "1" and report.environment.backend == "mps"
         assert not torch.is_warn_always_enabled()
 
-        (wrong,) = gradlint.check(lambda x: adaptive_avg_pool3d(x * x.detach(), 2), x).results
+        (wrong,) = gradlint.check(lambda x: adaptive_max_pool3d(x * x.detach(), 2), x).results
         assert wrong.status == "fail" and "fell back" in wrong.note
 
         with pytest.warns(UserWarning, match="the user's own"):
             assert gradlint.check(lambda x: warnings.warn("the user's own") or x.sin(), x).ok
 
         with gradlint.watch() as audit:
-            adaptive_avg_pool3d(x.sin(), 2).backward(torch.ones(1, 2, 2, 2, 2, device="standin"))
+            adaptive_max_pool3d(x.sin(), 2).backward(torch.ones(1, 2, 2, 2, 2, device="standin"))
         statuses = {r.op: r.status for r in audit.report.results if not r.is_of_step_rule}
-        assert statuses == {"sin": "pass", "adaptive_avg_pool3d": "skip"}
+        assert statuses == {"sin": "pass", "adaptive_max_pool3d": "skip"}
 
         def falling_back(*arguments, **options):
-            adaptive_avg_pool3d(x.detach(), 2)
+            adaptive_max_pool3d(x.detach(), 2)
             sgd(*arguments, **options)
 
         module = sys.modules["torch.optim.sgd"]

@@ -11,6 +11,7 @@ import pytest
 import torch
 import torch.nn.functional as F
 
+from gradlint.device.memory import NAN_BYTE, new_memory_holds
 from gradlint.probes.registry import installed
 from gradlint.scan.axes import ALL
 from gradlint.scan.cases import configured, make_case
@@ -42,9 +43,9 @@ def error(op, formula, *inputs, draw=normal):
     got, want = op(*real), formula(*wide)
     seed = draw(*got.shape, dtype=got.dtype)
     # Memory that a kernel leaves unwritten must not hold zeros by luck.
-    [torch.full_like(t, torch.nan) for t in inputs for _ in range(8)]
-    gradients = torch.autograd.grad(got, real, seed), torch.autograd.grad(want, wide, seed.double())
-    return max(map(distance, (got, *gradients[0]), (want, *gradients[1])))
+    with new_memory_holds(NAN_BYTE):
+        gradients = torch.autograd.grad(got, real, seed)
+    return max(map(distance, (got, *gradients), (want, *torch.autograd.grad(want, wide, seed.double()))))
 
 
 def convolution(x, w, draw=normal, stride=1, padding=0, groups=1):

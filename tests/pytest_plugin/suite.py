@@ -5,6 +5,7 @@ whole, `tolerated` has a finding and passes, `unjudged` has a gap, and `quiet` h
 """
 
 import copy
+import inspect
 import random
 import subprocess
 import sys
@@ -309,6 +310,7 @@ def test_sound_compiled_once():
     assert backend.call_count == 1
 
 
+@torch_warns
 def test_sound_compiled_layer_of_torch():
     graphs, layer = [], nn.TransformerEncoderLayer(4, 2, 8, dropout=0.0)
     compiled = torch.compile(layer, backend=lambda graph, inputs: graphs.append(graph) or graph.forward)
@@ -322,9 +324,10 @@ def scripted(x):
 
 @torch_warns
 def test_sound_torchscript():
-    torch.jit.script(scripted)(leaf()).sum().backward()
-    torch.jit.trace(nn.Linear(6, 2), leaf())(leaf()).sum().backward()
-    torch.jit.script(nn.TransformerEncoderLayer(4, 2, 8))
+    torch.jit.CompilationUnit(inspect.getsource(scripted)).scripted(leaf()).sum().backward()
+    if hasattr(torch.jit, "script"):
+        torch.jit.trace(nn.Linear(6, 2), leaf())(leaf()).sum().backward()
+        torch.jit.script(nn.TransformerEncoderLayer(4, 2, 8))
 
 
 def test_unjudged_nan_on_purpose():
