@@ -12,7 +12,7 @@ from torch import Tensor
 
 from gradlint.call.allocations import GuardedAllocations
 from gradlint.call.guards import can_guard
-from gradlint.call.layouts import dirty_memory, sizes_like
+from gradlint.call.layouts import dirty_memory, sizes_like, wait_for_autograd_thread
 from gradlint.call.precision import Precision
 from gradlint.call.replay import GradOutput, Named, named_tensors, replay
 from gradlint.call.tensors import strided_copy
@@ -203,4 +203,6 @@ class Call:
             return
         sizes = sizes_like(tensors) | _last_output_sizes.get(self.device, set())
         with unobserved():
+            if not backend.is_host:
+                wait_for_autograd_thread(self.device)
             dirty_memory(sorted(sizes), self.device, self.new_memory)

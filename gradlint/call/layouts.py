@@ -75,6 +75,18 @@ def with_strides(values: Tensor, stride: tuple[int, ...], device: device | str, 
     return copy.detach()
 
 
+def wait_for_autograd_thread(device: device) -> None:
+    """Returns once autograd's thread for this device has freed the tensors of earlier backward passes.
+
+    It may do that after such a pass has returned, but always before it starts on the next one.
+    """
+    import torch
+
+    with torch.enable_grad():
+        leaf = torch.empty(0, device=device, requires_grad=True)
+        torch.autograd.grad(leaf.view(0), leaf, leaf.detach())
+
+
 def dirty_memory(sizes: list[int], device: device | str, byte: int = 255) -> None:
     """Leaves `byte` in the blocks that the allocator will hand out next. All bits set is NaN in every float dtype."""
     import torch

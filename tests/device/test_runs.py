@@ -13,8 +13,6 @@ def test_recycled_device_memory_is_poisoned_within_a_bound():
         from gradlint.call.layouts import MOST_DIRTY_BYTES, dirty_memory
 
         device = torch.device("standin", 0)
-        # On a busy machine, autograd's own thread may free a block only after the next call has filled the free ones.
-        torch.autograd.set_multithreading_enabled(False)
 
         class ForgetsToWrite(torch.autograd.Function):
             forward = staticmethod(lambda ctx, x: x.sum())
