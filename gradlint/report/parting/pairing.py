@@ -102,16 +102,19 @@ def weight_gaps(
     is therefore held to the size of the largest in its module that has at least as many dimensions. A matrix is not
     held to its bias, whose gradient is far larger where the layer's input is small.
     """
-    vectors, sizes = {}, defaultdict[str, list[tuple[int, float]]](list)
+    vectors = {}
+    # For each module, this has the largest size among its tensors of each number of dimensions.
+    sizes = defaultdict[str, dict[int, float]](dict)
     for pair in pairs:
         if (old := part(pair.old)) and (new := part(pair.new)) and pair.is_comparable:
             ours, theirs = gaps.whole(old), gaps.whole(new)
             vectors[pair] = ours, gaps.Vector([value / factor for value in theirs.sums], theirs.norm / factor)
             if math.isfinite(ours.norm):
-                sizes[pair.module].append((pair.dimensions, ours.norm / math.sqrt(pair.elements or 1)))
+                size, in_module = ours.norm / math.sqrt(pair.elements or 1), sizes[pair.module]
+                in_module[pair.dimensions] = max(in_module.get(pair.dimensions, 0.0), size)
     found = {}
     for pair, both in vectors.items():
-        largest = max((size for dimensions, size in sizes[pair.module] if dimensions >= pair.dimensions), default=0.0)
+        largest = max((size for dims, size in sizes[pair.module].items() if dims >= pair.dimensions), default=0.0)
         found[pair] = gaps.gap(*both, least_norm=largest * math.sqrt(pair.elements))
     return found
 
