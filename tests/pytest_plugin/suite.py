@@ -310,7 +310,7 @@ def test_sound_compiled_once():
     assert backend.call_count == 1
 
 
-@torch_warns
+@pytest.mark.filterwarnings("ignore:Guards may run slower")
 def test_sound_compiled_layer_of_torch():
     graphs, layer = [], nn.TransformerEncoderLayer(4, 2, 8, dropout=0.0)
     compiled = torch.compile(layer, backend=lambda graph, inputs: graphs.append(graph) or graph.forward)
@@ -326,6 +326,7 @@ def scripted(x):
 def test_sound_torchscript():
     torch.jit.CompilationUnit(inspect.getsource(scripted)).scripted(leaf()).sum().backward()
     if hasattr(torch.jit, "script"):
+        torch.jit.script(scripted)(leaf()).sum().backward()
         torch.jit.trace(nn.Linear(6, 2), leaf())(leaf()).sum().backward()
         torch.jit.script(nn.TransformerEncoderLayer(4, 2, 8))
 
